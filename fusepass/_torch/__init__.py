@@ -1,0 +1,1 @@
+"""Every patch of torch and every version difference. All are inert for other backends."""

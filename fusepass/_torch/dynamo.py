@@ -1,0 +1,94 @@
+"""What diagnostics need from Dynamo: facts about a frame, and a compile that leaves no trace."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._dynamo import pgo
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import ExactWeakKeyDictionary
+from torch.fx import GraphModule
+
+from fusepass._torch import patching
+
+# For each side compile under way, how many cache entries each frame had before it.
+_entries_before: list[dict[int, tuple[CodeType, int]]] = []
+# Entries that side compiles left beside the user's own. Dynamo cannot remove single entries.
+_leftovers = ExactWeakKeyDictionary()
+
+
+def current_translator() -> Any:
+    """None when the backend is called by something other than Dynamo."""
+    try:
+        return InstructionTranslator.current_tx()
+    except AttributeError:
+        return None
+
+
+def frame_name() -> str:
+    translator = current_translator()
+    return str(translator.f_code.co_name) if translator else "graph"
+
+
+def graph_break(module: GraphModule) -> tuple[str, int, str] | None:
+    """The file, line and reason of the break that ended this graph, if one did."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break or not reason.user_stack:
+        return None
+    frame = reason.user_stack[-1]
+    return frame.filename, frame.lineno or 0, reason.reason.strip().partition("\n")[0]
+
+
+def uncompiled(fn: Any) -> Any:
+    return fn._orig_mod if isinstance(fn, torch._dynamo.OptimizedModule) else fn
+
+
+def version_preserved(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """Keeps a backward that the user has yet to run from seeing a write that is undone."""
+    if tensor.is_inference():
+        return nullcontext()
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
+
+
+def _entry_count(code: CodeType) -> int:
+    return len(eval_frame._debug_get_cache_entry_list(code))
+
+
+def _cache_size(original: Callable[..., Any], frame: Any, *args: Any, **kwargs: Any) -> Any:
+    """Leftovers do not count towards the user's recompile limit."""
+    size, code = original(frame, *args, **kwargs), frame.f_code
+    if _entries_before:
+        _entries_before[-1].setdefault(id(code), (code, _entry_count(code)))
+    if code not in _leftovers:
+        return size
+    ours = _leftovers[code] = _leftovers[code] if _entry_count(code) > _leftovers[code] else 0
+    return type(size)(*(max(0, count - ours) for count in dataclasses.astuple(size)))
+
+
+@contextmanager
+def side_compile() -> Iterator[None]:
+    """Frames compiled inside use up no recompile budget and teach Dynamo no dynamic shapes."""
+    hook = "torch._dynamo.convert_frame:compute_cache_size"
+    patching.install("isolated diagnostics", {hook: _cache_size})
+    unlimited = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 1 << 20)
+    with ExitStack() as stack:
+        stack.enter_context(torch._dynamo.config.patch(unlimited))
+        if hasattr(pgo, "_CODE_STATE"):
+            stack.callback(setattr, pgo, "_CODE_STATE", pgo._CODE_STATE)
+            pgo._CODE_STATE = defaultdict(pgo.CodeState)
+        _entries_before.append({})
+        stack.callback(_forget_entries)
+        yield
+
+
+def _forget_entries() -> None:
+    for code, before in _entries_before.pop().values():
+        if before:
+            _leftovers[code] = _leftovers.get(code, 0) + _entry_count(code) - before
+        else:
+            eval_frame.reset_code(code)

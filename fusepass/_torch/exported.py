@@ -1,0 +1,110 @@
+"""Metadata for graphs that do not come from Dynamo, and ExportedProgram's private parts."""
+
+import copy
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from fusepass._torch import fakes
+
+# The inserted methods that return no tensor.
+_QUERIES = {
+    "size": torch.ops.aten.sym_size.int,
+    "numel": torch.ops.aten.sym_numel.default,
+    "split": torch.ops.aten.split_with_sizes.default,
+}
+
+
+def graph_modules(module: GraphModule) -> list[GraphModule]:
+    return [m for m in module.modules() if isinstance(m, GraphModule)]
+
+
+def structural_copy(module: GraphModule) -> GraphModule:
+    """New graphs throughout; tensors and other submodules are shared."""
+    twin = copy.copy(module)
+    twin.graph = copy.deepcopy(module.graph)
+    for table in ("_modules", "_parameters", "_buffers"):
+        setattr(twin, table, dict(getattr(module, table)))
+    for hooks in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"):
+        setattr(twin, hooks, copy.copy(getattr(module, hooks)))
+    for name, child in module.named_children():
+        if isinstance(child, GraphModule):
+            twin._modules[name] = structural_copy(child)
+    module.graph.owning_module = module
+    twin.training = module.training
+    return twin
+
+
+def adopt_export_metadata(module: GraphModule) -> None:
+    """Export records a snapshot of each result. Dynamo records the tensor itself, so that an
+    in-place operation has the same example as its target; do likewise.
+    """
+    for graph_module in graph_modules(module):
+        for node in graph_module.graph.nodes:
+            example = node.meta.get("val", node.meta.get("example_value"))
+            is_operator = isinstance(node.target, torch._ops.OpOverload)
+            written = fakes.written_arguments(node.target) if is_operator else []
+            if written and written[0][0] == 0 and isinstance(example, torch.Tensor):
+                example = node.args[0].meta.get("example_value", example)
+            if example is not None:
+                node.meta["example_value"] = example
+
+
+def to_aten(module: GraphModule) -> None:
+    """Give each inserted Python-level call the ATen operators that export would have traced."""
+    for graph_module in graph_modules(module):
+        graph = graph_module.graph
+        for node in list(graph.nodes):
+            example = node.meta.pop("example_value", None)
+            if node.op in ("call_function", "call_method") and "val" not in node.meta:
+                node.meta["val"] = example
+                is_python = not isinstance(node.target, torch._ops.OpOverload)
+                if node.target in _QUERIES:
+                    node.op, node.target = "call_function", _QUERIES[node.target]
+                elif is_python and isinstance(example, torch.Tensor) and not _is_tuple_item(node):
+                    _retrace(node)
+        graph_module.recompile()
+
+
+def _is_tuple_item(node: Node) -> bool:
+    source = node.args[0] if node.args else None
+    return isinstance(source, Node) and isinstance(source.meta.get("val"), (tuple, list))
+
+
+def _retrace(node: Node) -> None:
+    inputs = node.all_input_nodes
+
+    def call(*examples: Any) -> Any:
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), dict(zip(inputs, examples, strict=True)).get
+        )
+        if isinstance(node.target, str):
+            return getattr(args[0], node.target)(*args[1:], **kwargs)
+        return node.target(*args, **kwargs)
+
+    examples = [source.meta["val"] for source in inputs]
+    with detect_fake_mode(examples):
+        traced = make_fx(call, pre_dispatch=True)(*examples)
+    placeholders = traced.graph.find_nodes(op="placeholder")
+    copies = dict(zip(placeholders, inputs, strict=True))
+    with node.graph.inserting_before(node):
+        result = node.graph.graph_copy(traced.graph, copies)
+    for copied in set(copies.values()) - set(inputs):
+        copied.meta = node.meta | {"val": copied.meta["val"]}
+    node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
+
+
+def with_module(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
+    """The program around a rewritten copy of its graph module."""
+    signature = copy.deepcopy(program.graph_signature)
+    outputs = module.graph.output_node().args[0]
+    for spec, output in zip(signature.output_specs, outputs, strict=True):  # type: ignore[arg-type]
+        if isinstance(output, Node):
+            spec.arg.name = output.name
+    return program._update(module, signature)

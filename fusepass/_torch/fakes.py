@@ -1,0 +1,99 @@
+"""Fake tensors and symbolic sizes: the metadata that a traced graph carries."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+Size = int | torch.SymInt
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether vmap, grad or jvp wraps the tensor."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def _innermost(tensor: Tensor) -> Tensor:
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """False for sparse and nested tensors, and for subclasses such as DTensor."""
+    inner = _innermost(tensor)
+    return isinstance(inner, FakeTensor) and inner.layout == torch.strided and not inner.is_nested
+
+
+def storage(tensor: Tensor) -> Hashable:
+    return _innermost(tensor).untyped_storage()._cdata if is_plain(tensor) else "subclass"
+
+
+def run(function: Callable[..., Any], args: Any, kwargs: Any, grad_enabled: bool) -> Any:
+    """Call a function on fake tensors. Transforms have ended by now, so wrappers are replaced."""
+
+    def unwrapped(tensor: Tensor) -> Tensor:
+        if not is_transformed(tensor):
+            return tensor
+        return torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+        )
+
+    with ExitStack() as stack:
+        tensors = [_innermost(t) for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        if tensors:
+            stack.enter_context(tensors[0].fake_mode)  # type: ignore[attr-defined]
+        stack.enter_context(enable_python_dispatcher())
+        stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        args, kwargs = tree_map_only(Tensor, unwrapped, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+def known(condition: bool | torch.SymBool) -> bool:
+    """Whether a condition on sizes holds for every input. Adds no guard."""
+    return statically_known_true(condition)
+
+
+def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b, strict=True))
+
+
+def size_hint(size: Size) -> int:
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
+def data_dependent_symbols(example: Any) -> set[Any]:
+    leaves = [x for x in tree_leaves(example) if isinstance(x, (FakeTensor, *SYMBOLIC))]
+    return set(free_unbacked_symbols(leaves))
+
+
+def can_fail(condition: torch.SymBool, symbols: set[Any], counts: Sequence[int]) -> bool:
+    """Whether a condition is false when all the symbols equal one of the counts."""
+    import sympy
+
+    expression = condition.node.expr
+    return any(expression.subs(dict.fromkeys(symbols, n)) is sympy.false for n in counts)
+
+
+def qualified_name(operator: Any) -> tuple[str, str]:
+    """("aten", "add") for torch.ops.aten.add and its overloads."""
+    packet = getattr(operator, "overloadpacket", operator)
+    namespace, name = packet._qualified_op_name.split("::")
+    return namespace, name
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that an operator's schema says it overwrites."""
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        operator = getattr(operator, "default", None)
+    arguments = operator._schema.arguments if operator is not None else []
+    return [(i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]

@@ -1,0 +1,115 @@
+"""The `fusepass` command."""
+
+import argparse
+import os
+import sys
+import textwrap
+from collections.abc import Sequence
+
+import torch
+
+from fusepass._torch import environment, redirect
+from fusepass.compiler import backend
+from fusepass.diagnostics import recording, text
+from fusepass.launcher import Program, UsageError
+from fusepass.options import split_options
+from fusepass.rules import RULES
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fusepass", description="A torch.compile backend.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser(
+        "run",
+        help="run an unedited program with fusepass as the backend of torch.compile",
+        usage="fusepass run [--compile MODULE:FUNCTION] (SCRIPT | -m MODULE) [ARGS ...]",
+        epilog="Options come from FUSEPASS_NUMERICS, FUSEPASS_EXCLUDE and FUSEPASS_DUMP_DIR.",
+    )
+    run.add_argument(
+        "--compile",
+        action="append",
+        default=[],
+        metavar="MODULE:FUNCTION",
+        help="also compile this function or method, e.g. losses:entropy or train:Net.forward",
+    )
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    rules = commands.add_parser("rules", help="list the rules")
+    rules.add_argument("--markdown", action="store_true", help="as a table")
+    commands.add_parser("doctor", help="report on torch, the compilers and the active features")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        if arguments.command == "rules":
+            print(rules_table() if arguments.markdown else rules_listing())
+        elif arguments.command == "doctor":
+            print("\n".join(f"{name:22}{value}" for name, value in environment.describe().items()))
+            _require_compiler()
+        else:
+            return _run(arguments)
+    except UsageError as error:
+        print(f"fusepass: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def rules_listing() -> str:
+    return "\n".join(
+        textwrap.fill(f"{r.name:30}{r.effect:10}{r.summary}", 120, subsequent_indent=" " * 40)
+        for r in sorted(RULES, key=lambda rule: rule.family)
+    )
+
+
+def rules_table() -> str:
+    rows = [
+        f"| `{rule.name}` | {rule.effect} | {rule.summary.replace('*', '&ast;')} |"
+        for rule in sorted(RULES, key=lambda rule: rule.family)
+    ]
+    return "\n".join(["| Rule | Effect | What it does |", "|---|---|---|", *rows])
+
+
+def _require_compiler() -> None:
+    if environment.cpp_compiler() is None and not torch.cuda.is_available():
+        raise UsageError("found no working C++ compiler; install g++ or clang++, or set CXX")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    is_module = arguments.module is not None
+    command = [*(arguments.module or []), *arguments.script]
+    if not command:
+        raise UsageError("run needs a script, or -m and a module")
+    if not is_module and not os.path.exists(command[0]):
+        raise UsageError(f"no such script: {command[0]}")
+    try:
+        split_options(None)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    _require_compiler()
+    sys.argv = command
+    sys.path[:1] = [os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))]
+    recorder = recording.Recorder(wants_code=False)
+    recording.listeners.append(recorder)
+    redirect.inductor_to(backend)
+    program = Program(command[0], is_module)
+    for target in arguments.compile:
+        program.compile(target)
+    try:
+        return program.run()
+    finally:
+        _summarise(recorder)
+
+
+def _summarise(recorder: recording.Recorder) -> None:
+    sys.stdout.flush()
+    report = recorder.report()
+    if report.graphs:
+        print(f"\nfusepass report\n\n{text.render(report, by_hand=False)}", file=sys.stderr)
+    else:
+        print(
+            "fusepass: warning: nothing was compiled. If the program never calls torch.compile, "
+            "name a function with --compile MODULE:FUNCTION",
+            file=sys.stderr,
+        )

@@ -1,0 +1,119 @@
+"""What a pass is given: the view, the rules that may apply, and somewhere to report."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch.fx import Graph, Node
+
+from fusepass.findings import Findings, Miss, Rewrite
+from fusepass.graph import downstream, source
+from fusepass.graph.editor import INSERTED, ORIGIN, Refusal
+from fusepass.graph.effects import Effects
+from fusepass.graph.view import View
+from fusepass.patterns import EXACT, REPAIR, Rule
+
+logger = logging.getLogger("fusepass")
+_warned: set[str] = set()
+
+
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(f"fusepass: {message}", RuntimeWarning, stacklevel=2)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a graph's caller does with it."""
+
+    grad_enabled: bool = True
+    assume_gradients: bool = False  # any floating input may need a gradient
+    outputs_tested: bool = False
+    outputs_near_a_pole: bool = False
+
+
+@dataclass
+class Context:
+    graph: Graph
+    surroundings: Surroundings
+    strict: bool
+    excluded: frozenset[str]
+    findings: Findings = field(default_factory=Findings)
+
+    def view(self) -> View:
+        """A fresh view of the graph as it is now."""
+        around = self.surroundings
+        return View(self.graph, around.grad_enabled, around.assume_gradients)
+
+    @cached_property
+    def downstream(self) -> tuple[set[Node], set[Node]]:
+        """The nodes that reach a test for NaN, and those that reach a singular operation."""
+        graph, around = self.graph, self.surroundings
+        effects = Effects(graph)
+        return (
+            downstream.feeding(graph, effects, downstream.tested_for_nan, around.outputs_tested),
+            downstream.feeding(graph, effects, downstream.near_a_pole, around.outputs_near_a_pole),
+        )
+
+    def allows(self, rule: Rule) -> bool:
+        if rule.name in self.excluded or rule.family in self.excluded:
+            return False
+        return not (self.strict and rule.effect == REPAIR)
+
+    def check_unobserved(self, rule: Rule, node: Node) -> None:
+        """Refuse a rewrite that could move a NaN or inf which somebody relies on."""
+        if rule.effect == EXACT or not rule.changes_values:
+            return
+        is_tested, is_near_a_pole = (node in nodes for nodes in self.downstream)
+        if is_tested and (rule.effect == REPAIR or is_near_a_pole):
+            raise Refusal(
+                "the result is later tested for NaN or inf, and a repair would change that test",
+                "remove the test, or write the safe form by hand",
+            )
+        if self.strict and is_near_a_pole:
+            raise Refusal(
+                "a more accurate value could move a later NaN or inf, and numerics is strict"
+            )
+
+    @contextmanager
+    def attempt(self, rule: Rule, node: Node) -> Iterator[None]:
+        """A refusal becomes a miss and a crash one warning. What was emitted is left unused."""
+        try:
+            yield
+        except Refusal as refusal:
+            self.missed(rule, node, refusal)
+        except Exception as error:
+            logger.debug("rule %s failed", rule.name, exc_info=True)
+            problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+            warn_once(rule.name, f"skipped the rule {rule.name}, which failed with {problem}")
+            self.missed(rule, node, Refusal(f"the rule failed with {problem}"))
+
+    def missed(self, rule: Rule, node: Node, refusal: Refusal) -> None:
+        file, line = source.location(node)
+        miss = Miss(rule.name, rule.family, file, line, refusal.reason, refusal.hint)
+        self.findings.misses.append(miss)
+
+    def rewrote(self, rule: Rule, old: Node, new: Node, inserted: list[Node]) -> None:
+        added = set(inserted)
+        for node in inserted:
+            node.meta.setdefault(ORIGIN, INSERTED)
+        after = source.cone(new, added.__contains__, limit=48)
+        leaves = {n for node in after for n in node.all_input_nodes if n not in added}
+        before = source.original_cone(old, leaves)
+        self.findings.rewrites.append(
+            Rewrite(
+                rule.name,
+                rule.family,
+                rule.effect,
+                *source.location(old),
+                source.as_python(before),
+                source.as_python(after),
+                rule.summary,
+                before_graph=source.steps(before),
+                after_graph=source.steps(after),
+            )
+        )

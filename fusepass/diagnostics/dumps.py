@@ -1,0 +1,89 @@
+"""Writes each graph, its kernels and one index.html into a folder of this process's own."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fusepass.context import warn_once
+from fusepass.diagnostics import page
+from fusepass.diagnostics.recording import GraphRecord, Recorder
+from fusepass.diagnostics.splits import Ends
+from fusepass.findings import Miss
+
+_dumpers: dict[tuple[str, int], "Dumper"] = {}
+
+
+def dumper_for(folder: str) -> "Dumper":
+    key = (os.path.abspath(folder), os.getpid())
+    if key not in _dumpers:
+        _dumpers[key] = Dumper(Path(key[0]))
+    return _dumpers[key]
+
+
+class Dumper(Recorder):
+    def __init__(self, root: Path) -> None:
+        super().__init__(wants_code=True)
+        self._root = root
+        self.folder: Path | None = None
+
+    def add(
+        self, record: GraphRecord, ends: Ends, compiled: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        watched = super().add(record, ends, compiled)
+        stem = _stem(len(self.records) - 1, record)
+        files = {
+            f"{stem}_before.py": record.before,
+            f"{stem}_after.py": record.after,
+            f"{stem}.diff": page.diff(record),
+            f"{stem}.json": record.report().to_json(),
+        }
+        files |= {page.kernel_file(stem, i, k): k.source for i, k in enumerate(record.kernels)}
+        self._write(files)
+        return watched
+
+    def add_miss(self, miss: Miss) -> None:
+        super().add_miss(miss)
+        self._write({})
+
+    def _write(self, files: dict[str, str]) -> None:
+        report = self.report()
+        records = {_stem(index, record): record for index, record in enumerate(self.records)}
+        summaries = {"report.json": report.to_json(), "index.html": page.document(report, records)}
+        try:
+            self.folder = self.folder or _claim_folder(self._root)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for name, content in (files | summaries).items():
+                (self.folder / name).write_text(content, "utf-8", "backslashreplace")
+        except (OSError, ValueError) as error:
+            warn_once(f"dump {self._root}", f"cannot write dumps to {self._root}: {error}")
+
+
+def _stem(index: int, record: GraphRecord) -> str:
+    name = record.name.replace("torch_dynamo_resume_in_", "")
+    return f"{index:02d}_{re.sub(r'[^A-Za-z0-9_]', '', name).strip('_')[:24] or 'graph'}"
+
+
+def _claim_folder(root: Path) -> Path:
+    """Creating a file or folder is atomic, so no two processes get the same place.
+
+    The first process to come writes into the root itself. Later ones, and ranks, get a subfolder.
+    """
+    root.mkdir(parents=True, exist_ok=True)
+    rank = os.environ.get("RANK", "")
+    if not rank.isdigit() and not any(root.iterdir()):
+        try:
+            (root / "index.html").touch(exist_ok=False)
+            return root
+        except FileExistsError:
+            pass
+    for run in itertools.count(1):
+        folder = root / (f"run{run}_rank{rank}" if rank.isdigit() else f"run{run}")
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            continue
+    raise AssertionError("unreachable")

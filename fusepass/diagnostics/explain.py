@@ -1,0 +1,50 @@
+"""fusepass.explain: compile once on the side, and report."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fusepass._torch import dynamo, inductor
+from fusepass.compiler import Backend
+from fusepass.diagnostics import state
+from fusepass.diagnostics.recording import Recorder
+from fusepass.diagnostics.report import Report
+from fusepass.options import split_options
+
+Function = Callable[..., Any]
+
+
+def check_arguments(caller: str, fn: Any, options: Mapping[str, Any] | None) -> None:
+    if not callable(fn):
+        raise TypeError(f"{caller}: fn must be a function or an nn.Module, got {type(fn).__name__}")
+    inductor.checked_options(None, split_options(options)[1])
+
+
+@contextmanager
+def compiled_aside(
+    fn: Function, options: Mapping[str, Any] | None, recorder: Recorder
+) -> Iterator[Function]:
+    """A compile that neither uses nor disturbs the user's own."""
+    with dynamo.side_compile():
+        yield torch.compile(
+            dynamo.uncompiled(fn), backend=Backend(recorder), options=dict(options or {})
+        )
+
+
+def explain(fn: Function, options: Mapping[str, Any] | None = None) -> Callable[..., Report]:
+    """explain(fn)(*args, **kwargs) calls fn once under fusepass and returns a Report.
+
+    `options` are those of torch.compile. Tensors, gradients and random state are left as they were.
+    """
+    check_arguments("fusepass.explain", fn, options)
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        recorder = Recorder(wants_code=True)
+        with state.preserved(fn, args, kwargs), compiled_aside(fn, options, recorder) as compiled:
+            args, kwargs, _ = state.stand_ins(args, kwargs)
+            compiled(*args, **kwargs)
+        return recorder.report()
+
+    return run

@@ -1,0 +1,186 @@
+"""fusepass.verify: hold a compile to the contract on the user's own inputs."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusepass.diagnostics import state, text
+from fusepass.diagnostics.explain import Function, check_arguments, compiled_aside
+from fusepass.diagnostics.float64 import InFloat64
+from fusepass.diagnostics.recording import Recorder
+from fusepass.diagnostics.report import Report
+from fusepass.options import split_options
+
+# "Within rounding": this many units of the dtype's epsilon, for float32 and wider, then for halves.
+_ROUNDINGS, _HALF_ROUNDINGS = 64, 4
+Results = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One output or gradient. Errors are the largest absolute ones against float64."""
+
+    name: str
+    repaired: int  # not finite in eager, finite under fusepass
+    still_not_finite: int
+    eager_error: float
+    fusepass_error: float
+    breach: str | None = None
+    rules: tuple[str, ...] = ()  # those without which the breach goes away
+
+
+@dataclass(frozen=True)
+class Verification:
+    checks: list[Check]
+    report: Report
+
+    @property
+    def ok(self) -> bool:
+        return not any(check.breach for check in self.checks)
+
+    def __str__(self) -> str:
+        width = max((len(check.name) for check in self.checks), default=0)
+        lines = [f"{'':{width}}  repaired  not finite  eager error  fusepass error"]
+        lines += [
+            f"{c.name:{width}}  {c.repaired:8}  {c.still_not_finite:10}  "
+            f"{c.eager_error:11.1e}  {c.fusepass_error:14.1e}"
+            for c in self.checks
+        ]
+        lines += [f"{text.place(r)}  {text.verdict(r)}  {r.rule}" for r in self.report.rewrites]
+        for check in self.checks:
+            if check.breach:
+                culprit = ", ".join(check.rules) or "no single rule"
+                lines.append(f"BREACH in {check.name}: {check.breach} (caused by {culprit})")
+        return "\n".join([*lines, "the contract holds" if self.ok else "the contract is broken"])
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def verify(fn: Function, options: Mapping[str, Any] | None = None) -> Callable[..., Verification]:
+    """verify(fn)(*args, **kwargs) runs fn in eager, under fusepass and in float64, and compares
+    every output and gradient. Tensors, gradients and random state are left as they were.
+    """
+    check_arguments("fusepass.verify", fn, options)
+    ours = split_options(options)[0]
+
+    def run(*args: Any, **kwargs: Any) -> Verification:
+        with torch.compiler.set_stance("force_eager"):
+            eager = _evaluate(fn, fn, args, kwargs)
+            exact = _evaluate(fn, fn, args, kwargs, InFloat64())
+
+        def checked(*excluded: str) -> tuple[list[Check], Report]:
+            recorder = Recorder(wants_code=False)
+            exclusions = {"fusepass.exclude": [*ours.exclude, *excluded]}
+            settings = {**(options or {}), **exclusions, "fallback_random": True}
+            with compiled_aside(fn, settings, recorder) as compiled:
+                got = _evaluate(compiled, fn, args, kwargs)
+            checks = [compare(k, eager[k], got.get(k), exact.get(k), ours.strict) for k in eager]
+            return checks, recorder.report()
+
+        checks, report = checked()
+        if any(check.breach for check in checks):
+            without = {r: checked(r)[0] for r in dict.fromkeys(r.rule for r in report.rewrites)}
+            checks = [
+                replace(c, rules=tuple(r for r in without if c.breach and not without[r][i].breach))
+                for i, c in enumerate(checks)
+            ]
+        return Verification(checks, report)
+
+    return run
+
+
+def _evaluate(
+    call: Function, fn: Function, args: Any, kwargs: Any, wide: InFloat64 | None = None
+) -> Results:
+    """Outputs, and the gradients of a fixed random weighting of them."""
+    with state.preserved(fn, args, kwargs) as reached:
+        named = list(state.reachable(_by_name(fn, args, kwargs)))
+        args, kwargs, cut = state.stand_ins(args, kwargs)
+        leaves = {
+            n: cut.get(id(t), t) for n, t in named if isinstance(t, Tensor) and t.requires_grad
+        }
+        known = set(map(id, leaves.values()))
+        leaves |= {name: leaf for name, leaf in reached.items() if id(leaf) not in known}
+        with wide or nullcontext():
+            returned = call(*args, **kwargs)
+        outputs = {n: t for n, t in state.reachable({"output": returned}) if isinstance(t, Tensor)}
+        results = {name: output.detach().clone() for name, output in outputs.items()}
+        sources = {n: wide.twin(t) if wide else t for n, t in leaves.items() if t.is_leaf}
+        roots = [t for t in outputs.values() if t.requires_grad and t.is_floating_point()]
+        # A function that calls backward() itself has left its gradients in .grad.
+        if roots and sources and all(leaf.grad is None for leaf in sources.values()):
+            generator = torch.Generator().manual_seed(0)
+            weights = [torch.randint(8, 24, t.shape, generator=generator).to(t) / 16 for t in roots]
+            with wide or nullcontext():  # checkpointed code runs again here
+                torch.autograd.backward(roots, weights, inputs=list(sources.values()))
+        for name, leaf in sources.items():
+            if leaf.grad is not None:
+                results[f"gradient of {name}"] = leaf.grad.to_dense().clone()
+        return results
+
+
+def _by_name(fn: Function, args: Any, kwargs: Any) -> dict[str, Any]:
+    try:
+        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+        return dict(signature.bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        return {"args": args, **kwargs}
+
+
+def compare(
+    name: str, eager: Tensor, got: Tensor | None, exact: Tensor | None, strict: bool
+) -> Check:
+    got = torch.zeros_like(eager) if got is None else got
+    if got.shape != eager.shape or got.dtype != eager.dtype:
+        breach = f"it is {got.dtype} {list(got.shape)}, not {eager.dtype} {list(eager.shape)}"
+        return Check(name, 0, 0, 0.0, 0.0, breach)
+    exact = eager if exact is None or exact.shape != eager.shape else exact
+    roundings = _HALF_ROUNDINGS if eager.element_size() < 4 else _ROUNDINGS
+    is_inexact = eager.is_floating_point() or eager.is_complex()
+    unit = roundings * torch.finfo(eager.dtype).eps if is_inexact else 0
+    wide = torch.promote_types(eager.dtype, torch.float64)
+    eager, got, exact = (t.to("cpu", wide).flatten() for t in (eager, got, exact))
+    was_finite, is_finite, is_known = eager.isfinite(), got.isfinite(), exact.isfinite()
+    eager_error, error = (eager - exact).abs(), (got - exact).abs()
+    # Sums cancel, so rounding is relative to a typical element as well as to each one's own size.
+    typical = _median(got.abs()[is_finite & (got != 0)])
+    allowed = unit * (got.abs() + typical) + 4 * _median(eager_error[was_finite & is_known])
+    is_close = (error <= allowed + torch.where(was_finite, 2 * eager_error, 0)) & is_known
+    is_close |= (got - eager).abs() <= allowed
+    breaches = {
+        "finite in eager and not under fusepass": was_finite & ~is_finite,
+        "further from the truth than eager": was_finite & is_finite & ~is_close,
+        "repaired to a value that float64 contradicts": ~was_finite
+        & is_finite
+        & is_known
+        & ~is_close,
+        "repaired although numerics is strict": ~was_finite & is_finite & strict,
+    }
+    breach = None
+    for problem, where in breaches.items():
+        if breach is None and where.any():
+            i = int(where.nonzero()[0])
+            example = f"element {i} is {got[i]:.7g}, eager {eager[i]:.7g}, float64 {exact[i]:.7g}"
+            breach = f"{text.counted(int(where.sum()), 'element')} {problem}; {example}"
+    return Check(
+        name,
+        int((~was_finite & is_finite).sum()),
+        int((~is_finite).sum()),
+        _largest(eager_error[was_finite & is_known]),
+        _largest(error[is_finite & is_known]),
+        breach,
+    )
+
+
+def _median(values: Tensor) -> float:
+    return float(values.median()) if values.numel() else 0.0
+
+
+def _largest(values: Tensor) -> float:
+    return float(values.max()) if values.numel() else 0.0

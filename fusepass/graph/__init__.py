@@ -1,0 +1,1 @@
+"""The canonical view of an FX graph, and edits to it."""

@@ -1,0 +1,438 @@
+"""Parses one FX node into a Call: a canonical name, operands and parameters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from fusepass.graph import kinds
+from fusepass.graph.names import canonical, example_of, is_aten, name_of, spelled_name, tensor_of
+
+
+@dataclass(frozen=True)
+class Call:
+    """A pure operation. Operands are nodes, numbers or None; gradients flow only to them."""
+
+    op: str
+    operands: tuple[Any, ...]
+    params: dict[str, Any] = field(default_factory=dict)
+
+
+class _Unrecognised(Exception):
+    pass
+
+
+_KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "self": "input", "x": "input"}
+_IGNORED_KEYWORDS = {"_stacklevel", "half_to_float", "sparse_grad"}
+_Parser = Callable[[Node, str], Call]
+_PARSERS: dict[str, _Parser] = {}
+
+
+def parse(node: Node) -> Call | None:
+    """None for whatever the view does not model, in-place operations included."""
+    name = name_of(node)
+    if name is None or node.kwargs.get("out") is not None or node.kwargs.get("inplace"):
+        return None
+    parser = _PARSERS.get(name, _other_pointwise if name in kinds.POINTWISE else None)
+    try:
+        return parser(node, name) if parser else None
+    except _Unrecognised:
+        return None
+
+
+def is_modelled(spelled: str) -> bool:
+    name = canonical(spelled)
+    return name in _PARSERS or name in kinds.POINTWISE
+
+
+def is_number(argument: Any) -> bool:
+    return isinstance(argument, (int, float))
+
+
+def is_boolean(argument: Any) -> bool:
+    if not isinstance(argument, Node):
+        return False
+    if (tensor := tensor_of(argument)) is not None:
+        return tensor.dtype == torch.bool
+    return example_of(argument) is None and name_of(argument) in kinds.COMPARISONS | {"isnan"}
+
+
+def leading_mask(index: Any) -> Node | None:
+    """The mask in x[mask], x[mask, :] or x[mask, ...]."""
+    first, *rest = index if isinstance(index, (tuple, list)) and index else (index,)
+    whole = all(item is Ellipsis or item == slice(None) for item in rest)
+    return first if whole and is_boolean(first) else None
+
+
+def _parses(names: str) -> Callable[[_Parser], _Parser]:
+    def register(parser: _Parser) -> _Parser:
+        _PARSERS.update(dict.fromkeys(names.split(), parser))
+        return parser
+
+    return register
+
+
+def _bind(node: Node, signature: str) -> dict[str, Any]:
+    names = signature.split()
+    keywords = {
+        _KEYWORD_SYNONYMS.get(name, name): value
+        for name, value in node.kwargs.items()
+        if name not in _IGNORED_KEYWORDS and value is not None
+    }
+    if len(node.args) > len(names) or not set(keywords) <= set(names):
+        raise _Unrecognised
+    return dict.fromkeys(names) | dict(zip(names, node.args, strict=False)) | keywords
+
+
+def _as_written(node: Node) -> dict[str, Any]:
+    """Parameters that make two calls equal only if they are written alike."""
+    return {"written": (spelled_name(node), node.args[1:], node.kwargs)}
+
+
+def _first(node: Node) -> tuple[Node]:
+    operand = node.args[0] if node.args else node.kwargs.get("input")
+    if not isinstance(operand, Node):
+        raise _Unrecognised
+    return (operand,)
+
+
+def _dims(operand: Any, dim: Any) -> tuple[int, ...] | None:
+    """Sorted, and counted from the end when the rank is known. None means all of unknown rank."""
+    dims = [dim] if isinstance(dim, int) else dim or []
+    if isinstance(dims, (Node, str)) or not all(isinstance(d, int) for d in dims):
+        raise _Unrecognised
+    tensor = tensor_of(operand)
+    if tensor is None:
+        return tuple(sorted(dims)) or None
+    if tensor.ndim == 0:
+        raise _Unrecognised
+    return tuple(sorted(d % tensor.ndim - tensor.ndim for d in dims or range(tensor.ndim)))
+
+
+def _other_pointwise(node: Node, name: str) -> Call:
+    operands: list[Any] = []
+    layout = map_arg((node.args, node.kwargs), lambda n: operands.append(n))
+    return Call(name, tuple(operands), {"written": (spelled_name(node), layout)})
+
+
+@_parses("log log2 log10 log1p exp expm1 sigmoid logsigmoid sqrt neg abs acos asin entr detach")
+def _unary(node: Node, name: str) -> Call:
+    return Call(name, (_bind(node, "input")["input"],))
+
+
+@_parses("relu")
+def _relu(node: Node, name: str) -> Call:
+    bound = _bind(node, "input inplace")
+    if bound["inplace"]:
+        raise _Unrecognised
+    return Call(name, (bound["input"],))
+
+
+@_parses("not and or xor")
+def _logical(node: Node, name: str) -> Call:
+    if node.kwargs or not all(map(is_boolean, node.args)):
+        return _other_pointwise(node, "xor")
+    return Call(name, node.args)
+
+
+@_parses("mul eq ne gt ge lt le maximum minimum xlogy xlog1py")
+def _binary(node: Node, name: str) -> Call:
+    return Call(name, tuple(_bind(node, "input other").values()))
+
+
+@_parses("add sub rsub")
+def _additive(node: Node, name: str) -> Call:
+    a, b, alpha = _bind(node, "input other alpha").values()
+    if alpha not in (None, 1):
+        return _other_pointwise(node, "add_scaled")
+    return Call("sub", (b, a)) if name == "rsub" else Call(name, (a, b))
+
+
+@_parses("div")
+def _division(node: Node, name: str) -> Call:
+    a, b, rounding = _bind(node, "input other rounding_mode").values()
+    return _other_pointwise(node, "floor_divide") if rounding else Call(name, (a, b))
+
+
+@_parses("reciprocal")
+def _reciprocal(node: Node, name: str) -> Call:
+    return Call("div", (1, *_first(node)))
+
+
+@_parses("pow square")
+def _power(node: Node, name: str) -> Call:
+    base, exponent = _bind(node, "input exponent").values()
+    return Call("pow", (base, 2 if name == "square" else exponent))
+
+
+@_parses("logit")
+def _logit(node: Node, name: str) -> Call:
+    x, eps = _bind(node, "input eps").values()
+    return Call(name, (x,), {"eps": eps})
+
+
+@_parses("clamp clamp_min clamp_max")
+def _clamp(node: Node, name: str) -> Call:
+    bound = _bind(node, "input max" if name == "clamp_max" else "input min max")
+    # The spellings differ in their gradient at the bound.
+    return Call("clamp", (bound["input"], bound.get("min"), bound["max"]), {"spelled": name})
+
+
+@_parses("where masked_fill")
+def _where(node: Node, name: str) -> Call:
+    if name == "masked_fill":
+        x, mask, value = _bind(node, "input mask value").values()
+        operands = (mask, value, x)
+    else:
+        is_method = node.op == "call_method" or hasattr(node.target, "__objclass__")
+        bound = _bind(node, "input condition other" if is_method else "condition input other")
+        operands = (bound["condition"], bound["input"], bound["other"])
+    condition = tensor_of(operands[0])
+    if None in operands or (condition is not None and condition.dtype != torch.bool):
+        raise _Unrecognised
+    return Call("where", operands)
+
+
+_CASTS = {
+    "float": torch.float32,
+    "double": torch.float64,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "long": torch.int64,
+    "int": torch.int32,
+    "bool": torch.bool,
+}
+
+
+@_parses("to type type_as _to_copy cpu cuda clone contiguous alias pos " + " ".join(_CASTS))
+def _cast(node: Node, name: str) -> Call:
+    dtypes = [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, torch.dtype)]
+    dtype = _CASTS.get(name, dtypes[0] if dtypes else None)
+    if (tensor := tensor_of(node)) is not None:
+        return Call("cast", _first(node), {"dtype": tensor.dtype})
+    if name in ("clone", "contiguous", "alias", "pos"):
+        return Call("cast", _first(node), {"dtype": "same"})
+    return Call("cast", _first(node), {"dtype": dtype} if dtype else _as_written(node))
+
+
+_FILL_POSITION = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1}
+
+
+@_parses("zeros ones zeros_like ones_like new_zeros new_ones scalar_tensor tensor as_tensor")
+@_parses(" ".join(_FILL_POSITION))
+def _constant(node: Node, name: str) -> Call:
+    position = _FILL_POSITION.get(name, 0)
+    number = node.args[position] if position < len(node.args) else node.kwargs.get("fill_value")
+    number = 0 if "zeros" in name else 1 if "ones" in name else number
+    while isinstance(number, list) and len(number) == 1:
+        number = number[0]
+    if node.kwargs.get("requires_grad") or tensor_of(number) is not None:
+        raise _Unrecognised
+    if isinstance(number, Node) and example_of(number) is not None:
+        return Call("scalar", (), {"written": (name, node.args, node.kwargs)})
+    if not is_number(number):
+        raise _Unrecognised
+    return Call("const", (), {"number": number})
+
+
+@_parses("sum mean amax amin nansum nanmean prod logsumexp any all argmax argmin")
+def _reduction(node: Node, name: str) -> Call:
+    x, dim, keepdim, dtype = _bind(node, "input dim keepdim dtype").values()
+    return Call(name, (x,), {"dims": _dims(x, dim), "keepdim": bool(keepdim), "dtype": dtype})
+
+
+@_parses("norm var std")
+def _spread(node: Node, name: str) -> Call:
+    order = "ord" if "linalg" in str(spelled_name(node)) else "p"
+    signature = (
+        f"{order} dim keepdim dtype" if name == "norm" else "dim unbiased keepdim correction"
+    )
+    bound = _bind(node, f"input {signature}")
+    dims = _dims(bound["input"], None if isinstance(bound["dim"], bool) else bound["dim"])
+    params = {"dims": dims, "keepdim": bool(bound["keepdim"])}
+    return Call(name, _first(node), params | _as_written(node))
+
+
+@_parses("max min")
+def _extremum(node: Node, name: str) -> Call:
+    second = node.args[1] if len(node.args) > 1 else node.kwargs.get("other")
+    if isinstance(second, Node):
+        return _binary(node, f"{name}imum")
+    x, dim, keepdim = _bind(node, "input dim keepdim").values()
+    # Unlike amax, these give the whole gradient to one of several ties.
+    params = {"dims": _dims(x, dim), "keepdim": bool(keepdim), "spelled": name}
+    return Call(f"a{name}" if dim is None else "tuple", (x,), params)
+
+
+@_parses("unbind chunk split split_with_sizes tensor_split")
+def _parts(node: Node, name: str) -> Call:
+    return Call("tuple", _first(node), _as_written(node))
+
+
+def _item_of_tuple(source: Call, item: Any) -> Call:
+    if "spelled" not in source.params and isinstance(item, int):
+        return Call("slice", source.operands, source.params | {"item": item})
+    if "spelled" not in source.params or item not in (0, 1, "values", "indices"):
+        raise _Unrecognised
+    prefix = "a" if item in (0, "values") else "arg"
+    return Call(prefix + source.params["spelled"], source.operands, source.params | {"item": 0})
+
+
+@_parses("softmax log_softmax cumsum cumprod logcumsumexp")
+def _rowwise(node: Node, name: str) -> Call:
+    is_functional = getattr(node.target, "__module__", "") == "torch.nn.functional"
+    bound = _bind(node, "input dim stacklevel dtype" if is_functional else "input dim dtype")
+    if bound["dim"] is None:
+        raise _Unrecognised
+    dtype = bound["dtype"] if isinstance(bound["dtype"], torch.dtype) else None
+    dims = _dims(bound["input"], bound["dim"])
+    return Call(name, (bound["input"],), {"dims": dims, "dtype": dtype})
+
+
+@_parses("normalize")
+def _normalize(node: Node, name: str) -> Call:
+    x, _, dim, _ = _bind(node, "input p dim eps").values()
+    return Call(name, (x,), {"dims": _dims(x, 1 if dim is None else dim)} | _as_written(node))
+
+
+@_parses("flip")
+def _flip(node: Node, name: str) -> Call:
+    x, dims = _bind(node, "input dims").values()
+    return Call(name, (x,), {"dims": _dims(x, dims)})
+
+
+@_parses("view view_as reshape reshape_as _unsafe_view flatten unflatten ravel squeeze unsqueeze")
+def _reshape(node: Node, name: str) -> Call:
+    if any(isinstance(a, torch.dtype) for a in (*node.args, *node.kwargs.values())):
+        raise _Unrecognised
+    if tensor_of(node) is not None:
+        return Call("reshape", _first(node))
+    inserted = _bind(node, "input dim")["dim"] if name == "unsqueeze" else None
+    return Call("reshape", _first(node), {"inserted": inserted} | _as_written(node))
+
+
+@_parses("expand expand_as broadcast_to")
+def _expand(node: Node, name: str) -> Call:
+    return Call("expand", _first(node), {} if tensor_of(node) is not None else _as_written(node))
+
+
+@_parses("permute transpose t numpy_T mT")
+def _permute(node: Node, name: str) -> Call:
+    tensor = tensor_of(node)
+    if tensor is None or tensor.ndim == 0:
+        raise _Unrecognised
+    order: Any = list(range(tensor.ndim))
+    if name == "permute":
+        order = node.kwargs.get("dims", node.args[1:])
+        order = order[0] if isinstance(order[0], (list, tuple)) else order
+    elif name in ("t", "numpy_T"):
+        order.reverse()
+    else:
+        a, b = (-2, -1) if name == "mT" else list(_bind(node, "input dim0 dim1").values())[1:]
+        order[a], order[b] = order[b], order[a]
+    return Call("permute", _first(node), {"order": tuple(d % tensor.ndim for d in order)})
+
+
+@_parses("select slice narrow diagonal")
+def _slice(node: Node, name: str) -> Call:
+    return Call("slice", _first(node), _as_written(node))
+
+
+@_parses("index_select take_along_dim diag")
+def _lookup(node: Node, name: str) -> Call:
+    operand = tensor_of(_first(node)[0])
+    if name == "diag" and (operand is None or operand.ndim != 2):
+        raise _Unrecognised
+    return Call("index", _first(node), _as_written(node))
+
+
+@_parses("gather")
+def _gather(node: Node, name: str) -> Call:
+    x, dim, index = _bind(node, "input dim index").values()
+    return Call(name, (x,), {"dims": _dims(x, dim), "index": index})
+
+
+@_parses("masked_select")
+def _masked_select(node: Node, name: str) -> Call:
+    x, mask = _bind(node, "input mask").values()
+    return Call("compact", (x,), {"mask": mask, "broadcasts": True})
+
+
+@_parses("getitem index getattr")
+def _getitem(node: Node, name: str) -> Call:
+    x, index = node.args
+    is_indexable = isinstance(x, Node) and tensor_of(x) is None
+    if is_indexable and name_of(x) not in ("getitem", "getattr"):
+        source = parse(x)
+        if source and source.op == "tuple":
+            return _item_of_tuple(source, index)
+    if name == "getattr" or not isinstance(x, Node) or (is_indexable and example_of(x) is not None):
+        raise _Unrecognised
+    if (mask := leading_mask(index)) is not None:
+        return Call("compact", (x,), {"mask": mask, "broadcasts": False})
+    items = index if isinstance(index, tuple) else (index,)
+    if all(i is None or i is Ellipsis or i == slice(None) for i in items):
+        if not is_indexable:
+            return Call("reshape", (x,))
+        inserted = -1 if items == (Ellipsis, None) else len(items) - 1
+        is_unsqueeze = items[-1:] == (None,) and items.count(None) == 1
+        if is_unsqueeze and (inserted == -1 or Ellipsis not in items):
+            return Call("reshape", (x,), {"inserted": inserted} | _as_written(node))
+    if is_indexable:
+        raise _Unrecognised
+    copies = any(isinstance(i, (list, tuple, bool)) or tensor_of(i) is not None for i in items)
+    return Call("index" if copies or name == "index" else "slice", (x,), _as_written(node))
+
+
+@_parses("cat stack")
+def _join(node: Node, name: str) -> Call:
+    tensors, dim = _bind(node, "tensors dim").values()
+    if isinstance(tensors, Node):
+        raise _Unrecognised
+    return Call(name, tuple(tensors), {"dims": _dims(node, dim or 0)})
+
+
+# The arguments after input and target: of torch.nn.functional, then of the ATen operator.
+_LOSSES = {
+    "kl_div": ("size_average reduce reduction log_target", "reduction log_target"),
+    "mse_loss": ("size_average reduce reduction", "reduction"),
+    "l1_loss": ("size_average reduce reduction", "reduction"),
+    "smooth_l1_loss": ("size_average reduce reduction beta", "reduction beta"),
+    "huber_loss": ("reduction delta", "reduction delta"),
+    "binary_cross_entropy": ("weight size_average reduce reduction", "weight reduction"),
+    "binary_cross_entropy_with_logits": (
+        "weight size_average reduce reduction pos_weight",
+        "weight pos_weight reduction",
+    ),
+    "nll_loss": (
+        "weight size_average ignore_index reduce reduction",
+        "weight reduction ignore_index",
+    ),
+    "cross_entropy": (
+        "weight size_average ignore_index reduce reduction label_smoothing",
+        "weight reduction ignore_index label_smoothing",
+    ),
+}
+
+
+@_parses(" ".join(_LOSSES))
+def _loss(node: Node, name: str) -> Call:
+    """Elementwise losses without a reduction are pointwise; all the others are a "loss"."""
+    is_functional = getattr(node.target, "__module__", "") == "torch.nn.functional"
+    bound = _bind(node, "input target " + _LOSSES[name][not is_functional])
+    if bound.pop("size_average", None) is not None or bound.pop("reduce", None) is not None:
+        raise _Unrecognised
+    reduction = bound.pop("reduction")
+    if isinstance(reduction, Node) or (is_aten(node) and isinstance(example_of(node), tuple)):
+        raise _Unrecognised
+    if not isinstance(reduction, str):
+        reduction = ("none", "mean", "sum")[1 if reduction is None else reduction]
+    operands = [bound.pop("input"), bound.pop("target")]
+    options = {key: value for key, value in bound.items() if value is not None}
+    operands += [value for value in options.values() if tensor_of(value) is not None]
+    params = {"name": name, "reduction": reduction, "options": options}
+    is_pointwise = reduction == "none" and name in kinds.POINTWISE
+    return Call(name if is_pointwise else "loss", tuple(operands), params)

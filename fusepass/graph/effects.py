@@ -1,0 +1,193 @@
+"""What an FX graph's edges do not show: aliases, mutation, hooks, grad mode and autocast."""
+
+import inspect
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from fusepass._torch import fakes
+from fusepass.graph import kinds
+from fusepass.graph.calls import parse
+from fusepass.graph.names import example_of, is_aten, name_of, spelled_name, tensor_of
+
+AUGMENTED = {
+    f"i{name}": name
+    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()
+}
+# After these, a tensor's recorded metadata no longer describes its earlier uses.
+_CHANGES_METADATA = {
+    *"unsqueeze_ squeeze_ t_ transpose_ swapaxes_ swapdims_ as_strided_ set_".split(),
+    *"resize_ resize_as_ detach_ setattr".split(),
+}
+_WATCHES_GRADIENT = {"register_hook", "retain_grad", "requires_grad_", "grad", "backward"}
+_UPDATES_STATISTICS = {"batch_norm", "instance_norm", "native_batch_norm"}
+# Dynamo's own helpers, none of which writes to a tensor.
+_HARMLESS_MODULES = ("torch._functorch", "torch._C._functorch", "torch.amp", "math")
+_MAY_ALIAS = kinds.REARRANGEMENTS | {"cast", "detach", "tuple"}
+
+
+@dataclass(frozen=True)
+class Mode:
+    grad_enabled: bool
+    autocast: tuple[Node, ...] = ()
+
+
+def nodes_in(argument: Any) -> list[Node]:
+    found: list[Node] = []
+    map_arg(argument, lambda node: found.append(node))
+    return found
+
+
+def subgraphs(node: Node) -> Iterator[GraphModule]:
+    """The bodies that a higher-order operator such as checkpoint or cond calls."""
+    for argument in node.all_input_nodes:
+        if argument.op == "get_attr":
+            body = getattr(node.graph.owning_module, str(argument.target), None)
+            if isinstance(body, GraphModule):
+                yield body
+
+
+def inplace_flag(node: Node) -> bool:
+    if inspect.isfunction(node.target) and len(node.args) > 1:
+        arguments = zip(inspect.signature(node.target).parameters, node.args, strict=False)
+        if dict(arguments).get("inplace"):
+            return True
+    return bool(node.kwargs.get("inplace"))
+
+
+def written_by(node: Node) -> list[Node]:
+    """The tensors that a node may overwrite. An unknown callee may overwrite all it is given."""
+    if node.op in ("placeholder", "get_attr", "output"):
+        return []
+    name = spelled_name(node)
+    if name is None:
+        return [] if _is_harmless(node) else node.all_input_nodes
+    if node.kwargs.get("out") is not None:
+        return nodes_in(node.kwargs["out"])
+    if name in _UPDATES_STATISTICS:
+        return nodes_in((node.args[1:], node.kwargs))
+    if name == "embedding" and (node.kwargs.get("max_norm") or any(node.args[3:4])):
+        return node.all_input_nodes
+    if is_aten(node) and (written := fakes.written_arguments(node.target)):
+        return nodes_in([node.args[i] if node.args[i:] else node.kwargs.get(k) for i, k in written])
+    bare = name.strip("_")
+    is_underscored = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+    if is_underscored or bare in AUGMENTED or bare in ("setitem", "setattr") or inplace_flag(node):
+        targets = nodes_in(node.args[:1] or node.kwargs.get("input"))
+        return [n for n in targets if not isinstance(example_of(n), fakes.SYMBOLIC)]
+    return []
+
+
+def _is_harmless(node: Node) -> bool:
+    if node.op == "call_module":
+        module = node.graph.owning_module.get_submodule(str(node.target))  # type: ignore[union-attr]
+        is_builtin = type(module).__module__.startswith("torch.nn.modules")
+        return is_builtin and not getattr(module, "inplace", False)
+    if isinstance(node.target, fakes.HigherOrderOperator):
+        bodies = list(subgraphs(node))
+        return bool(bodies) and not any(Effects(body.graph).writes_inputs for body in bodies)
+    return str(getattr(node.target, "__module__", "")).startswith(_HARMLESS_MODULES)
+
+
+class Effects:
+    """A node's position is its index in the graph. Inserted nodes share their neighbour's."""
+
+    def __init__(self, graph: Graph, grad_enabled: bool = True) -> None:
+        self.position: dict[Node, int] = {}
+        self.mode: dict[Node, Mode] = {}
+        self.watched: set[Node] = set()
+        self._storage: dict[Node, Hashable] = {}
+        self._merged: dict[Hashable, Hashable] = {}
+        mode = Mode(grad_enabled)
+        for position, node in enumerate(graph.nodes):
+            self.add(node, position, mode)
+            mode = _mode_after(node, self.mode)
+        self._writes: dict[Hashable, list[int]] = defaultdict(list)
+        self._reshaped: set[Hashable] = set()
+        self.writers = {node: written for node in graph.nodes if (written := written_by(node))}
+        for node, written in self.writers.items():
+            for storage in map(self.storage, written):
+                self._writes[storage].append(self.position[node])
+                if spelled_name(node) in _CHANGES_METADATA:
+                    self._reshaped.add(storage)
+        inputs = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
+        self.external = set(map(self.storage, inputs))
+        self.writes_inputs = not self.external.isdisjoint(self._writes)
+
+    def add(self, node: Node, position: int, mode: Mode) -> None:
+        self.position[node], self.mode[node] = position, mode
+        if getattr(node.target, "__name__", node.target) in _WATCHES_GRADIENT:
+            self.watched.update(node.all_input_nodes)
+        if (tensor := tensor_of(node)) is not None:
+            self._storage[node] = fakes.storage(tensor)
+            return
+        self._storage[node] = node
+        if example_of(node) is None and name_of(node) not in kinds.QUERIES | kinds.LAYERS:
+            self._assume_aliases(node)
+
+    def _assume_aliases(self, node: Node) -> None:
+        """With no metadata, anything but arithmetic may return a view of its arguments."""
+        call = parse(node)
+        if call is None and written_by(node):
+            aliases = written_by(node)
+        elif call is None:
+            aliases = [] if node.op == "output" else node.all_input_nodes
+        else:
+            is_view = call.op in _MAY_ALIAS and name_of(node) != "clone"
+            aliases = nodes_in(call.operands) if is_view else []
+        for alias in aliases:
+            if (ours := self.storage(node)) != (theirs := self.storage(alias)):
+                self._merged[ours] = theirs
+
+    def storage(self, node: Node) -> Hashable:
+        storage = self._storage[node]
+        while storage in self._merged:
+            storage = self._merged[storage]
+        return storage
+
+    def inherit(self, new: Node, old: Node) -> None:
+        """Later writes and hooks on the old node now reach the new one."""
+        self._storage[new] = self._storage[old]
+        if old in self.watched:
+            self.watched.add(new)
+
+    def version_before(self, node: Node, position: int) -> int:
+        """How often the node's storage has been written when the given position reads it."""
+        return bisect_left(self._writes.get(self.storage(node), ()), position)
+
+    def version_created(self, node: Node) -> int:
+        return bisect_right(self._writes.get(self.storage(node), ()), self.position[node])
+
+    def is_written_after(self, node: Node, position: int) -> bool:
+        return self.version_before(node, position) < len(self._writes.get(self.storage(node), ()))
+
+    def obstacle(self, node: Node) -> str | None:
+        """Why no rewrite may read or replace this node, if none may."""
+        tensor = tensor_of(node)
+        if tensor is not None and not fakes.is_plain(tensor):
+            kind = type(tensor).__name__.replace("FakeTensor", "sparse or nested tensor")
+            return f"an operand is a {kind}, whose operations may follow other rules"
+        if self.storage(node) in self._reshaped:
+            return "an operand's shape or autograd state is changed in place"
+        return None
+
+
+def _mode_after(node: Node, modes: dict[Node, Mode]) -> Mode:
+    mode = modes[node]
+    name = getattr(node.target, "__name__", None)
+    if name == "_set_grad_enabled":
+        return Mode(bool(node.args[0]), mode.autocast)
+    if name == "_enter_inference_mode":
+        return Mode(not node.args[0], mode.autocast)
+    if name == "_exit_inference_mode":
+        return modes[node.all_input_nodes[0]]
+    if name == "_enter_autocast":
+        return Mode(mode.grad_enabled, (*mode.autocast, node))
+    if name == "_exit_autocast":
+        return Mode(mode.grad_enabled, mode.autocast[:-1])
+    return mode

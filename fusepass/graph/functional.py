@@ -1,0 +1,141 @@
+"""Turns in-place operations on private intermediates into values.
+
+After `r[m] = 0`, later readers of `r` read a `where`. A write that an input, an alias or a hook
+could observe stays as it is, and the view treats what it leaves behind as unknown.
+"""
+
+import inspect
+import operator
+from collections import defaultdict
+from collections.abc import Hashable
+
+import torch
+from torch.fx import Graph, Node
+
+from fusepass._torch import fakes
+from fusepass.graph.calls import is_modelled, is_number, leading_mask
+from fusepass.graph.editor import Editor, Refusal
+from fusepass.graph.effects import AUGMENTED, inplace_flag
+from fusepass.graph.names import example_of, spelled_name, tensor_of
+
+
+def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:
+    editor = Editor(graph, grad_enabled)
+    effects = editor.effects
+    if not effects.writers:
+        return
+    # One Python object may stand under several nodes: `r += 1` returns r.
+    identity: dict[Node, Hashable] = {}
+    last_read: dict[Hashable, int] = defaultdict(int)
+    for node in graph.nodes:
+        identity[node] = _identity(node, identity, effects.writers.get(node, []))
+        for source in node.all_input_nodes:
+            last_read[identity[source]] = effects.position[node]
+    watched = {effects.storage(node) for node in effects.watched}
+    aliases: dict[Hashable, set[Hashable]] = defaultdict(set)
+    latest: dict[Hashable, Node] = {}
+
+    def is_private(target: Node, position: int) -> bool:
+        storage = effects.storage(target)
+        aliases[storage] = {alias for alias in aliases[storage] if last_read[alias] > position}
+        shared = storage in effects.external or storage in watched
+        return not shared and aliases[storage] <= {identity[target]}
+
+    for node in list(graph.nodes):
+        for source in node.all_input_nodes:
+            if identity[source] in latest:
+                node.replace_input_with(source, latest[identity[source]])
+        written = [latest.get(identity[n], n) for n in effects.writers.get(node, [])]
+        if len(written) == 1 and is_private(written[0], effects.position[node]):
+            editor.cursor = node
+            if result := _as_value(editor, node, written[0]):
+                effects.inherit(result, written[0])
+                identity[result] = identity[written[0]]
+                latest[identity[result]] = result
+                node.replace_all_uses_with(result)
+                graph.erase_node(node)
+                continue
+        aliases[effects.storage(node)].add(identity[node])
+        if isinstance(parts := example_of(node), (tuple, list)):
+            for part in parts:
+                if isinstance(part, torch.Tensor):
+                    aliases[fakes.storage(part)].add(identity[node])
+
+
+def _identity(node: Node, known: dict[Node, Hashable], written: list[Node]) -> Hashable:
+    if (tensor := tensor_of(node)) is not None:
+        return id(tensor)
+    returns_target = len(written) == 1 and spelled_name(node) is not None
+    return known[written[0]] if returns_target and example_of(node) is None else node
+
+
+def _as_value(editor: Editor, node: Node, target: Node) -> Node | None:
+    tensor = tensor_of(target)
+    tracks_gradient = tensor is None or tensor.requires_grad or fakes.is_transformed(tensor)
+    if tracks_gradient and not editor.effects.mode[node].grad_enabled:
+        return None  # the tensor keeps its old history, which no pure operation expresses
+    first_new = len(editor.inserted)
+    try:
+        result = _out_of_place(editor, node, target)
+        if result is None:
+            return None
+        if tensor is None:
+            return editor.cast_like(result, target)
+        result = editor.conform(result, target)
+    except (Refusal, RuntimeError, TypeError):
+        for unused in reversed(editor.inserted[first_new:]):
+            editor.graph.erase_node(unused)
+        return None
+    result.meta["example_value"] = tensor
+    return result
+
+
+def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
+    name = spelled_name(node) or ""
+    args, kwargs = node.args, dict(node.kwargs)
+    bare = name.strip("_")
+    if bare == "setitem":
+        return _assignment(editor, target, args[1], args[2])
+    if name == "index_put_" and not any(args[3:]) and not kwargs:
+        return _assignment(editor, target, args[1], args[2])
+    if bare in AUGMENTED:
+        return editor.insert(getattr(operator, f"__{AUGMENTED[bare]}__"), *args)
+    if kwargs.pop("out", None) is not None:
+        return editor.insert(node.target, *args, **kwargs) if is_modelled(name) else None
+    if inplace_flag(node) and callable(node.target) and is_modelled(name):
+        bound = inspect.signature(node.target).bind(*args, **kwargs)
+        del bound.arguments["inplace"]
+        return editor.insert(node.target, *bound.args, **bound.kwargs)
+    tensor = tensor_of(target)
+    if name in ("zero_", "fill_") and tensor is not None and not tensor.requires_grad:
+        fill = args[1] if args[1:] else kwargs.get("value", 0)
+        return editor.insert(torch.full_like, target, fill) if is_number(fill) else None
+    is_known = is_modelled(bare) or bare == "masked_scatter"
+    if name.endswith("_") and args and hasattr(torch.Tensor, bare) and is_known:
+        return editor.insert(bare, *args, **kwargs)
+    return None
+
+
+def _assignment(editor: Editor, target: Node, index: object, value: object) -> Node | None:
+    mask = leading_mask(index)
+    if mask is None:
+        return None
+    tensor, selector, source = tensor_of(target), tensor_of(mask), tensor_of(value)
+    if tensor is None or selector is None:
+        if not is_number(value):
+            return None
+        # The ranks are unknown, so let indexing line the mask up with the leading dims.
+        nowhere = editor.insert(torch.zeros_like, target, dtype=torch.bool)
+        true = editor.insert("new_ones", nowhere, [])
+        mask = editor.insert("index_put", nowhere, [mask], true)
+        return editor.insert("masked_fill", target, mask, value)
+    if selector.device != tensor.device or selector.ndim == 0:
+        return None
+    trailing = tensor.ndim - selector.ndim
+    if source is not None and source.ndim > trailing and not fakes.known(source.size(0) == 1):
+        return editor.insert("index_put", target, [mask], value)
+    for _ in range(trailing):
+        mask = editor.insert("unsqueeze", mask, -1)
+    if source is None:
+        return editor.insert("masked_fill", target, mask, value)
+    return editor.insert(torch.where, mask, value, target)

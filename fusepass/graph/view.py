@@ -1,0 +1,326 @@
+"""The canonical view: lifts nodes to values, and emits nodes for arithmetic on values."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from fusepass._torch import fakes
+from fusepass.graph import bounds, kinds
+from fusepass.graph.calls import Call, parse
+from fusepass.graph.editor import HALVES, Editor, Refusal, mutated_operand
+from fusepass.graph.names import example_of, tensor_of
+from fusepass.graph.values import Value
+
+# Whatever is not listed here is emitted as a tensor method.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in "add sub mul neg eq ne lt le gt ge".split()},
+    **{name: getattr(torch, name) for name in "where log exp xlogy maximum".split()},
+    **{name: getattr(torch, name) for name in "zeros_like ones_like".split()},
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "div": operator.truediv,
+    "logsigmoid": torch.nn.functional.logsigmoid,
+    "entr": torch.special.entr,
+    "xlog1py": torch.special.xlog1py,
+}
+_ROUNDS = (kinds.SINGULAR | kinds.SMOOTH | kinds.ROWWISE) | {"add", "sub", "sum", "mean"}
+_TRANSFORM_ENTRIES = {"_enter_dual_level", "_jvp_increment_nesting", "_grad_increment_nesting"}
+
+
+class View(Editor):
+    """Nodes are lifted in graph order. Equal computations lift to the same Value object."""
+
+    def __init__(self, graph: Graph, grad_enabled: bool, assume_gradients: bool) -> None:
+        super().__init__(graph, grad_enabled)
+        names = {getattr(node.target, "__name__", None) for node in graph.nodes}
+        self._assume_gradients = assume_gradients or not names.isdisjoint(_TRANSFORM_ENTRIES)
+        self._values: dict[Node, Value] = {}
+        self._interned: dict[Hashable, Value] = {}
+        self.replaced: dict[Value, Value] = {}  # what each rewritten value was before
+        # What emitted arithmetic computes in. Halves and integers are widened to it.
+        self.precision: torch.dtype | None = None
+
+    def __getitem__(self, node: Node) -> Value:
+        """The node's value when it was created."""
+        if node not in self._values:
+            self._hold(node, self._lift(node))
+        return self._values[node]
+
+    def computes(self, node: Node) -> bool:
+        """False for a node that only passes a value on, as clone() does."""
+        call = parse(node)
+        if call is None or call.op in ("cast", "reshape", "expand", "detach"):
+            return False
+        return call.op != "neg" or self[node].op == "neg"
+
+    def read(self, argument: Any, reader: Node) -> Value:
+        """What `reader` sees of one of its arguments."""
+        if not isinstance(argument, Node):
+            return self._intern("const", (), {"number": argument}, None, False)
+        effects = self.effects
+        version = effects.version_before(argument, effects.position[reader])
+        value = self[argument]
+        if version != effects.version_created(argument) or argument in effects.watched:
+            return self._opaque(argument, version)
+        if effects.mode[argument].grad_enabled or not effects.mode[reader].grad_enabled:
+            return value
+        if value.op in ("const", "scalar", "opaque") or value.dtype == torch.bool:
+            return value
+        if value.example is not None and example_of(argument).requires_grad:
+            return self._opaque(argument, version)  # under no_grad, a cast may return its input
+        detached = self._intern("detach", (value,), {}, value.example, False)
+        detached.holders.append((argument, version))
+        return detached
+
+    def _opaque(self, node: Node, version: int) -> Value:
+        key = ("opaque", node, version)
+        if key not in self._interned:
+            tensor = tensor_of(node)
+            is_scalar = isinstance(example_of(node), (*fakes.SYMBOLIC, int, float))
+            is_scalar = is_scalar or node.type in (int, float, bool)
+            differentiable = not is_scalar and self._may_need_gradient(tensor)
+            value = Value(self, "scalar" if is_scalar else "opaque", (), {}, tensor, differentiable)
+            value.node, value.holders = node, [(node, version)]
+            value.bounds = bounds.infer(value)
+            self._interned[key] = value
+        return self._interned[key]
+
+    def _may_need_gradient(self, tensor: torch.Tensor | None) -> bool:
+        if tensor is None:
+            return True
+        assumed = self._assume_gradients or fakes.is_transformed(tensor)
+        return tensor.requires_grad or (assumed and tensor.is_floating_point())
+
+    def _hold(self, node: Node, value: Value) -> None:
+        self._values[node] = value
+        value.node = value.node or node
+        if node not in self.effects.watched and value.op not in ("opaque", "scalar"):
+            value.holders.append((node, self.effects.version_created(node)))
+
+    def _lift(self, node: Node) -> Value:
+        call = parse(node)
+        tensor = tensor_of(node)
+        opaque = (
+            call is None
+            or (tensor is None and example_of(node) is not None and call.op != "tuple")
+            or (tensor is not None and tensor.is_complex())
+            or node.type in (int, float, bool)
+            or self.effects.obstacle(node)
+        )
+        if call is None or opaque or call.op == "scalar":
+            value = self._opaque(node, self.effects.version_created(node))
+            if call is not None and call.op == "scalar":
+                value.op, value.differentiable, value.bounds = "scalar", False, bounds.Bounds()
+            return value
+        return self._lift_call(call, node)
+
+    def _lift_call(self, call: Call, node: Node) -> Value:
+        reader = node.all_input_nodes[0] if "item" in call.params else node
+        args = tuple(self.read(operand, reader) for operand in call.operands)
+        params = {
+            name: map_aggregate(p, lambda a: self.read(a, reader) if isinstance(a, Node) else a)
+            if isinstance(p, (Node, tuple, list, dict))
+            else p
+            for name, p in call.params.items()
+        }
+        return self._canonical(call.op, args, params, node)
+
+    def _canonical(
+        self, op: str, args: tuple[Value, ...], params: dict[str, Any], node: Node
+    ) -> Value:
+        """Only identities that are exact in floating point, NaN and gradients included."""
+        tensor, grad_enabled = tensor_of(node), self.effects.mode[node].grad_enabled
+        a, b = (args[0], args[-1]) if args else (None, None)
+
+        def make(op: str, *args: Value, **params: Any) -> Value:
+            return self._intern(op, args, params, tensor, grad_enabled)
+
+        def keeps_metadata(value: Value) -> bool:
+            ours = value.example
+            if tensor is None or ours is None:
+                return tensor is None and params.get("dtype", "same") == "same"
+            same_place = ours.dtype == tensor.dtype and ours.device == tensor.device
+            return same_place and fakes.same_sizes(ours.shape, tensor.shape)
+
+        if a is None or b is None:
+            return make(op, number=_stored_as(params["number"], tensor))
+        if op in ("cast", "reshape", "expand", "detach"):
+            is_identity = keeps_metadata(a) and (tensor is not None or op in ("cast", "detach"))
+            if is_identity and not (a.differentiable and (op == "detach" or not grad_enabled)):
+                return a
+            if is_identity:
+                return make("detach", a)
+            if a.op == "const" and (_is_exact(a.number) or (op != "cast" and tensor is not None)):
+                return make("const", number=_stored_as(a.number, tensor))
+        if op == "cast" and params.get("dtype") == torch.bool and a.dtype != torch.bool:
+            return make("not", make("eq", a, self.read(0, node)))
+        if op == "cast" and a.example is not None and tensor is not None:
+            if a.example.device != tensor.device:
+                return self._opaque(node, self.effects.version_created(node))
+        if op == "ne":
+            return make("not", make("eq", *args))
+        if op in ("lt", "le"):
+            return make("gt" if op == "lt" else "ge", b, a)
+        if op == "ge" and all(map(_cannot_be_nan, args)):
+            return make("not", make("gt", b, a))
+        if op == "where" and a.op == "not":
+            return make("where", a.args[0], args[2], args[1])
+        if op in ("not", "neg") and a.op == op and (op == "not" or _carries(a, grad_enabled)):
+            return a.args[0]
+        if op == "neg" and a.op == "const" and a.number:
+            return make("const", number=-a.number)
+        if op in ("add", "mul"):
+            for x, y in ((a, b), (b, a)):
+                if op == "mul" and y.number == -1 and keeps_metadata(x):
+                    return make("neg", x)
+                if op == "add" and y.op == "neg" and _carries(y, grad_enabled):
+                    return make("sub", x, y.args[0])
+                if op == "add" and y.example is None and y.number == -1:
+                    return make("sub", x, self.read(1, node))
+        return self._intern(op, args, params, tensor, grad_enabled)
+
+    def _intern(
+        self,
+        op: str,
+        args: tuple[Value, ...],
+        params: dict[str, Any],
+        tensor: torch.Tensor | None,
+        grad_enabled: bool,
+    ) -> Value:
+        operands = [_operand_key(arg) for arg in args]
+        if op in ("add", "mul", "eq", "and", "or"):
+            operands.sort(key=str)
+        inexact = tensor is None or tensor.is_floating_point()
+        blocks_gradient = op == "detach" or op in kinds.PREDICATES or not inexact
+        differentiable = (
+            grad_enabled and not blocks_gradient and any(a.differentiable for a in args)
+        )
+        metadata = None if tensor is None else (tensor.dtype, str(tensor.shape), tensor.device)
+        key = (op, tuple(operands), _describe(params), metadata, differentiable)
+        if key not in self._interned:
+            value = Value(self, op, args, params, tensor, differentiable)
+            value.bounds = bounds.infer(value)
+            self._interned[key] = value
+        return self._interned[key]
+
+    def find(self, op: str, *args: Value, like: Value) -> Value | None:
+        """The value op(*args) with the metadata of `like`, if the graph has computed it yet."""
+        value = self._intern(
+            op, args, {}, like.example, self.effects.mode[self.cursor].grad_enabled
+        )
+        return value if value.holders else None
+
+    def holder(self, value: Value) -> Any:
+        """A node or a number that has this value at the cursor."""
+        position = self.position
+        for node, version in reversed(value.holders):
+            is_intact = self.effects.version_before(node, position) == version
+            if self.effects.position[node] <= position and node is not self.cursor and is_intact:
+                return node
+        if value.op == "const" and (not value.holders or _is_exact(value.number)):
+            return value.number
+        if not value.holders and (complement := self.find("not", value, like=value)):
+            return self.insert(operator.invert, self.holder(complement))
+        raise mutated_operand()
+
+    def stable(self, node: Any) -> Any:
+        """A copy if the node is overwritten later, since autograd may save what we read."""
+        if isinstance(node, Node) and self.effects.is_written_after(node, self.position):
+            return self.insert("clone", node)
+        return node
+
+    def emit(self, name: str, *args: Any, **kwargs: Any) -> Value:
+        def argument(item: Any) -> Any:
+            if not isinstance(item, Value):
+                return item
+            node = self.stable(self.holder(item))
+            return self._widened(node, item) if name in _ROUNDS else node
+
+        if name.startswith("fusepass."):
+            target = getattr(torch.ops.fusepass, name.removeprefix("fusepass.")).default
+        else:
+            target = _FUNCTIONS.get(name, name)
+        args, kwargs = map_aggregate((args, kwargs), argument)
+        return self[self.insert(target, *args, **kwargs)]
+
+    def _widened(self, node: Any, value: Value) -> Any:
+        if not isinstance(node, Node) or self.precision is None or value.dtype is None:
+            return node
+        if value.dtype.is_floating_point and value.dtype not in (*HALVES, torch.float32):
+            return node
+        return node if value.dtype == self.precision else self.insert("to", node, self.precision)
+
+    def repeated(self, value: Value, operand: Value) -> Value:
+        """The rearrangement that gave `value`, applied to another operand."""
+        call = parse(value.node) if value.node else None
+        if value.node is None or call is None or call.op != value.op:
+            raise Refusal("a rearrangement in the way cannot be repeated")
+        return self[self.repeat(value.node, {call.operands[0]: self.holder(operand)})]
+
+    def declare(self, result: Value, op: str, *args: Value, **params: Any) -> Value:
+        """Let later rules see the formula just emitted as the operation that it computes."""
+        node = self.holder(result)
+        grad_enabled = self.effects.mode[node].grad_enabled
+        self._hold(node, self._intern(op, args, params, result.example, grad_enabled))
+        return self[node]
+
+    def alias(self, new: Node, old: Node) -> None:
+        """A replacement that computes what the old node did."""
+        self._values[new] = self[old]
+
+    def substitute(self, old: Node, result: Value) -> Node:
+        """Replace a node by a value, in the node's own dtype and layout."""
+        node = self.holder(result)
+        is_fresh = self.inserted and node is self.inserted[-1]
+        if not is_fresh or self.effects.is_written_after(old, self.position):
+            node = self.insert("clone", node)
+        new = self.conform(node, old)
+        tensor = tensor_of(old)
+        if tensor is not None and result.dtype != tensor.dtype:
+            params = {"dtype": tensor.dtype, "restores": True}
+            grad_enabled = self.effects.mode[old].grad_enabled
+            result = self._intern("cast", (result,), params, tensor, grad_enabled)
+        self.replace(old, new)
+        self.replaced[result.core] = self[old]
+        self._hold(new, result)
+        return new
+
+
+def _is_exact(number: Any) -> bool:
+    """Whether every floating dtype holds the number exactly."""
+    return number is not None and (math.isinf(number) or (abs(number) <= 256 and number % 1 == 0))
+
+
+def _stored_as(number: Any, tensor: torch.Tensor | None) -> Any:
+    if tensor is None or tensor.is_floating_point() or not math.isfinite(number):
+        return number
+    return bool(number) if tensor.dtype == torch.bool else int(number)
+
+
+def _cannot_be_nan(value: Value) -> bool:
+    if value.op == "const":
+        return not math.isnan(value.number)
+    return value.dtype is not None and not value.dtype.is_floating_point
+
+
+def _carries(value: Value, grad_enabled: bool) -> bool:
+    """Whether a one-operand value may be seen through without changing a gradient."""
+    operand = value.args[0]
+    is_signed = value.dtype is None or value.dtype.is_floating_point
+    return is_signed and operand.differentiable == (value.differentiable and grad_enabled)
+
+
+def _operand_key(value: Value) -> Hashable:
+    if value.op == "const" and _is_exact(value.number):
+        return repr(float(value.number))
+    return id(value)
+
+
+def _describe(params: Any) -> str:
+    return repr(map_aggregate(params, lambda a: f"#{id(a)}" if isinstance(a, Value) else a))

@@ -1,0 +1,57 @@
+"""The same rules for TorchScript. Its machinery is imported on first use, as it is deprecated."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fusepass.compiler import backend
+from fusepass.context import Surroundings
+from fusepass.diagnostics.recording import findings_report
+from fusepass.findings import Findings
+from fusepass.options import rewriting_options, split_options
+from fusepass.rewriting import rewrite_module
+
+__all__ = ["compile", "rewrite"]
+
+
+def _check(caller: str, scripted: Any) -> None:
+    if not isinstance(scripted, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+        raise TypeError(
+            f"{caller}: scripted must be a torch.jit.ScriptModule or torch.jit.ScriptFunction, "
+            f"got {type(scripted).__name__}; use torch.jit.script or torch.jit.trace first"
+        )
+
+
+def rewrite(scripted: Any, options: Mapping[str, Any] | None = None) -> Any:
+    """A copy of a scripted, traced or loaded module or function, with the idioms rewritten in
+    plain ATen operations. Its `fusepass_report` attribute is the Report.
+    """
+    _check("fusepass.jit.rewrite", scripted)
+    settings = rewriting_options("fusepass.jit.rewrite", options)
+    from fusepass._torch import torchscript
+
+    findings = Findings()
+
+    def rewrite_block(module: torch.fx.GraphModule, around: Surroundings) -> bool:
+        found = rewrite_module(module, settings, around).findings
+        findings.rewrites += found.rewrites
+        findings.misses += found.misses
+        return bool(found.rewrites)
+
+    result = torchscript.rewritten_copy(scripted, rewrite_block, findings.misses)
+    vars(result)["fusepass_report"] = findings_report(findings)
+    return result
+
+
+def compile(scripted: Any, options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+    """A callable that runs a ScriptModule or ScriptFunction on fusepass's fused kernels.
+
+    It shares the module's parameters, so it can be trained. `options` are those of torch.compile.
+    """
+    _check("fusepass.jit.compile", scripted)
+    split_options(options)
+    from fusepass._torch import script_to_python
+
+    function = script_to_python.as_python(scripted)
+    return torch.compile(function, backend=backend, options=dict(options or {}))

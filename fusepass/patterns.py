@@ -1,0 +1,140 @@
+"""The pattern notation, the matcher and Rule."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fusepass.graph.editor import Refusal
+from fusepass.graph.maths import Expression
+from fusepass.graph.values import Value
+
+EXACT, ACCURACY, REPAIR = "exact", "accuracy", "repair"
+LARGEST_EPSILON = 1e-3
+_COMMUTATIVE = {"add", "mul", "eq", "and", "or"}
+
+
+@dataclass(eq=False)
+class Pattern(Expression):
+    """An operation on sub-patterns and numbers. With op None it matches any value, and with args
+    None any operands. A name binds the value; a name used twice must bind the same value.
+    """
+
+    op: str | None = None
+    args: tuple[Any, ...] | None = None
+    name: str | None = None
+
+    def apply(self, name: str, *args: Any, **kwargs: Any) -> "Pattern":
+        return Pattern(name, args)
+
+    def called(self, name: str) -> "Pattern":
+        return Pattern(self.op, self.args, name)
+
+
+A, B, X, Y = (Pattern(name=name) for name in "abxy")
+
+
+@dataclass(frozen=True)
+class Match:
+    bound: dict[str, Value] = field(default_factory=dict)
+    epsilon: float | None = None  # set when the pattern fits only by ignoring this constant
+
+
+def matches(pattern: Any, value: Value, match: Match) -> Iterator[Match]:
+    value = value.core
+    if not isinstance(pattern, Pattern):
+        if value.number == pattern:
+            yield match
+        return
+    if pattern.name in match.bound:
+        if match.bound[pattern.name] is value:
+            yield match
+    elif pattern.op in (None, value.op):
+        bound = match.bound | {pattern.name: value} if pattern.name else match.bound
+        yield from _operands(pattern, value, Match(bound, match.epsilon))
+    is_specific = pattern.op is not None or pattern.name in match.bound
+    if is_specific and match.epsilon is None and (padded := without_epsilon(value)):
+        yield from matches(pattern, padded[0], Match(match.bound, padded[1]))
+
+
+def _operands(pattern: Pattern, value: Value, match: Match) -> Iterator[Match]:
+    if pattern.args is None:
+        yield match
+    elif len(pattern.args) == len(value.args):
+        for args in (value.args, value.args[::-1])[: 2 if value.op in _COMMUTATIVE else 1]:
+            partial = [match]
+            for inner, arg in zip(pattern.args, args, strict=True):
+                partial = [m for earlier in partial for m in matches(inner, arg, earlier)]
+            yield from partial
+
+
+def without_epsilon(value: Value) -> tuple[Value, float] | None:
+    """(v, eps) if the value is v + eps."""
+    value = value.core
+    if value.op == "add":
+        for rest, small in (value.args, value.args[::-1]):
+            if small.number and 0 < small.number <= LARGEST_EPSILON:
+                return rest, small.number
+    return None
+
+
+def epsilon_in_the_way(epsilon: float, hint: str) -> Refusal:
+    return Refusal(f"the {epsilon:g} makes this a different function, so it stays as written", hint)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A named rewrite. `replace` gets the bound values by name, and `root` if it asks for it.
+
+    It returns the new value, returns None to pass silently, or raises Refusal to report a miss.
+    Rules with no patterns are applied by a pass over the whole graph.
+    """
+
+    name: str
+    effect: str
+    summary: str
+    patterns: Sequence[Pattern] = ()
+    replace: Callable[..., Value | None] | None = None
+    hint: str = ""  # what to write instead, shown when an epsilon is in the way
+    changes_values: bool = True  # False if only gradients are repaired
+
+    @property
+    def family(self) -> str:
+        return self.name.partition(".")[0]
+
+    @cached_property
+    def _parameters(self) -> set[str]:
+        return set(inspect.signature(self.replace).parameters) if self.replace else set()
+
+    def apply(self, root: Value) -> Value | None:
+        near: Match | None = None
+        for pattern in self.patterns:
+            for match in matches(pattern, root, Match()) if pattern.op == root.op else ():
+                if match.epsilon is not None:
+                    near = match
+                    continue
+                offered = match.bound | {"root": root}
+                arguments = {k: v for k, v in offered.items() if k in self._parameters}
+                if self.replace and (result := self.replace(**arguments)) is not None:
+                    return result
+        if near and near.epsilon and self.hint:
+            raise epsilon_in_the_way(near.epsilon, self.hint)
+        return None
+
+
+def rule(
+    name: str, effect: str, *patterns: Pattern, **settings: Any
+) -> Callable[[Callable[..., Value | None]], Rule]:
+    """Declare a rule. The first paragraph of the docstring is what reports say of it."""
+
+    def declare(replace: Callable[..., Value | None]) -> Rule:
+        summary = " ".join((inspect.getdoc(replace) or "").partition("\n\n")[0].split())
+        return Rule(name, effect, summary, patterns, replace, **settings)
+
+    return declare
+
+
+def any_of(*ops: str) -> list[Pattern]:
+    """Patterns for rules that take their root apart themselves."""
+    return [Pattern(op) for op in ops]

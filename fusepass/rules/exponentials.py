@@ -1,0 +1,190 @@
+"""Rescales an expression of exponentials as exp(shift) * rest, with a rest that cannot overflow."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+
+from fusepass.graph import kinds
+from fusepass.graph.maths import (
+    absolute,
+    clamp,
+    detach,
+    eq,
+    exp,
+    log,
+    log_softmax,
+    logsigmoid,
+    maximum,
+    ne,
+    where,
+)
+from fusepass.graph.values import Value
+from fusepass.patterns import epsilon_in_the_way, without_epsilon
+from fusepass.rules import formulas
+
+_DEPTH = 10
+_STRUCTURE = {"mul", "div", "neg", "add", "sub", "sum", "mean", "where", *kinds.REARRANGEMENTS}
+
+
+@dataclass(frozen=True)
+class Scaled:
+    shift: Value
+    rest: Value | None = None  # None stands for 1
+
+    def logarithm(self) -> Value:
+        return self.shift if self.rest is None else self.shift + log(self.rest)
+
+
+def ingredients(value: Value, depth: int = _DEPTH) -> set[str] | None:
+    """The kinds of operation in an expression that can be rescaled, or None if it cannot be.
+
+    "weight" stands for a factor that is neither an exponential, a constant nor a mask.
+    """
+    value = value.core
+    op = value.op
+    if op in ("exp", "softmax", "sigmoid"):
+        return {op}
+    if not depth or op not in _STRUCTURE:
+        return None
+    if op == "where":
+        kept = [arg for arg in value.args[1:] if arg.number != 0]
+        return ingredients(kept[0], depth - 1) if len(kept) == 1 else None
+    parts = [ingredients(arg, depth - 1) for arg in value.args]
+    found = set().union(*(part for part in parts if part))
+    plain = [arg for arg, part in zip(value.args, parts, strict=True) if part is None]
+    if not found:
+        return None
+    if op in ("add", "sub"):
+        return found | {"add"} if all(arg.number for arg in plain) else None
+    if op in ("sum", "mean"):
+        is_supported = formulas.has_elements(value.args[0]) and (value.dims or value.shape is None)
+        return found | {"sum"} if is_supported else None
+    if any(arg.op not in ("const", "scalar") and not arg.bounds.is_mask for arg in plain):
+        return found | {"weight"}
+    return found
+
+
+def rescale(value: Value) -> Scaled:
+    """Emit the rescaled form of an expression for which ingredients() is not None."""
+    value = value.core
+    op, args = value.op, value.args
+    if op == "exp":
+        return Scaled(args[0])
+    if op == "sigmoid":
+        return Scaled(logsigmoid(args[0]))
+    if op == "softmax":
+        return Scaled(log_probabilities(value))
+    if op == "where":
+        mask, kept = (args[0], args[1]) if args[2].number == 0 else (~args[0], args[2])
+        inner = rescale(kept)
+        return Scaled(
+            where(mask, inner.shift, -math.inf), inner.rest and where(mask, inner.rest, 0.0)
+        )
+    if op in ("mul", "div", "neg"):
+        return _product(value)
+    if op in ("add", "sub"):
+        return _addition(value)
+    if op in ("sum", "mean"):
+        return _reduction(value)
+    inner = _full_size(rescale(args[0]), args[0])
+    repeated = value.view.repeated
+    return Scaled(repeated(value, inner.shift), inner.rest and repeated(value, inner.rest))
+
+
+def log_probabilities(softmax: Value) -> Value:
+    x, dims = softmax.args[0], softmax.dims
+    if "shifted" in softmax.params or softmax.params["dtype"] is not None and softmax.dtype is None:
+        return shifted_log_softmax(x, dims)
+    if softmax.params["dtype"] == torch.float64:
+        return log_softmax(x, dims[0], dtype=torch.float64)
+    return log_softmax(x, dims[0])
+
+
+def shifted_log_softmax(x: Value, dims: formulas.Dims) -> Value:
+    shift, _, normaliser = formulas.shifted_exponentials(x, dims)
+    result = x - shift - log(normaliser)
+    return x.view.declare(result, "log_softmax", x, dims=dims, dtype=None, shifted=True)
+
+
+def _product(value: Value) -> Scaled:
+    if value.op == "neg":
+        inner = rescale(value.args[0])
+        return Scaled(inner.shift, -_rest_or_ones(inner))
+    a, b = value.args
+    is_division = value.op == "div"
+    if ingredients(a) and ingredients(b):
+        x, y = rescale(a), rescale(b)
+        shift = x.shift - y.shift if is_division else x.shift + y.shift
+        if y.rest is None:
+            return Scaled(shift, x.rest)
+        rest = x.rest or 1
+        return Scaled(shift, rest / y.rest if is_division else rest * y.rest)
+    if is_division and not ingredients(a):
+        inner = rescale(b)
+        return Scaled(-inner.shift, a / _rest_or_ones(inner))
+    inner, weight = (rescale(a), b) if ingredients(a) else (rescale(b), a)
+    if weight.bounds.is_mask and not is_division and inner.rest is None:
+        return Scaled(where(ne(weight, 0), inner.shift, -math.inf))
+    return Scaled(inner.shift, value.apply(value.op, _rest_or_ones(inner), weight))
+
+
+def _rest_or_ones(scaled: Scaled) -> Value:
+    return scaled.rest or scaled.shift.apply("ones_like", scaled.shift)
+
+
+def _full_size(scaled: Scaled, like: Value) -> Scaled:
+    """Give both parts the shape of the expression, which a broadcast weight may have set."""
+    if scaled.rest is None:
+        return scaled
+    ones = like.apply("ones_like", scaled.rest) * like.apply("ones_like", scaled.shift)
+    return Scaled(*(like.apply("expand_as", part, ones) for part in (scaled.shift, scaled.rest)))
+
+
+def _level(term: Scaled) -> Value:
+    """About the logarithm of the term's magnitude, detached."""
+    if term.rest is None:
+        return detach(term.shift)
+    size = clamp(log(absolute(detach(term.rest))), -80, 80)
+    return where(eq(term.rest, 0), -math.inf, detach(term.shift) + size)
+
+
+def _relative(term: Scaled, shift: Value) -> Value:
+    """The term divided by exp(shift). A zero weight does not meet an overflow."""
+    exponent = term.shift - shift
+    if term.rest is None:
+        return exp(exponent)
+    limit = math.log(torch.finfo(shift.dtype or torch.float32).max) - 1e-3
+    return term.rest * exp(where(eq(term.rest, 0) & (exponent > limit), -math.inf, exponent))
+
+
+def _addition(value: Value) -> Scaled:
+    if padded := without_epsilon(value):
+        raise epsilon_in_the_way(padded[1], "torch.logsumexp and torch.logaddexp need no epsilon")
+    terms = [rescale(arg) if ingredients(arg) else None for arg in value.args]
+    present = [term for term in terms if term]
+    top = reduce(maximum, map(_level, present))
+    for arg, term in zip(value.args, terms, strict=True):
+        if term is None:
+            top = clamp(top, math.log(abs(arg.number)))
+    shift = formulas.usable_shift(top, *(term.shift for term in present))
+    if value.op == "sub" and all(term and term.rest is None for term in terms):
+        # One of the two is 0, and the other keeps the digits that would cancel.
+        a, b = (formulas.stable_expm1(term.shift - shift) for term in present)
+    else:
+        a, b = (
+            _relative(term, shift) if term else arg * exp(-shift)
+            for arg, term in zip(value.args, terms, strict=True)
+        )
+    return Scaled(shift, value.apply(value.op, a, b))
+
+
+def _reduction(value: Value) -> Scaled:
+    term, dims = rescale(value.args[0]), list(value.dims)
+    shift = formulas.usable_shift(formulas.row_maximum(_level(term), value.dims), term.shift)
+    keepdim = value.params["keepdim"]
+    rest = value.apply(value.op, _relative(term, shift), dims, keepdim=keepdim)
+    if not keepdim:
+        shift = value.apply("squeeze", shift, *([dims] if dims else []))
+    return Scaled(shift, rest)

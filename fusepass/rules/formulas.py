@@ -1,0 +1,100 @@
+"""Stable formulas that several rules emit. Both branches of a select see harmless arguments."""
+
+import math
+
+from fusepass._torch import fakes
+from fusepass.graph.maths import (
+    absolute,
+    amax,
+    detach,
+    eq,
+    exp,
+    expm1,
+    log,
+    log1p,
+    logsumexp,
+    total,
+    where,
+)
+from fusepass.graph.values import Value
+
+Dims = tuple[int, ...]
+_NATS = {"log2": math.log(2), "log10": math.log(10)}
+_UNDERFLOW = -104  # exp() of less is 0 in float32
+
+
+def in_base(logarithm: Value, natural: Value) -> Value:
+    """A natural logarithm in the base of the one it replaces."""
+    return natural * (1 / _NATS[logarithm.op]) if logarithm.op in _NATS else natural
+
+
+def negated(x: Value) -> Value:
+    return x.core.args[0] if x.core.op == "neg" else -x
+
+
+def stable_sigmoid(x: Value) -> Value:
+    """torch.sigmoid's gradient, y * (1 - y), loses all its digits above x = 17; this keeps them."""
+    small = exp(where(x < 0, x, -x))
+    return x.view.declare(where(x < 0, small, 1.0) / (1 + small), "sigmoid", x)
+
+
+def stable_expm1(x: Value) -> Value:
+    """torch.expm1's gradient, y + 1, loses all its digits below x = -17; this keeps them."""
+    if not x.differentiable:
+        return expm1(x)
+    is_low = x < -1
+    both = where(is_low, exp(where(is_low, x, 0.0)) - 1, expm1(where(is_low, 0.0, x)))
+    return x.view.declare(both, "expm1", x)
+
+
+def log1mexp(x: Value) -> Value:
+    is_near = x > -math.log(2)
+    near, far = where(is_near, x, -1.0), where(is_near, -1.0, x)
+    return where(is_near, log(-expm1(near)), log1p(-exp(far)))
+
+
+def has_elements(value: Value) -> bool:
+    """amax() rejects an empty dim, where a sum gives 0."""
+    return value.shape is None or all(fakes.known(size > 0) for size in value.shape)
+
+
+def row_maximum(x: Value, dims: Dims) -> Value:
+    """Detached. Where the shape is unknown, logsumexp stands in because it accepts empty rows."""
+    is_empty_safe = x.shape is None and dims
+    return (logsumexp if is_empty_safe else amax)(detach(x), list(dims), keepdim=True)
+
+
+def usable_shift(maximum: Value, *exponents: Value) -> Value:
+    """No shift for rows that are infinite or fully masked, so they stay what eager makes them."""
+    unusable = eq(absolute(maximum), math.inf)
+    fills = [fill for x in exponents if (fill := _mask_fill(x)) is not None]
+    if fills:
+        unusable = unusable | (maximum < max(fills) / 2)
+    return where(unusable, 0.0, maximum)
+
+
+def shifted_exponentials(x: Value, dims: Dims) -> tuple[Value, Value, Value]:
+    """(shift, exp(x - shift), the sum of that along dims)"""
+    shift = usable_shift(row_maximum(x, dims), x)
+    e = exp(x - shift)
+    return shift, e, total(e, list(dims), keepdim=True)
+
+
+def _mask_fill(x: Value, depth: int = 8) -> float | None:
+    """The very negative constant with which the graph masks elements of x, as it arrives in x."""
+    x = x.behind("reshape", "expand", "permute", "slice", "index", "gather", "cast", "detach")
+    if x.number is not None:
+        return x.number if -math.inf < x.number < _UNDERFLOW else None
+    if -math.inf < x.bounds.low < _UNDERFLOW:
+        return x.bounds.low
+    if not depth or x.op not in ("where", "add", "sub", "mul", "div", "cat", "stack", "neg"):
+        return None
+    fills = [fill for arg in x.args if (fill := _mask_fill(arg, depth - 1)) is not None]
+    if x.op in ("sub", "neg") and any((f.number or 0) > -_UNDERFLOW for f in x.args[-1].factors()):
+        fills.append(-max(f.number or 0 for f in x.args[-1].factors()))
+    if not fills or x.op not in ("mul", "div"):
+        return max(fills, default=None)
+    scale = next((arg.number for arg in x.args if arg.number and arg.number > 0), None)
+    if scale is None:
+        return max(*fills, -2e3)  # an unknown factor may have shrunk it
+    return min(max(fills) * (scale if x.op == "mul" else 1 / scale), _UNDERFLOW)

@@ -1,0 +1,159 @@
+"""Masks of the elements whose gradient is selected, and how they travel against the data flow.
+
+Masks are recipes. Nodes are emitted only for those that end up guarding something.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch.fx import Node
+
+from fusepass._torch import fakes
+from fusepass.graph import kinds
+from fusepass.graph.calls import Call
+from fusepass.graph.editor import Editor, inverse
+from fusepass.graph.names import tensor_of
+from fusepass.graph.values import Value
+
+Literal = tuple[Value, bool]  # a condition, and the outcome that selects
+
+
+@dataclass(eq=False)
+class Live:
+    """A mask that broadcasts to its node's shape. None in place of one means all elements."""
+
+    parts: tuple["Live", ...]
+    build: Callable[..., Node]  # given the editor and the parts' nodes
+    literal: Literal | None = None  # set if this is `parts[0] and literal`, or the literal alone
+
+    @property
+    def base(self) -> "Live | None":
+        return self.parts[0] if self.parts else None
+
+
+def narrowed(
+    base: Live | None, literal: Literal, select: Node, condition: Node, invert: bool
+) -> Live:
+    def build(editor: Editor, *outer: Node) -> Node:
+        editor.unchanged(condition, select)
+        mask = editor.insert(operator.invert, condition) if invert else condition
+        return editor.insert(operator.and_, outer[0], mask) if outer else mask
+
+    return Live((base,) if base else (), build, literal)
+
+
+def union(masks: list[Live]) -> Live | None:
+    """Both outcomes of one condition cancel, which keeps chains of selects independent."""
+    seen: dict[object, Live] = {}
+    pending = list(masks)
+    while pending:
+        mask = pending.pop()
+        if mask.literal is None:
+            seen[mask] = mask
+            continue
+        condition, outcome = mask.literal
+        if seen.pop((mask.base, condition, not outcome), None) is None:
+            seen[mask.base, condition, outcome] = mask
+        elif mask.base is None:
+            return None
+        else:
+            pending.append(mask.base)
+    parts = tuple(seen.values())
+    if len(parts) == 1:
+        return parts[0]
+    return Live(parts, lambda e, *nodes: reduce(lambda a, b: e.insert(operator.or_, a, b), nodes))
+
+
+def materialise(editor: Editor, mask: Live, built: dict[Live, Node]) -> Node:
+    stack = [mask]
+    while stack:
+        top = stack[-1]
+        if missing := [part for part in top.parts if part not in built]:
+            stack += missing
+            continue
+        if top not in built:
+            built[top] = top.build(editor, *(built[part] for part in top.parts))
+        stack.pop()
+    return built[mask]
+
+
+def can_carry(node: Node, call: Call) -> bool:
+    """Whether a mask on the node's result determines one on its operands."""
+    if call.op in kinds.POINTWISE or call.op == "reshape":
+        return True
+    if call.op in kinds.REDUCTIONS | kinds.ROWWISE:
+        return tensor_of(node) is not None or call.params["dims"] is not None
+    if call.op == "loss":
+        return call.params["reduction"] == "none" and tensor_of(node) is not None
+    is_movement = call.op in kinds.JOINS or call.op in ("permute", "expand", "slice", "gather")
+    return is_movement and tensor_of(node) is not None
+
+
+def at_operation(mask: Live, node: Node, call: Call, index: int) -> Live:
+    """The mask in the shape in which the operation reads operand `index`, broadcasting aside."""
+    if call.op in kinds.POINTWISE or call.op == "expand":
+        return mask
+    return Live((mask,), lambda editor, m: _carry(editor, m, node, call, index))
+
+
+def at_operand(mask: Live, node: Node, call: Call, index: int) -> Live:
+    """The mask on the operand itself: an element is live if any of its broadcast copies is."""
+    result, operand = tensor_of(node), tensor_of(call.operands[index])
+    is_broadcast = call.op in kinds.POINTWISE or call.op == "expand"
+    if not is_broadcast or result is None or operand is None:
+        return mask
+    if fakes.same_sizes(result.shape, operand.shape):
+        return mask
+
+    def build(editor: Editor, m: Node) -> Node:
+        shape = tensor_of(m).shape  # type: ignore[union-attr]
+        for dim in range(-1, -len(shape) - 1, -1):
+            is_spread = -dim > operand.ndim or fakes.known(operand.size(dim) == 1)
+            if is_spread and not fakes.known(shape[dim] == 1):
+                m = editor.insert("any", m, dim, keepdim=True)
+        for _ in range(len(shape) - operand.ndim):
+            m = editor.insert("squeeze", m, 0)
+        return m
+
+    return Live((mask,), build)
+
+
+def _carry(editor: Editor, mask: Node, node: Node, call: Call, index: int) -> Node:
+    insert, op, operand = editor.insert, call.op, call.operands[index]
+    full = insert("expand_as", mask, node)
+    dims = call.params.get("dims") or ()
+    if op == "reshape":
+        return insert("reshape_as", full, operand)
+    if op == "permute":
+        return insert("permute", full, inverse(call.params["order"]))
+    if op == "flip":
+        return insert("flip", full, list(dims))
+    if op == "stack":
+        return insert("select", full, dims[0], index)
+    if op == "cat":
+        sizes = [editor.size(part, dims[0]) for part in call.operands]
+        return insert(operator.getitem, insert("split", full, sizes, dims[0]), index)
+    if op == "slice":
+        nowhere = insert(torch.zeros_like, operand, dtype=torch.bool)
+        insert("copy_", editor.repeat(node, {operand: nowhere}), full)
+        return nowhere
+    if op == "gather":
+        counts = insert(torch.zeros_like, operand, dtype=torch.int32)
+        hits = insert("to", full, torch.int32)
+        return insert(
+            operator.gt, insert("scatter_add", counts, dims[0], call.params["index"], hits), 0
+        )
+    if op == "loss":
+        rank, own = tensor_of(operand).ndim, tensor_of(node).ndim  # type: ignore[union-attr]
+        return insert("unsqueeze", full, min(1, own)) if rank > own else insert("any", full)
+    if op in kinds.ROWWISE:
+        for dim in dims:
+            full = insert("any", full, dim, keepdim=True)
+        return full
+    if not call.params["keepdim"]:
+        for dim in sorted(dims, key=lambda d: (d < 0, abs(d))):
+            full = insert("unsqueeze", full, dim)
+    return full

@@ -1,0 +1,83 @@
+"""Runs rewritten graphs without compiling them, and compares results."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from fusepass.context import Surroundings
+from fusepass.options import split_options
+from fusepass.rewriting import rewrite_module
+
+INF, NAN = float("inf"), float("nan")
+
+
+@dataclass
+class Rewriter:
+    """A Dynamo backend that rewrites and then runs the graph eagerly."""
+
+    options: dict = field(default_factory=dict)
+    rewrites: list = field(default_factory=list)
+    misses: list = field(default_factory=list)
+    graphs: list = field(default_factory=list)
+
+    def __call__(self, gm, inputs):
+        options = split_options(self.options)[0]
+        findings = rewrite_module(gm, options, Surroundings(torch.is_grad_enabled())).findings
+        self.rewrites += findings.rewrites
+        self.misses += findings.misses
+        self.graphs.append(gm)
+        return gm.forward
+
+    @property
+    def rules(self):
+        return {rewrite.rule for rewrite in self.rewrites}
+
+    @property
+    def reasons(self):
+        return " | ".join(f"{miss.rule}: {miss.reason}" for miss in self.misses)
+
+
+def rewritten(fn, dynamic=None, **options):
+    """(the function with its graph rewritten, the record of that)"""
+    torch._dynamo.reset()
+    rewriter = Rewriter({f"fusepass.{name}": value for name, value in options.items()})
+    return torch.compile(fn, backend=rewriter.__call__, fullgraph=True, dynamic=dynamic), rewriter
+
+
+def evaluate(fn, inputs, dtype=None, device=None):
+    """The outputs, then the gradient of a fixed weighting of them for each floating input."""
+    inputs = [x.detach().to(device).clone() for x in inputs]
+    inputs = [x.to(dtype).requires_grad_() if x.is_floating_point() else x for x in inputs]
+    outputs = fn(*inputs)
+    outputs = list(outputs) if isinstance(outputs, (tuple, list)) else [outputs]
+    roots = [out for out in outputs if out.requires_grad]
+    weights = [(torch.arange(out.numel()) % 5 / 4 + 0.5).view(out.shape).to(out) for out in roots]
+    torch.autograd.backward(roots, weights)
+    leaves = [x for x in inputs if x.requires_grad]
+    gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+    return [result.detach().cpu() for result in outputs + gradients]
+
+
+def assert_matches(got, want, rtol=2e-5, atol=1e-6):
+    """Close where `want` is finite, and not finite where it is not."""
+    assert len(got) == len(want)
+    for index, (g, w) in enumerate(zip(got, want, strict=True)):
+        g, w = (torch.where(t.isfinite(), t.double(), NAN) for t in (g, w))
+        torch.testing.assert_close(
+            g, w, rtol=rtol, atol=atol, equal_nan=True, msg=lambda m, i=index: f"result {i}: {m}"
+        )
+
+
+def points(*rows):
+    """One tensor per coordinate, tiled to cover whole vectors and a tail."""
+    table = torch.tensor([row if isinstance(row, tuple) else (row,) for row in rows]).float()
+    return [column.reshape(2, 35).clone() for column in table[torch.arange(70) % len(rows)].T]
+
+
+def only(mask, fn, *args, fill=0.0):
+    """The safe way to write where(mask, fn(*args), fill)."""
+    return torch.where(mask, fn(*(torch.where(mask, a, 0.5) for a in args)), fill)
+
+
+def is_finite(results):
+    return all(result.isfinite().all() for result in results)
