@@ -2,6 +2,7 @@
 
 Autograd, vmap and Inductor all see through them, so they fuse with their neighbours in the forward
 and in the backward. A gradient is withheld by selecting, never by multiplying by zero.
+xlogy and logit must stay scriptable, as fusepass.jit.rewrite inlines them.
 """
 
 import math
@@ -15,30 +16,34 @@ aten = torch.ops.aten
 Number = bool | int | float
 
 
-def _floating(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+def _floating(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x / 1
 
 
 def _widened(x: Tensor, result: torch.dtype) -> Tensor:
     return x.to(torch.promote_types(result, torch.float32))
 
 
+def _clamped(p: Tensor, eps: float) -> Tensor:
+    """Unlike clamp(), this passes the gradient at a bound on every version of torch."""
+    return torch.where(p < eps, eps, torch.where(p > 1 - eps, 1 - eps, p))
+
+
 def xlogy(x: Tensor, y: Tensor) -> Tensor:
     """aten.xlogy has the right values; its gradients at x = 0 are NaN unless y > 0."""
-    dtype = _floating(torch.result_type(x, y))
+    dtype = torch.result_type(x if y.is_floating_point() else _floating(x), y)
     x, y = _widened(x, dtype), _widened(y, dtype)
     live = (x != 0) | (y > 0)
     return torch.xlogy(torch.where(live, x, x.detach()), torch.where(live, y, y.detach())).to(dtype)
 
 
 def logit(x: Tensor, eps: float | None = None) -> Tensor:
-    dtype = _floating(x.dtype)
-    p = _widened(x, dtype)
+    x = _floating(x)
+    p = _widened(x, x.dtype)
     if eps is not None:
-        # Unlike clamp(), this passes the gradient at a bound on every version of torch.
-        p = torch.where(p < eps, eps, torch.where(p > 1 - eps, 1 - eps, p))
+        p = _clamped(p, eps)
     # The built-in has the cheaper backward and the formula the cheaper forward.
-    return (torch.logit(p) if p.requires_grad else torch.log(p / (1 - p))).to(dtype)
+    return (torch.logit(p) if p.requires_grad else torch.log(p / (1 - p))).to(x.dtype)
 
 
 def sieve(a: Tensor, mask: Tensor, fill: Number = 0) -> tuple[Tensor, Tensor]:
@@ -46,7 +51,8 @@ def sieve(a: Tensor, mask: Tensor, fill: Number = 0) -> tuple[Tensor, Tensor]:
 
 
 def aten_xlogy(x: Tensor | Number, y: Tensor | Number) -> Tensor:
-    dtype = _floating(torch.result_type(x, y))  # type: ignore[arg-type]
+    dtype = torch.result_type(x, y)  # type: ignore[arg-type]
+    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
     like = x if isinstance(x, Tensor) else y
     assert isinstance(like, Tensor)
     wide = torch.promote_types(dtype, torch.float32)
@@ -58,11 +64,10 @@ def aten_xlogy(x: Tensor | Number, y: Tensor | Number) -> Tensor:
 
 
 def aten_logit(x: Tensor, eps: float | None = None) -> Tensor:
-    dtype = _floating(x.dtype)
-    p = _widened(x, dtype)
-    if eps is not None and eps >= 0:
-        p = torch.where(p < eps, eps, torch.where(p > 1 - eps, 1 - eps, p))
-    return torch.log(p / (1 - p)).to(dtype)
+    x = _floating(x)
+    p = _widened(x, x.dtype)
+    p = p if eps is None or eps < 0 else _clamped(p, eps)
+    return torch.log(p / (1 - p)).to(x.dtype)
 
 
 # Saved programs name these operators, so a schema may gain optional arguments but never change.

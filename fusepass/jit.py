@@ -1,12 +1,13 @@
 """The same rules for TorchScript. Its machinery is imported on first use, as it is deprecated."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from fusepass.compiler import backend
-from fusepass.context import Surroundings
+from fusepass.context import Surroundings, warn_once
 from fusepass.diagnostics.recording import findings_report
 from fusepass.findings import Findings
 from fusepass.options import rewriting_options, split_options
@@ -53,5 +54,10 @@ def compile(scripted: Any, options: Mapping[str, Any] | None = None) -> Callable
     split_options(options)
     from fusepass._torch import script_to_python
 
-    function = script_to_python.as_python(scripted)
-    return torch.compile(function, backend=backend, options=dict(options or {}))
+    try:
+        return script_to_python.through_python(
+            scripted, partial(torch.compile, backend=backend, options=dict(options or {}))
+        )
+    except script_to_python.Unsupported as construct:
+        warn_once(str(construct), f"left a scripted program uncompiled, because of {construct}")
+        return scripted

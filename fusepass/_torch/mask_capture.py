@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from fusepass._torch import dynamo, patching
 from fusepass.graph.calls import parse
+from fusepass.graph.names import name_of
 
 
 @dataclasses.dataclass
@@ -55,7 +56,7 @@ def _site(node: Node) -> str:
 
 
 def _is_selection(node: Node) -> bool:
-    call = parse(node) if "getitem" in node.name or "masked_select" in node.name else None
+    call = parse(node) if name_of(node) in ("getitem", "index", "masked_select") else None
     return call is not None and call.op == "compact"
 
 

@@ -231,7 +231,7 @@ def _constant(node: Node, name: str) -> Call:
         number = number[0]
     if node.kwargs.get("requires_grad") or tensor_of(number) is not None:
         raise _Unrecognised
-    if isinstance(number, Node) and example_of(number) is not None:
+    if isinstance(number, Node) and (example_of(number) is not None or number.type):
         return Call("scalar", (), {"written": (name, node.args, node.kwargs)})
     if not is_number(number):
         raise _Unrecognised

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from fusepass.graph import kinds
 from fusepass.graph.calls import parse
-from fusepass.graph.effects import Effects, subgraphs
+from fusepass.graph.effects import TESTS_NAN, Effects, subgraphs
 from fusepass.graph.names import name_of, tensor_of
 
 Test = Callable[[Node], Iterable[object]]
@@ -16,7 +16,7 @@ Test = Callable[[Node], Iterable[object]]
 def tested_for_nan(node: Node) -> Iterable[object]:
     """The arguments whose NaN or inf this node looks for."""
     name = (name_of(node) or "").rstrip("_")
-    if name in kinds.NAN_TESTS or "non_finite" in name:
+    if name in kinds.NAN_TESTS or "non_finite" in name or node.meta.get(TESTS_NAN):
         return node.all_input_nodes
     call = parse(node) if name in ("eq", "ne") else None
     if call:

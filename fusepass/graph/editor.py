@@ -43,6 +43,7 @@ class Editor:
         self.effects = Effects(graph, grad_enabled)
         self.cursor: Node = next(iter(graph.nodes))
         self.inserted: list[Node] = []
+        self._twins: dict[Node, Node] = {}
 
     @property
     def position(self) -> int:
@@ -110,17 +111,26 @@ class Editor:
     def cast_like(self, new: Node, old: Node) -> Node:
         have, want = tensor_of(new), tensor_of(old)
         if have is None or want is None:
-            return self.insert("type_as", new, old)
+            return self.insert("type_as", new, self._reference(old))
         # Autocast regions inside the graph are not in force while examples are computed.
         autocasts = bool(self.effects.mode[self.cursor].autocast)
         return self.insert("to", new, want.dtype) if have.dtype != want.dtype or autocasts else new
+
+    def _reference(self, node: Node) -> Node:
+        """With no metadata, only the original computation can tell the dtype and the shape."""
+        if node is not self.cursor:
+            return node
+        if node not in self._twins:
+            self._twins[node] = self.repeat(node, {})
+            self.inserted.remove(self._twins[node])
+        return self._twins[node]
 
     def conform(self, new: Node, old: Node) -> Node:
         """A node with the elements of `new`, and the dtype, shape and strides of `old`."""
         new = self.cast_like(new, old)
         have, want = tensor_of(new), tensor_of(old)
         if have is None or want is None:
-            return new
+            return self.insert("expand_as", new, self._reference(old))
         if have.device != want.device or not fakes.same_sizes(have.shape, want.shape):
             raise Refusal("a constant broadcasts the result or moves it to another device")
         if fakes.is_transformed(want) or _same_layout(have, want):
@@ -137,14 +147,10 @@ class Editor:
 
     def replace(self, old: Node, new: Node) -> None:
         """`new` must be a fresh tensor that conforms to `old`."""
-        old.replace_all_uses_with(new, delete_user_cb=lambda user: self._follows(user, old))
+        old.replace_all_uses_with(new)
         self.effects.inherit(new, old)
         if "example_value" in old.meta:
             new.meta["example_value"] = old.meta["example_value"]
-
-    def _follows(self, user: Node, old: Node) -> bool:
-        """False for the replacement's own nodes, which may read the old node's metadata."""
-        return self.effects.position[user] > self.effects.position[old]
 
     def size(self, node: Node, dim: int) -> Node | int:
         tensor = tensor_of(node)

@@ -15,6 +15,8 @@ from fusepass.graph import kinds
 from fusepass.graph.calls import parse
 from fusepass.graph.names import example_of, is_aten, name_of, spelled_name, tensor_of
 
+# Keys of node.meta, for front ends that know what an opaque call does.
+PURE, TESTS_NAN = "fusepass.pure", "fusepass.tests_nan"
 AUGMENTED = {
     f"i{name}": name
     for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()
@@ -84,6 +86,8 @@ def written_by(node: Node) -> list[Node]:
 
 
 def _is_harmless(node: Node) -> bool:
+    if PURE in node.meta:
+        return bool(node.meta[PURE])
     if node.op == "call_module":
         module = node.graph.owning_module.get_submodule(str(node.target))  # type: ignore[union-attr]
         is_builtin = type(module).__module__.startswith("torch.nn.modules")
@@ -126,7 +130,9 @@ class Effects:
         if (tensor := tensor_of(node)) is not None:
             self._storage[node] = fakes.storage(tensor)
             return
-        self._storage[node] = node
+        # With no metadata, any two inputs may be the same tensor.
+        is_input = node.op in ("placeholder", "get_attr") and example_of(node) is None
+        self._storage[node] = "inputs" if is_input and node.type is not int else node
         if example_of(node) is None and name_of(node) not in kinds.QUERIES | kinds.LAYERS:
             self._assume_aliases(node)
 
@@ -141,6 +147,8 @@ class Effects:
             is_view = call.op in _MAY_ALIAS and name_of(node) != "clone"
             aliases = nodes_in(call.operands) if is_view else []
         for alias in aliases:
+            if alias.type in (int, float, bool) or name_of(alias) in kinds.QUERIES - {"empty_like"}:
+                continue
             if (ours := self.storage(node)) != (theirs := self.storage(alias)):
                 self._merged[ours] = theirs
 

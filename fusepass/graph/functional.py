@@ -8,12 +8,13 @@ import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import suppress
 
 import torch
 from torch.fx import Graph, Node
 
 from fusepass._torch import fakes
-from fusepass.graph.calls import is_modelled, is_number, leading_mask
+from fusepass.graph.calls import is_modelled, is_number, leading_mask, parse
 from fusepass.graph.editor import Editor, Refusal
 from fusepass.graph.effects import AUGMENTED, inplace_flag
 from fusepass.graph.names import example_of, spelled_name, tensor_of
@@ -22,6 +23,8 @@ from fusepass.graph.names import example_of, spelled_name, tensor_of
 def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:
     editor = Editor(graph, grad_enabled)
     effects = editor.effects
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.index_put.default):
+        _functional_assignment(editor, node)
     if not effects.writers:
         return
     # One Python object may stand under several nodes: `r += 1` returns r.
@@ -60,6 +63,17 @@ def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:
             for part in parts:
                 if isinstance(part, torch.Tensor):
                     aliases[fakes.storage(part)].add(identity[node])
+
+
+def _functional_assignment(editor: Editor, node: Node) -> None:
+    """A functionalised program writes r[m] = 0 as index_put."""
+    editor.cursor = node
+    target, index, value, *accumulate = node.args
+    if isinstance(target, Node) and not any(accumulate) and not node.kwargs:
+        with suppress(Refusal):
+            if result := _assignment(editor, target, index, value):
+                editor.replace(node, editor.conform(result, node))
+                editor.graph.erase_node(node)
 
 
 def _identity(node: Node, known: dict[Node, Hashable], written: list[Node]) -> Hashable:
@@ -122,6 +136,8 @@ def _assignment(editor: Editor, target: Node, index: object, value: object) -> N
         return None
     tensor, selector, source = tensor_of(target), tensor_of(mask), tensor_of(value)
     if tensor is None or selector is None:
+        constant = parse(value) if isinstance(value, Node) else None
+        value = constant.params["number"] if constant and constant.op == "const" else value
         if not is_number(value):
             return None
         # The ranks are unknown, so let indexing line the mask up with the leading dims.

@@ -57,7 +57,11 @@ class View(Editor):
         call = parse(node)
         if call is None or call.op in ("cast", "reshape", "expand", "detach"):
             return False
-        return call.op != "neg" or self[node].op == "neg"
+        return (
+            call.op not in ("neg", "mul")
+            or self[node].op == call.op
+            and not any(self[node] is self.read(operand, node) for operand in call.operands)
+        )
 
     def read(self, argument: Any, reader: Node) -> Value:
         """What `reader` sees of one of its arguments."""
@@ -177,11 +181,14 @@ class View(Editor):
             return make("const", number=-a.number)
         if op in ("add", "mul"):
             for x, y in ((a, b), (b, a)):
+                if op == "mul" and y.number == 1 and keeps_metadata(x):
+                    if grad_enabled or not x.differentiable:
+                        return x
                 if op == "mul" and y.number == -1 and keeps_metadata(x):
                     return make("neg", x)
                 if op == "add" and y.op == "neg" and _carries(y, grad_enabled):
                     return make("sub", x, y.args[0])
-                if op == "add" and y.example is None and y.number == -1:
+                if op == "add" and not y.shape and y.number == -1:
                     return make("sub", x, self.read(1, node))
         return self._intern(op, args, params, tensor, grad_enabled)
 
@@ -240,6 +247,8 @@ class View(Editor):
             if not isinstance(item, Value):
                 return item
             node = self.stable(self.holder(item))
+            if name == "logsigmoid" and item.dtype is None:
+                return self.insert(operator.mul, node, 1.0)  # it rejects integers
             return self._widened(node, item) if name in _ROUNDS else node
 
         if name.startswith("fusepass."):
@@ -278,9 +287,9 @@ class View(Editor):
         """Replace a node by a value, in the node's own dtype and layout."""
         node = self.holder(result)
         is_fresh = self.inserted and node is self.inserted[-1]
-        if not is_fresh or self.effects.is_written_after(old, self.position):
-            node = self.insert("clone", node)
         new = self.conform(node, old)
+        if not is_fresh or self.effects.is_written_after(old, self.position):
+            new = self.insert("clone", new)
         tensor = tensor_of(old)
         if tensor is not None and result.dtype != tensor.dtype:
             params = {"dtype": tensor.dtype, "restores": True}

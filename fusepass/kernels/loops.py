@@ -21,6 +21,19 @@ def _vectorise_masks(source: str) -> str:
     return source
 
 
+def _belongs_to_openmp(lines: list[str], start: int) -> bool:
+    """Nothing may stand between an OpenMP directive and the loops that it covers."""
+    outer_loops = 0
+    for line in map(str.strip, reversed(lines[:start])):
+        if line.startswith("#pragma omp"):
+            collapse = re.search(r"collapse\((\d+)\)", line)
+            return outer_loops < (int(collapse[1]) if collapse else 1)
+        if not line.startswith(("for(", "{", "#pragma")):
+            break
+        outer_loops += line.startswith("for(")
+    return False
+
+
 def _hoist_row_scalars(source: str) -> str:
     """Load per-row scalars before the innermost loop, so that their arithmetic runs once a row.
 
@@ -29,18 +42,18 @@ def _hoist_row_scalars(source: str) -> str:
     lines = source.split("\n")
     for start, line in enumerate(lines):
         loop = _LOOP.match(line)
-        if not loop or lines[start - 1].lstrip().startswith("#pragma omp"):
+        if not loop or _belongs_to_openmp(lines, start):
             continue
         indent, variable = loop.groups()
         end = next((i for i in range(start, len(lines)) if lines[i] == indent + "}"), start)
         body = "\n".join(lines[start + 1 : end])
         # A lambda holds masked loads, which may be out of range.
-        if "for(" in body or "[&]" in body or "at::vec::" not in body:
+        if re.search(r"\bfor ?\(", body) or "[&]" in body or "at::vec::" not in body:
             continue
         hoisted: dict[str, str] = {}
         for i in range(start + 1, end):
             load = _SCALAR_LOAD.match(lines[i])
-            if not load or re.search(rf"\b({variable}|tmp\d+|x\d+_tail)\b", load[3]):
+            if not load or variable in re.findall(r"\w+", load[3]) or "tmp" in load[3]:
                 continue
             if not re.search(rf"store\w*\(.*\b{load[2]}\b|\b{load[2]}\[.*\] [+]?= ", body):
                 name = hoisted.setdefault(load[1], f"row_scalar{start}_{len(hoisted)}")

@@ -146,7 +146,7 @@ def _level(term: Scaled) -> Value:
     """About the logarithm of the term's magnitude, detached."""
     if term.rest is None:
         return detach(term.shift)
-    size = clamp(log(absolute(detach(term.rest))), -80, 80)
+    size = clamp(log(absolute(detach(term.rest) * 1.0)), -80, 80)
     return where(eq(term.rest, 0), -math.inf, detach(term.shift) + size)
 
 

@@ -14,7 +14,11 @@ def _log_odds(p: Value) -> Value:
     """The operator's slope is NaN outside [0, 1], where that of the formula is finite."""
     margin = torch.finfo(p.dtype).eps if p.dtype and p.dtype.is_floating_point else 1
     is_inside = is_positive(p) and p.bounds.high <= 1 - margin
-    return p.apply("fusepass.logit", p) if is_inside or not p.differentiable else log(p / (1 - p))
+    return (
+        p.apply("fusepass.logit", p)
+        if p.dtype and (is_inside or not p.differentiable)
+        else log(p / (1 - p))
+    )
 
 
 def _clamped(value: Value) -> Value | None:
@@ -65,7 +69,7 @@ def two_clamps(a: Value, b: Value) -> Value | None:
 def builtin(root: Value) -> Value | None:
     """torch.logit runs on the inline logarithm, with no clamp beyond the one asked for."""
     x, eps = root.args[0], root.params["eps"]
-    if eps is not None and (not isinstance(eps, float) or not 0 <= eps <= 0.5):
+    if x.dtype is None or eps is not None and (not isinstance(eps, float) or not 0 <= eps <= 0.5):
         return None
     return x.apply("fusepass.logit", x, eps)
 

@@ -14,7 +14,7 @@ from torch.fx import Node
 from fusepass.context import Context
 from fusepass.graph import kinds
 from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import HALVES, ORIGIN, SEALED
+from fusepass.graph.editor import HALVES, ORIGIN, SEALED, Refusal
 from fusepass.graph.names import example_of, name_of, tensor_of
 from fusepass.graph.view import View
 from fusepass.patterns import EXACT, Rule
@@ -38,6 +38,13 @@ def densify_masks(context: Context) -> None:
     if not any(name_of(n) in ("getitem", "index", "masked_select") for n in context.graph.nodes):
         return
     view = context.view()
+    for node in context.graph.nodes:
+        call = parse(node) if example_of(node) is None and context.allows(REDUCE) else None
+        if call and call.op == "compact":
+            hint = "use torch.compile, torch.export or fusepass.jit.compile, which know the shapes"
+            context.missed(
+                REDUCE, node, Refusal("a mask is made dense only if ranks are known", hint)
+            )
     for selection in find_selections(view):
         rules = {_RULE_OF[role] for role in selection.roles.values() if role in _RULE_OF}
         rule = ASSIGN if ASSIGN in rules else REDUCE

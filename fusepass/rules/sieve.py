@@ -29,7 +29,7 @@ def pair_sieves(context: Context) -> None:
     for node in list(context.graph.nodes):
         value = view[node]
         is_candidate = node.users and not node.meta.get(ORIGIN) and view.computes(node)
-        if not is_candidate or not (half := _half(value)):
+        if not is_candidate or value.dtype is None or not (half := _half(value)):
             continue
         rule, key, side = half
         key = (key, view.effects.mode[node])
@@ -83,8 +83,6 @@ def _by_mask(view: View, first: Value, second: Value) -> list[Node] | None:
     # A constant tensor may have been rounded to a dtype of its own, or have widened the result.
     is_plain_fill = fill.example is None or fill.dtype == kept.dtype
     if not is_plain_fill or kept.op == "scalar" or not first.dtype == second.dtype == kept.dtype:
-        return None
-    if kept.dtype is None:
         return None
     both = view.holder(kept.apply("fusepass.sieve", kept, mask, fill.number))
     halves = [view.insert(operator.getitem, both, index) for index in (0, 1)]

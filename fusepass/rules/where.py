@@ -21,6 +21,7 @@ from fusepass.graph import kinds
 from fusepass.graph.bounds import is_risky, is_singular
 from fusepass.graph.calls import Call, parse
 from fusepass.graph.editor import ORIGIN, SEALED, Refusal
+from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import name_of
 from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, Rule
@@ -162,7 +163,8 @@ class _Pass:
                 if masks and node not in fully_live and facts and facts.reached:
                     self.context.missed(BRANCH, node, _obstacle(node))
                 if self._takes_gradient(node) or writes:
-                    fully_live.update(node.all_input_nodes)
+                    call = parse(node)  # type_as(x) and the like read only x's metadata
+                    fully_live.update(nodes_in(call.operands) if call else node.all_input_nodes)
                 continue
             if node in fully_live:
                 masks = {node: None}
