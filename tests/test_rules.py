@@ -1,0 +1,66 @@
+"""Each rule on Dynamo's graph. The rewritten graph runs eagerly, so nothing is compiled."""
+
+import pytest
+import torch
+from helpers import assert_matches, evaluate, rewritten
+from idioms import IDIOMS
+from lookalikes import LOOKALIKES
+
+from fusepass.rules import RULES
+
+REPORT_ONLY = {"where.returned", "where.norm_at_zero", "where.acos_at_one"}
+EFFECTS = {rule.name: rule.effect for rule in RULES}
+
+
+def test_every_rule_has_an_idiom_and_a_lookalike():
+    assert {idiom.rule for idiom in IDIOMS} == set(EFFECTS) - REPORT_ONLY
+    assert {lookalike.rule for lookalike in LOOKALIKES} == set(EFFECTS)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("idiom", IDIOMS, ids=str)
+def test_fires_and_is_right(idiom, dynamic, device):
+    fn, record = rewritten(idiom.fn, dynamic)
+    got = evaluate(fn, idiom.inputs, device=device)
+    assert idiom.rule in record.rules, record.reasons
+    assert_matches(got, evaluate(idiom.reference, idiom.inputs, torch.float64), atol=idiom.atol)
+
+
+@pytest.mark.parametrize("idiom", [i for i in IDIOMS if i.breaks_in_eager], ids=str)
+def test_the_naive_form_fails_at_these_points(idiom):
+    want = evaluate(idiom.reference, idiom.inputs, torch.float64)
+    with pytest.raises(AssertionError):
+        assert_matches(evaluate(idiom.fn, idiom.inputs), want, atol=idiom.atol)
+
+
+@pytest.mark.parametrize("idiom", IDIOMS, ids=str)
+def test_strict_keeps_every_nan_and_inf(idiom, device):
+    fn, record = rewritten(idiom.fn, numerics="strict")
+    got, eager = (evaluate(f, idiom.inputs, device=device) for f in (fn, idiom.fn))
+    assert all(EFFECTS[rule] != "repair" for rule in record.rules)
+    assert EFFECTS[idiom.rule] != "exact" or idiom.rule in record.rules
+    for g, e in zip(got, eager, strict=True):
+        assert torch.equal(g.isfinite(), e.isfinite()) and torch.equal(g.isnan(), e.isnan())
+
+
+@pytest.mark.parametrize("lookalike", LOOKALIKES, ids=str)
+def test_lookalike_is_left_alone(lookalike, device):
+    x, y = torch.rand(2, 6, 6) * 0.9 + 0.05
+    fn, record = rewritten(lookalike.fn)
+    results = []
+    for contender in (fn, lookalike.fn):
+        torch.manual_seed(0)
+        results.append(evaluate(contender, [x, y], device=device))
+    assert lookalike.rule not in record.rules
+    assert_matches(*results, atol=1e-5)
+    if lookalike.reason:
+        assert lookalike.reason in record.reasons
+    else:
+        assert lookalike.rule not in record.reasons
+
+
+@pytest.mark.parametrize("excluded", ["logexp", "logexp.log_sigmoid"])
+def test_exclude_takes_families_and_rules(excluded):
+    fn, record = rewritten(lambda x: (x.sigmoid().log(), x * x.log()), exclude=[excluded])
+    fn(torch.rand(3))
+    assert "logexp.log_sigmoid" not in record.rules and "xlogy.bare" in record.rules
