@@ -1,6 +1,9 @@
 """Runs rewritten graphs without compiling them, and compares results."""
 
+import subprocess
+import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -9,6 +12,7 @@ from fusepass.options import split_options
 from fusepass.rewriting import rewrite_module
 
 INF, NAN = float("inf"), float("nan")
+ROOT = Path(__file__).parent.parent
 
 
 @dataclass
@@ -77,6 +81,12 @@ def points(*rows):
 def only(mask, fn, *args, fill=0.0):
     """The safe way to write where(mask, fn(*args), fill)."""
     return torch.where(mask, fn(*(torch.where(mask, a, 0.5) for a in args)), fill)
+
+
+def python(*arguments, status=0, **settings):
+    run = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **settings)
+    assert run.returncode == status, run.stdout[-2000:] + run.stderr[-6000:]
+    return run
 
 
 def is_finite(results):

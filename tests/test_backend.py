@@ -1,0 +1,221 @@
+"""torch.compile with the real backend: options, isolation from stock Inductor, and failure."""
+
+import dataclasses
+import logging
+import re
+
+import pytest
+import torch
+from helpers import assert_matches, evaluate, is_finite, rewritten
+from idioms import IDIOMS
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.utils.checkpoint import checkpoint
+
+import fusepass
+from fusepass import rules
+from fusepass._torch import inductor, patching
+from fusepass.options import split_options
+
+X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 3, 0.5, 4]]).repeat(1, 10)
+
+
+def chain(x, y):
+    return x * torch.where(x == 0, 0, torch.log(y))
+
+
+def test_idioms_of_every_rule_survive_code_generation(device):
+    chosen = list({idiom.rule: idiom for idiom in IDIOMS}.values())
+    inputs = [x for idiom in chosen for x in idiom.inputs]
+
+    def together(functions):
+        def fn(*args):
+            outputs, start = [], 0
+            for function, count in functions:
+                result = function(*args[start : start + count])
+                outputs += result if isinstance(result, tuple) else [result]
+                start += count
+            return outputs
+
+        return fn
+
+    ours = together([(idiom.fn, len(idiom.inputs)) for idiom in chosen])
+    reference = together([(idiom.reference, len(idiom.inputs)) for idiom in chosen])
+    compiled = torch.compile(ours, backend="fusepass", fullgraph=True)
+    got = evaluate(compiled, inputs, device=device)
+    assert_matches(got, evaluate(reference, inputs, torch.float64), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        chain,
+        lambda x, y: torch.log(y.clamp(0.01, 0.99) / (1 - y.clamp(0.01, 0.99))),
+        lambda x, y: (torch.where(y > 1, x, 0), torch.where(~(y > 1), x, 0)),
+    ],
+    ids=["xlogy", "logit", "sieve"],
+)
+def test_one_kernel_forward_and_one_backward(fn, device):
+    report = fusepass.explain(fn)(*(t.to(device).clone().requires_grad_() for t in (X, Y)))
+    assert len(report.rewrites) == 1
+    assert [kernel.phase for kernel in report.kernels] == ["forward", "backward"]
+    if device == "cpu":
+        assert [kernel.source.count("for(int64_t x0=") for kernel in report.kernels] == [1, 1]
+
+
+def test_strict_keeps_eagers_nans(device):
+    strict = torch.compile(chain, backend="fusepass", options={"fusepass.numerics": "strict"})
+    eager = evaluate(chain, [X, Y], device=device)
+    assert not is_finite(eager)
+    assert_matches(evaluate(strict, [X, Y], device=device), eager)
+
+
+def test_dynamic_shapes_compile_once(device):
+    fn = torch.compile(chain, backend=fusepass.backend, dynamic=True)
+    assert is_finite(evaluate(fn, [X, Y], device=device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert is_finite(evaluate(fn, [X[:7], Y[:7]], device=device))
+
+
+def test_mode_and_options_reach_inductor(monkeypatch):
+    seen = []
+    monkeypatch.setattr(inductor, "compile_graph", lambda gm, _, c, __: seen.append(c) or gm.forward)
+    torch.compile(chain, backend="fusepass", mode="reduce-overhead")(X, Y)
+    torch.compile(chain, backend="fusepass", options={"cpp_wrapper": True})(X, Y)
+    assert seen[0]["triton.cudagraphs"] and seen[1]["cpp_wrapper"]
+
+
+def test_the_users_own_pass_still_runs():
+    class Counting(CustomGraphPass):
+        calls = 0
+
+        def __call__(self, graph):
+            Counting.calls += 1
+
+        def uuid(self):
+            return None
+
+    options = {"post_grad_custom_post_pass": Counting()}
+    torch.compile(lambda x: x.view(-1, 2), backend="fusepass", options=options)(X)
+    assert Counting.calls == 1
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"fusepass.numeric": "strict"}, "unknown option 'fusepass.numeric'; .* fusepass.numerics"),
+        ({"fusepass.numerics": "fast"}, "fusepass.numerics must be 'stable' or 'strict'"),
+        ({"fusepass.exclude": ["softmaxx"]}, "'softmaxx', which is no family or rule. Families"),
+        ({"no_such_option": 1}, "no_such_option"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(chain, backend="fusepass", options=options)(X, Y)
+    with pytest.raises(Exception, match=message):
+        fusepass.explain(chain, options)
+
+
+def test_environment_variables_yield_to_options(monkeypatch):
+    monkeypatch.setenv("FUSEPASS_NUMERICS", "strict")
+    monkeypatch.setenv("FUSEPASS_EXCLUDE", "mask, logit.ratio")
+    assert split_options(None)[0].strict
+    assert split_options(None)[0].exclude == ("logit.ratio", "mask")
+    assert not split_options({"fusepass.numerics": "stable"})[0].strict
+    monkeypatch.setenv("FUSEPASS_NUMERICS", "loose")
+    with pytest.raises(ValueError, match="FUSEPASS_NUMERICS must be"):
+        split_options(None)
+
+
+def test_a_graph_with_nothing_to_match_is_not_touched():
+    def block(x):
+        return torch.nn.functional.gelu(x.outer(x)).add_(1).softmax(-1)
+
+    graphs = []
+    torch.compile(block, backend=lambda gm, _: graphs.append(gm) or gm.forward)(X)
+    fn, record = rewritten(block)
+    fn(X)
+    assert record.graphs[0].code == graphs[0].code and not record.misses
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda x, y: checkpoint(chain, x, y, use_reentrant=False),
+        lambda x, y: torch.cond(x.sum() > 0, chain, lambda a, b: a + b, (x, y)),
+    ],
+    ids=["checkpoint", "cond"],
+)
+def test_rules_apply_inside_subgraphs(wrapped):
+    fn, record = rewritten(wrapped)
+    assert is_finite(evaluate(fn, [X, Y])) and record.rules == {"xlogy.guarded"}
+
+
+def test_custom_backward_and_hooks_are_kept():
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.sigmoid().log()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -3 * grad
+
+    def fn(x):
+        p = x.sigmoid()
+        p.register_hook(lambda grad: grad * 5)
+        return Reversed.apply(x) + p.log()
+
+    assert_matches(evaluate(rewritten(fn)[0], [Y]), evaluate(fn, [Y]))
+
+
+def test_compiled_vmap_of_grad_is_repaired():
+    def per_sample(x, y):
+        return torch.func.vmap(torch.func.grad(chain, argnums=1))(x, y)
+
+    assert per_sample(X, Y).isnan().any()
+    got = torch.compile(per_sample, backend="fusepass", fullgraph=True)(X, Y)
+    assert got[:4].tolist() == [0, 0, 4, 0.25]
+
+
+def test_a_failing_rule_is_skipped_with_one_warning(monkeypatch):
+    def broken(x):
+        raise KeyError("oops")
+
+    table = [
+        dataclasses.replace(r, replace=broken) if r.name == "logexp.softplus" else r
+        for r in rules.RULES
+    ]
+    monkeypatch.setattr(rules, "RULES", table)
+    fn, record = rewritten(lambda x, y: (x.exp().log1p(), y.exp().log1p(), chain(x, y)))
+    with pytest.warns(RuntimeWarning, match="skipped the rule logexp.softplus") as caught:
+        assert is_finite(evaluate(fn, [X, Y]))
+    assert sum("fusepass" in str(warning.message) for warning in caught) == 1
+    assert record.rules == {"xlogy.guarded"}
+
+
+def test_a_rewrite_that_does_not_compile_is_undone(monkeypatch):
+    def picky(gm, *_):
+        if "1.0" in gm.code:
+            raise RuntimeError("cannot lower this")
+        return gm.forward
+
+    monkeypatch.setattr(inductor, "compile_graph", picky)
+    with pytest.warns(RuntimeWarning, match="compiled a graph unchanged"):
+        got = evaluate(torch.compile(chain, backend="fusepass"), [X, Y])
+    assert_matches(got, evaluate(chain, [X, Y]))
+
+
+def test_a_missing_hook_turns_its_feature_off(monkeypatch):
+    monkeypatch.setattr(patching, "features", {})
+    hooks = {"torch:argsort": pytest.fail, "torch._inductor.config:gone": pytest.fail}
+    with pytest.warns(RuntimeWarning, match="'sorting' is off") as caught:
+        assert not patching.install("sorting", hooks) and not patching.install("sorting", hooks)
+    assert len(caught) == 1 and torch.argsort(torch.tensor([2, 1])).tolist() == [1, 0]
+
+
+def test_silent_unless_logging_is_on(caplog, capfd):
+    rewritten(chain)[0](X, Y)
+    assert capfd.readouterr() == ("", "")
+    with caplog.at_level(logging.INFO, "fusepass"):
+        rewritten(chain)[0](X, Y)
+    assert re.search(r"test_backend.py:\d+: rewrote xlogy.guarded", caplog.text)
