@@ -34,7 +34,8 @@ def xlogy(x: Tensor, y: Tensor) -> Tensor:
     dtype = torch.result_type(x if y.is_floating_point() else _floating(x), y)
     x, y = _widened(x, dtype), _widened(y, dtype)
     live = (x != 0) | (y > 0)
-    return torch.xlogy(torch.where(live, x, x.detach()), torch.where(live, y, y.detach())).to(dtype)
+    harmless = y.detach().clamp(min=1.0)  # keeps NaN, and spares forward-mode AD a 0 / 0
+    return torch.xlogy(torch.where(live, x, x.detach()), torch.where(live, y, harmless)).to(dtype)
 
 
 def logit(x: Tensor, eps: float | None = None) -> Tensor:

@@ -109,13 +109,13 @@ def _drop_gate(node: Node) -> Node | None:
     return None
 
 
-def _drop_sign(node: Node) -> None:
+def _drop_sign(node: Any) -> None:
     """abs(-x) is abs(x), so logsigmoid(x) and logsigmoid(-x) share their exp and log1p."""
     if _is(node.args[0], aten.neg.default) and node.meta["val"].is_floating_point():
-        node.update_arg(0, node.args[0].args[0])  # type: ignore[union-attr]
+        node.update_arg(0, node.args[0].args[0])
 
 
-def _one_reciprocal_a_row(node: Node) -> Node | None:
+def _one_reciprocal_a_row(node: Any) -> Node | None:
     """A softmax's sum lies between 1 and the row's length, so its reciprocal is safe."""
     e, total = node.args[:2]
     if (

@@ -98,7 +98,10 @@ idioms(
 AT_MINUS_ONE = points((0, -1), (0, 2), (3, -0.5))
 idioms("xlogy.bare", AT_MINUS_ONE, lambda x, y: product(x, 1 + y), log1p=lambda x, y: x * log1p(y))
 idioms(
-    "xlogy.builtin", AT_MINUS_ONE, lambda x, y: product(x, 1 + y), xlog1py=lambda x, y: torch.special.xlog1py(x, y)
+    "xlogy.builtin",
+    AT_MINUS_ONE,
+    lambda x, y: product(x, 1 + y),
+    xlog1py=lambda x, y: torch.special.xlog1py(x, y),
 )
 idioms(
     "xlogy.builtin",
@@ -172,7 +175,9 @@ idioms(
     lambda t, s: divergence(t, s).mean(),
     atol=3e-6,
     kl_div=lambda t, s: F.kl_div(s.log_softmax(-1), t.softmax(-1), reduction="batchmean"),
-    log_target=lambda t, s: F.kl_div(s.log_softmax(-1), t.log_softmax(-1), reduction="batchmean", log_target=True),
+    log_target=lambda t, s: F.kl_div(
+        s.log_softmax(-1), t.log_softmax(-1), reduction="batchmean", log_target=True
+    ),
 )
 idioms(
     "xlogy.row_loss",
@@ -223,7 +228,7 @@ idioms(
     breaks=False,
     plain=lambda p: log(p.clamp(min=E) / (1 - p).clamp(min=E)),
 )
-idioms("logit.builtin", WIDE, breaks=False, eps=lambda p: torch.logit(p, E))
+idioms("logit.builtin", WIDE, breaks=False, eps=lambda p: torch.logit(p, 2**-12))
 
 # sieve
 
@@ -268,7 +273,13 @@ idioms(
     dtype=lambda z: exp(z) / exp(z).sum(-1, keepdim=True, dtype=z.dtype),
 )
 idioms("softmax.unshifted", [*FAR, KEEP], masked=lambda z, m: normalised(exp(z) * m))
-idioms("softmax.unshifted", FAR, lambda z: z.softmax(-1), global_shift=lambda z: normalised(exp(z - z.max().detach())), atol=5e-6)
+idioms(
+    "softmax.unshifted",
+    FAR,
+    lambda z: z.softmax(-1),
+    global_shift=lambda z: normalised(exp(z - z.max().detach())),
+    atol=5e-6,
+)
 idioms(
     "softmax.shifted",
     FAR,
@@ -276,8 +287,16 @@ idioms(
     amax=lambda z: normalised(exp(z - z.amax(-1, keepdim=True))),
     max=lambda z: normalised(exp(z - z.max(1)[0].detach()[:, None])),
 )
-idioms("softmax.log_softmax", FAR, breaks=False, builtin=lambda z: z - z.logsumexp(-1, keepdim=True), atol=3e-6)
-idioms("softmax.log_softmax", FAR, by_hand=lambda z: z - log(exp(z).sum(-1, keepdim=True)), atol=3e-6)
+idioms(
+    "softmax.log_softmax",
+    FAR,
+    breaks=False,
+    builtin=lambda z: z - z.logsumexp(-1, keepdim=True),
+    atol=3e-6,
+)
+idioms(
+    "softmax.log_softmax", FAR, by_hand=lambda z: z - log(exp(z).sum(-1, keepdim=True)), atol=3e-6
+)
 idioms(
     "softmax.shifted_logsumexp",
     FAR,
@@ -329,7 +348,12 @@ idioms("logexp.softplus_of_sum", FAR, plain=lambda z: log(1 + exp(z).sum(-1)))
 idioms("logexp.sigmoid", X, sigmoid, plain=lambda x: exp(x) / (1 + exp(x)))
 idioms("logexp.logistic", X, sigmoid, plain=lambda x: 1 / (1 + exp(-x)))
 idioms("logexp.log1mexp", NEGATIVE, lambda x: log(-expm1(x)), plain=lambda x: log(1 - exp(x)))
-idioms("logexp.log_expm1", points(1e-10, 0.5, 3, 120), lambda x: log(expm1(x)), plain=lambda x: log(exp(x) - 1))
+idioms(
+    "logexp.log_expm1",
+    points(1e-10, 0.5, 3, 120),
+    lambda x: log(expm1(x)),
+    plain=lambda x: log(exp(x) - 1),
+)
 idioms(
     "logexp.log_of_exponentials",
     points((120, 119), (-120, -121), (1, 0)),
@@ -365,7 +389,9 @@ idioms(
     masked_fill=lambda x: x.sqrt().masked_fill(x <= 0, 0),
     assigned=zeroed_in_place,
     mask_from_result=lambda x: where(x.sqrt() > 0, x.sqrt(), 0),
-    through_views=lambda x: where(x.t().reshape(-1) > 0, x.sqrt().t().reshape(-1), 0).view(35, 2).t(),
+    through_views=lambda x: (
+        where(x.t().reshape(-1) > 0, x.sqrt().t().reshape(-1), 0).view(35, 2).t()
+    ),
     through_stack=lambda x: where(x > 0, torch.stack([x.sqrt(), x.sqrt()]), 0).mean(0),
     through_cat=lambda x: where(x > 0, torch.cat([x[:1].sqrt(), x[1:].sqrt()]), 0),
 )

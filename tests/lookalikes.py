@@ -88,25 +88,57 @@ unlike(
     crossed_axes=lambda x, y: (x.softmax(1) * y.log_softmax(0)).sum(1),
     weighted=lambda x, y: (x.softmax(1) * x.log_softmax(1) * y).sum(1),
 )
-unlike("xlogy.row_loss", crossed=lambda x, y: F.kl_div(x.log_softmax(0), y.softmax(1), reduction="sum"))
+unlike(
+    "xlogy.row_loss", crossed=lambda x, y: F.kl_div(x.log_softmax(0), y.softmax(1), reduction="sum")
+)
 unlike("logit.ratio", "the 1e-06 makes", epsilon=lambda x, y: log(x / (1 - x + 1e-6)))
-unlike("logit.ratio", two_tensors=lambda x, y: log(x / (1 - y)), detached=lambda x, y: log(x / (1 - x.detach())))
+unlike(
+    "logit.ratio",
+    two_tensors=lambda x, y: log(x / (1 - y)),
+    detached=lambda x, y: log(x / (1 - x.detach())),
+)
 unlike("logit.difference", nearly_one=lambda x, y: log(x) - log(1.0001 - x))
 unlike("logit.reciprocal", plus=lambda x, y: log(1 / x + 1))
 unlike("logit.two_clamps", two_tensors=lambda x, y: log(x.clamp(min=0.1) / (1 - y).clamp(min=0.1)))
 unlike("logit.builtin", crossed_bounds=lambda x, y: torch.logit(x.detach(), 0.75) * y)
 unlike("sieve.mask", nan_in_neither=lambda x, y: (where(y > 0.5, x, 0), where(y <= 0.5, x, 0)))
-unlike("sieve.sign", two_tensors=lambda x, y: (x.relu(), (-y).relu()), shifted=lambda x, y: (x.clamp(min=0), x.clamp(max=1)))
+unlike(
+    "sieve.sign",
+    two_tensors=lambda x, y: (x.relu(), (-y).relu()),
+    shifted=lambda x, y: (x.clamp(min=0), x.clamp(max=1)),
+)
 unlike("softmax.unshifted", "another axis", wrong_axis=lambda x, y: exp(x) / exp(x).sum(1))
-unlike("softmax.unshifted", "the 1e-06 makes", epsilon=lambda x, y: exp(x) / (exp(x).sum(1, keepdim=True) + 1e-6))
-unlike("softmax.unshifted", "may hold weights", weights=lambda x, y: exp(x) * y / (exp(x) * y).sum(1, keepdim=True))
-unlike("softmax.shifted", other_maximum=lambda x, y: (e := exp(x - y.amax(1, keepdim=True))) / e.sum(1, keepdim=True))
-unlike("softmax.log_softmax", wrong_axis=lambda x, y: x - x.logsumexp(1), other=lambda x, y: x - y.logsumexp(1, True))
-unlike("softmax.shifted_logsumexp", other_maximum=lambda x, y: y.amax(1) + log(exp(x - x.amax(1, True)).sum(1)))
+unlike(
+    "softmax.unshifted",
+    "the 1e-06 makes",
+    epsilon=lambda x, y: exp(x) / (exp(x).sum(1, keepdim=True) + 1e-6),
+)
+unlike(
+    "softmax.unshifted",
+    "may hold weights",
+    weights=lambda x, y: exp(x) * y / (exp(x) * y).sum(1, keepdim=True),
+)
+unlike(
+    "softmax.shifted",
+    other_maximum=lambda x, y: (e := exp(x - y.amax(1, keepdim=True))) / e.sum(1, keepdim=True),
+)
+unlike(
+    "softmax.log_softmax",
+    wrong_axis=lambda x, y: x - x.logsumexp(1),
+    other=lambda x, y: x - y.logsumexp(1, True),
+)
+unlike(
+    "softmax.shifted_logsumexp",
+    other_maximum=lambda x, y: y.amax(1) + log(exp(x - x.amax(1, True)).sum(1)),
+)
 unlike("softmax.log_of_softmax", "the 1e-09 makes", epsilon=lambda x, y: log(x.softmax(1) + 1e-9))
 unlike("softmax.logsumexp", plain_sum=lambda x, y: log((exp(x) + y).sum(1)))
 unlike("logexp.log_sigmoid", "the 1e-07 makes", epsilon=lambda x, y: log(sigmoid(x) + 1e-7))
-unlike("logexp.log_one_minus_sigmoid", "the 1e-07 makes", epsilon=lambda x, y: log(1 - sigmoid(x) + 1e-7))
+unlike(
+    "logexp.log_one_minus_sigmoid",
+    "the 1e-07 makes",
+    epsilon=lambda x, y: log(1 - sigmoid(x) + 1e-7),
+)
 unlike("logexp.softplus", two=lambda x, y: log(2 + exp(x)))
 unlike("logexp.softplus_of_sum", weighted=lambda x, y: log(1 + (y * exp(x)).sum(1)))
 unlike("logexp.sigmoid", two_tensors=lambda x, y: exp(x) / (1 + exp(y)))
@@ -124,8 +156,17 @@ unlike(
     already_guarded=lambda x, y: where(x > 0.5, where(x > 0.5, x, 1.0).log(), 0),
     no_gradient=lambda x, y: where(x > 0.5, y.detach().log(), x),
 )
-unlike("where.branch", "cannot be carried", hook=hooked, sorted=lambda x, y: where(y > 0.5, x.log().sort(1)[0], 0))
-unlike("where.branch", "draws random numbers", dropout=lambda x, y: where(y > 0.5, F.dropout(x.log(), 0.5), 0))
+unlike(
+    "where.branch",
+    "cannot be carried",
+    hook=hooked,
+    sorted=lambda x, y: where(y > 0.5, x.log().sort(1)[0], 0),
+)
+unlike(
+    "where.branch",
+    "draws random numbers",
+    dropout=lambda x, y: where(y > 0.5, F.dropout(x.log(), 0.5), 0),
+)
 unlike("where.norm_at_zero", "whole vector is 0", length=lambda x, y: (x * x).sum(-1).sqrt())
 unlike("where.acos_at_one", "infinite at -1 and 1", angle=lambda x, y: x.clamp(-1, 1).acos())
 unlike("where.returned", "several outputs", logged=lambda x, y: (x.sum(), y.log()))

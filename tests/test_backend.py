@@ -12,7 +12,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass import rules
+from fusepass import rewriting, rules
 from fusepass._torch import inductor, patching
 from fusepass.options import split_options
 
@@ -78,7 +78,9 @@ def test_dynamic_shapes_compile_once(device):
 
 def test_mode_and_options_reach_inductor(monkeypatch):
     seen = []
-    monkeypatch.setattr(inductor, "compile_graph", lambda gm, _, c, __: seen.append(c) or gm.forward)
+    monkeypatch.setattr(
+        inductor, "compile_graph", lambda gm, _, c, __: seen.append(c) or gm.forward
+    )
     torch.compile(chain, backend="fusepass", mode="reduce-overhead")(X, Y)
     torch.compile(chain, backend="fusepass", options={"cpp_wrapper": True})(X, Y)
     assert seen[0]["triton.cudagraphs"] and seen[1]["cpp_wrapper"]
@@ -213,9 +215,11 @@ def test_a_missing_hook_turns_its_feature_off(monkeypatch):
     assert len(caught) == 1 and torch.argsort(torch.tensor([2, 1])).tolist() == [1, 0]
 
 
-def test_silent_unless_logging_is_on(caplog, capfd):
+def test_silent_unless_logging_is_on(capfd, monkeypatch):
     rewritten(chain)[0](X, Y)
     assert capfd.readouterr() == ("", "")
-    with caplog.at_level(logging.INFO, "fusepass"):
-        rewritten(chain)[0](X, Y)
-    assert re.search(r"test_backend.py:\d+: rewrote xlogy.guarded", caplog.text)
+    logger = logging.Logger("fusepass", logging.INFO)
+    logger.addHandler(logging.StreamHandler())
+    monkeypatch.setattr(rewriting, "logger", logger)
+    rewritten(chain)[0](X, Y)
+    assert re.search(r"test_backend.py:\d+: rewrote xlogy.guarded", capfd.readouterr().err)

@@ -12,7 +12,23 @@ from torch.autograd import gradcheck, gradgradcheck
 import fusepass
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-SPECIAL = [0.0, -0.0, 1e-42, 1e-30, 1e-4, 0.25, 0.5, 1 - 2**-24, 1.0, 3.0, 3e38, -2.0, INF, -INF, NAN]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1e-42,
+    1e-30,
+    1e-4,
+    0.25,
+    0.5,
+    1 - 2**-24,
+    1.0,
+    3.0,
+    3e38,
+    -2.0,
+    INF,
+    -INF,
+    NAN,
+]
 
 
 def assert_same(got, want, **tolerances):
@@ -50,7 +66,9 @@ def test_gradients_match_mpmath(device):
     _, dp = evaluate(lambda p: fusepass.logit(p).sum() * 2, [y], device=device)
     with mpmath.workdps(80):
         for i, (a, b) in enumerate(zip(xs, ys, strict=True)):
-            slopes = [mpmath.diff(lambda u, v: u * mpmath.log(v), (a, b), n) for n in ((1, 0), (0, 1))]
+            slopes = [
+                mpmath.diff(lambda u, v: u * mpmath.log(v), (a, b), n) for n in ((1, 0), (0, 1))
+            ]
             slopes.append(mpmath.diff(lambda p: mpmath.log(p / (1 - p)), b))
             assert [dx[i], dy[i], dp[i]] == pytest.approx(list(map(float, slopes)), rel=1e-12)
 

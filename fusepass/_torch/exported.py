@@ -1,6 +1,7 @@
 """Metadata for graphs that do not come from Dynamo, and ExportedProgram's private parts."""
 
 import copy
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -88,12 +89,12 @@ def _retrace(node: Node) -> None:
         return node.target(*args, **kwargs)
 
     examples = [source.meta["val"] for source in inputs]
-    with detect_fake_mode(examples):
+    with detect_fake_mode(examples) or nullcontext():
         traced = make_fx(call, pre_dispatch=True)(*examples)
     placeholders = traced.graph.find_nodes(op="placeholder")
     copies = dict(zip(placeholders, inputs, strict=True))
     with node.graph.inserting_before(node):
-        result = node.graph.graph_copy(traced.graph, copies)
+        result: Any = node.graph.graph_copy(traced.graph, copies)
     for copied in set(copies.values()) - set(inputs):
         copied.meta = node.meta | {"val": copied.meta["val"]}
     node.replace_all_uses_with(result)

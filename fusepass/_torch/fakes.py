@@ -68,7 +68,7 @@ def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 
 def size_hint(size: Size) -> int:
-    return size if isinstance(size, int) else size.node.hint or 2
+    return size if isinstance(size, int) else int(size.node.hint or 2)
 
 
 def data_dependent_symbols(example: Any) -> set[Any]:

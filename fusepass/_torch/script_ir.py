@@ -13,7 +13,7 @@ _DTYPES = [
     *(torch.complex32, torch.complex64, torch.complex128, torch.bool),
     *(torch.qint8, torch.quint8, torch.qint32, torch.bfloat16),
 ]
-_ENUMS = {
+_ENUMS: dict[str, list[Any]] = {
     "ScalarType": _DTYPES,
     "Layout": [torch.strided, torch.sparse_coo, torch.sparse_csr],
     "MemoryFormat": [
@@ -26,7 +26,7 @@ _ENUMS = {
 def flatten(graph: Any) -> Any:
     """Inline every call, and fold the argument checks of torch.nn.functional away."""
     torch._C._jit_pass_inline(graph)
-    torch._C._jit_pass_constant_propagation_immutable_types(graph)
+    torch._C._jit_pass_constant_propagation_immutable_types(graph)  # type: ignore[attr-defined]
     torch._C._jit_pass_dce(graph)
     return graph
 

@@ -22,7 +22,9 @@ _PYTHON = {
     }.items()},
     **{name: f"{name.lower()}({{0}})" for name in ("Bool", "Int", "Float", "len", "list", "abs")},
     **{name: f"{{0}}.{name}" for name in ("dtype", "device", "shape", "is_cuda", "requires_grad")},
-    **{name: f"{{0}}.{name}({{rest}})" for name in ("dim", "numel", "item", "append", "format", "size", "is_floating_point")},
+    **{name: f"{{0}}.{name}({{rest}})" for name in (
+        "dim", "numel", "item", "append", "format", "size", "is_floating_point",
+    )},
     **{name: "{0}.item()" for name in ("IntImplicit", "FloatImplicit", "ScalarImplicit")},
     **{name: "{0}[{1}]" for name in ("__getitem__", "TupleIndex")},
     "neg": "-{0}",
@@ -183,7 +185,8 @@ class _Writer:
         elif operator is not None and not is_python:
             args, kwargs = script_ir.bind(operator, inputs)
             parts = [*map(self._text, args), *(f"{k}={self._text(v)}" for k, v in kwargs.items())]
-            call = f"{'torch.tensor' if name == 'tensor' else f'torch.ops.{operator}'}({', '.join(parts)})"
+            callee = "torch.tensor" if name == "tensor" else f"torch.ops.{operator}"
+            call = f"{callee}({', '.join(parts)})"
         else:
             raise Unsupported(f"the operation {node.kind()}")
         targets = ", ".join(map(self._name, outputs)) + ("," if name.endswith("Unpack") else "")

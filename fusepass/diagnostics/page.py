@@ -63,7 +63,8 @@ def document(report: Report, records: dict[str, "GraphRecord"]) -> str:
         *(_graph(stem, record, entries) for stem, record in records.items()),
     ]
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    return f'<!doctype html><html lang="en">{head}<title>fusepass report</title>{_framed("".join(body))}</html>'
+    head += "<title>fusepass report</title>"
+    return f'<!doctype html><html lang="en">{head}{_framed("".join(body))}</html>'
 
 
 def _tag(entry: text.Entry) -> str:
@@ -155,4 +156,5 @@ def _listing(title: str, code: str, anchor: str = "", file: str = "", is_diff: b
     # The anchor is inside, so that following a link opens the <details>.
     identity = f' id="{anchor}"' if anchor else ""
     body = "\n".join(shown)
-    return f"<details><summary>{escape(title[:110])}{link}</summary><pre{identity}>{body}</pre></details>"
+    summary = f"<summary>{escape(title[:110])}{link}</summary>"
+    return f"<details>{summary}<pre{identity}>{body}</pre></details>"

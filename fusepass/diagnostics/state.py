@@ -107,8 +107,8 @@ def preserved(function: Any, args: Any, kwargs: Any) -> Iterator[dict[str, Tenso
                 for table in (vars(item), item._buffers, item._parameters):
                     undo.callback(_refill, table, dict(table))
             elif isinstance(item, torch.optim.Optimizer):
-                for table in (item.state, *item.state.values(), *item.param_groups):
-                    undo.callback(_refill, table, dict(table))
+                for entries in (item.state, *item.state.values(), *item.param_groups):
+                    undo.callback(_refill, entries, dict(entries))
         yield leaves
 
 

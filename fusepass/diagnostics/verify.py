@@ -138,8 +138,8 @@ def compare(
 ) -> Check:
     got = torch.zeros_like(eager) if got is None else got
     if got.shape != eager.shape or got.dtype != eager.dtype:
-        breach = f"it is {got.dtype} {list(got.shape)}, not {eager.dtype} {list(eager.shape)}"
-        return Check(name, 0, 0, 0.0, 0.0, breach)
+        mismatch = f"it is {got.dtype} {list(got.shape)}, not {eager.dtype} {list(eager.shape)}"
+        return Check(name, 0, 0, 0.0, 0.0, mismatch)
     exact = eager if exact is None or exact.shape != eager.shape else exact
     roundings = _HALF_ROUNDINGS if eager.element_size() < 4 else _ROUNDINGS
     is_inexact = eager.is_floating_point() or eager.is_complex()

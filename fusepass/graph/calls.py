@@ -364,12 +364,14 @@ def _masked_select(node: Node, name: str) -> Call:
 @_parses("getitem index getattr")
 def _getitem(node: Node, name: str) -> Call:
     x, index = node.args
-    is_indexable = isinstance(x, Node) and tensor_of(x) is None
+    if not isinstance(x, Node):
+        raise _Unrecognised
+    is_indexable = tensor_of(x) is None
     if is_indexable and name_of(x) not in ("getitem", "getattr"):
         source = parse(x)
         if source and source.op == "tuple":
             return _item_of_tuple(source, index)
-    if name == "getattr" or not isinstance(x, Node) or (is_indexable and example_of(x) is not None):
+    if name == "getattr" or (is_indexable and example_of(x) is not None):
         raise _Unrecognised
     if (mask := leading_mask(index)) is not None:
         return Call("compact", (x,), {"mask": mask, "broadcasts": False})

@@ -16,7 +16,7 @@ from fusepass.graph.names import example_of, name_of, tensor_of
 
 _INHERITED_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 HALVES = (torch.float16, torch.bfloat16)
-# node.meta[ORIGIN] tells our nodes from the user's. A SEALED select's first branch is already gated.
+# node.meta[ORIGIN] tells our nodes from the user's. A SEALED select's first branch is gated.
 ORIGIN, INSERTED, SEALED = "fusepass.origin", "inserted", "sealed"
 
 
@@ -135,7 +135,7 @@ class Editor:
             raise Refusal("a constant broadcasts the result or moves it to another device")
         if fakes.is_transformed(want) or _same_layout(have, want):
             return new
-        order = sorted(range(want.ndim), key=lambda d: -fakes.size_hint(want.stride(d)))
+        order = sorted(range(want.ndim), key=lambda d: -fakes.size_hint(want.stride()[d]))
         if order == sorted(order):
             new = self.insert("contiguous", new)
         else:

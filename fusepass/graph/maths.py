@@ -1,4 +1,4 @@
-"""The notation of rules. Applied to patterns it builds a pattern; applied to values, graph nodes."""
+"""The notation of rules. On patterns it builds a pattern; on values, graph nodes."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -127,10 +127,12 @@ class View(Editor):
     def _lift_call(self, call: Call, node: Node) -> Value:
         reader = node.all_input_nodes[0] if "item" in call.params else node
         args = tuple(self.read(operand, reader) for operand in call.operands)
+
+        def lifted(item: Any) -> Any:
+            return self.read(item, reader) if isinstance(item, Node) else item
+
         params = {
-            name: map_aggregate(p, lambda a: self.read(a, reader) if isinstance(a, Node) else a)
-            if isinstance(p, (Node, tuple, list, dict))
-            else p
+            name: map_aggregate(p, lifted) if isinstance(p, (Node, tuple, list, dict)) else p
             for name, p in call.params.items()
         }
         return self._canonical(call.op, args, params, node)

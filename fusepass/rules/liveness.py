@@ -124,7 +124,7 @@ def at_operand(mask: Live, node: Node, call: Call, index: int) -> Live:
 def _carry(editor: Editor, mask: Node, node: Node, call: Call, index: int) -> Node:
     insert, op, operand = editor.insert, call.op, call.operands[index]
     full = insert("expand_as", mask, node)
-    dims = call.params.get("dims") or ()
+    dims: tuple[int, ...] = call.params.get("dims") or ()
     if op == "reshape":
         return insert("reshape_as", full, operand)
     if op == "permute":

@@ -3,6 +3,7 @@
 import torch
 
 from fusepass.graph.bounds import is_positive
+from fusepass.graph.editor import Refusal
 from fusepass.graph.maths import log, log1p
 from fusepass.graph.values import Value
 from fusepass.patterns import EXACT, REPAIR, A, B, X, any_of, rule
@@ -69,6 +70,8 @@ def two_clamps(a: Value, b: Value) -> Value | None:
 def builtin(root: Value) -> Value | None:
     """torch.logit runs on the inline logarithm, with no clamp beyond the one asked for."""
     x, eps = root.args[0], root.params["eps"]
+    if isinstance(eps, Value):
+        raise Refusal("eps is not a constant of the graph, as happens under dynamic=True")
     if x.dtype is None or eps is not None and (not isinstance(eps, float) or not 0 <= eps <= 0.5):
         return None
     return x.apply("fusepass.logit", x, eps)

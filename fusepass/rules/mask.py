@@ -128,7 +128,7 @@ class _Twins:
 
     def _twins_of(self, node: Node, call: Call | None) -> dict[Node, Any]:
         """Dense twins for compact inputs, and gates for the tensors broadcast against them."""
-        source = node.args[0] if call and "item" in call.params else node
+        source = node.all_input_nodes[0] if call and "item" in call.params else node
         twins = {n: self.dense[n] for n in source.all_input_nodes if n in self.dense}
         for operand in call.operands if call and call.op in kinds.POINTWISE else ():
             is_shared = isinstance(operand, Node) and operand not in twins
@@ -212,10 +212,10 @@ class _Twins:
         if name in ("size", "sym_size", "len", "getitem"):
             return self._selected()
         if name in kinds.QUERIES:
-            twin = self.dense[node.args[0]]
+            twin = self.dense[node.all_input_nodes[0]]
             width = self.view.count(twin, tuple(range(1, _rank(twin))))
             return self.insert(operator.mul, self._selected(), width)
-        args = [self.dense.get(a, a) if isinstance(a, Node) else a for a in node.args]
+        args: list[Any] = [self.dense.get(a, a) if isinstance(a, Node) else a for a in node.args]
         if isinstance(example_of(node), torch.SymFloat):
             args = [self.insert("double", a) if tensor_of(a) is not None else a for a in args]
         if name in ("sym_max", "sym_min"):

@@ -41,6 +41,10 @@ class Selection:
     roles: dict[Node, Role] = field(default_factory=dict)
     refusal: tuple[Node, Refusal] | None = None
 
+    def owns(self, node: Node) -> bool:
+        """False for the nodes that end a selection, whose results are ordinary tensors."""
+        return self.roles.get(node) in (Role.GATHER, Role.ROWWISE, Role.COUNT, Role.BOOKKEEPING)
+
     def is_compact(self, argument: object) -> bool:
         role = self.roles.get(argument) if isinstance(argument, Node) else None
         return role in (Role.GATHER, Role.ROWWISE)
@@ -71,8 +75,7 @@ def find_selections(view: View) -> list[Selection]:
             _classify(view, node, call, involved)
         else:
             continue
-        role = selection.roles.get(node)
-        if role in (Role.GATHER, Role.ROWWISE, Role.COUNT, Role.BOOKKEEPING):
+        if selection.owns(node):
             owners[node] = selection
     selections = list(by_mask.values())
     _share_refusals(selections)
@@ -117,7 +120,7 @@ def _classify(view: View, node: Node, call: Call | None, involved: list[Selectio
         involved[0].roles[node] = _role(view, node, call, involved[0])
     except Refusal as refusal:
         for selection in involved:
-            owned = next((n for n in node.all_input_nodes if n in selection.roles), node)
+            owned = next(filter(selection.owns, node.all_input_nodes), node)
             where = owned if node.op == "output" else node
             selection.refusal = selection.refusal or (where, refusal)
 
@@ -193,7 +196,7 @@ def _size_role(node: Node, call: Call | None, selection: Selection) -> Role | No
         raise Refusal("the size of the selection is used in a way that needs a Python number")
     if not counts or (call and call.op == "reshape" and selection.is_compact(call.operands[0])):
         return None
-    owned = [n for n in node.all_input_nodes if n in selection.roles]
+    owned = list(filter(selection.owns, node.all_input_nodes))
     if call and call.op in ("add", "sub", "mul", "div") and tensor_of(node) is not None:
         return Role.USES_COUNT if owned == counts else None
     raise Refusal("the size of the selection is used in a way that needs a Python number")
@@ -202,7 +205,7 @@ def _size_role(node: Node, call: Call | None, selection: Selection) -> Role | No
 def _scatter_role(
     view: View, node: Node, selection: Selection, target: Node, mask: Node, source: Node
 ) -> Role:
-    if target in selection.roles or mask in selection.roles or not selection.is_compact(source):
+    if selection.owns(target) or selection.owns(mask) or not selection.is_compact(source):
         raise _coupled("writing into a compacted tensor")
     whole, chosen = example_of(target), example_of(mask)
     is_flat = (name_of(node) or "").startswith("masked_scatter")

@@ -123,6 +123,8 @@ def minus_logsumexp(x: Value, b: Value) -> Value | None:
     if not _broadcasts_back(b, found[1]):
         return None
     z = _unshifted(x, dims)
+    if z is None and found[1].op == "sum":
+        return None  # it may overflow, so the repair is softmax.logsumexp's to make
     return log_softmax(z, dims[0]) if z and len(dims) == 1 else shifted_log_softmax(x, dims)
 
 

@@ -52,7 +52,7 @@ def _guarded_side(select: Value, partners: list[Value]) -> tuple[Value, Value, V
 
 @rule("xlogy.guarded", REPAIR, *any_of("mul", "where"), changes_values=False)
 def guarded(root: Value) -> Value | None:
-    """The gradient through the guarded logarithm was NaN where the guard discards it; it is now 0."""
+    """The gradient through the logarithm was NaN where the guard discards it; it is now 0."""
     if root.op == "where":
         found = _guarded_side(root, [])
         if not found or len(found[1].factors()) < 2:
@@ -174,7 +174,7 @@ def reduced(loss: Value, pointwise: Value, elements: Value | None = None) -> Val
 
 @rule("xlogy.kl_div", REPAIR, *any_of("kl_div", "loss"))
 def kl_div(root: Value) -> Value | None:
-    """kl_div gave NaN in its value or gradient where the target probability is 0; it now gives 0."""
+    """kl_div's value or gradient was NaN where the target probability is 0; it is now 0."""
     if root.params["name"] != "kl_div":
         return None
     lq, target = (arg.core for arg in root.args)
