@@ -17,6 +17,7 @@ from pathlib import Path
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false")
 os.environ.setdefault("NPROC", "1")  # the size of XLA's thread pool
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler measures memory, silently
 
 import measure
 import torch

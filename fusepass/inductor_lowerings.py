@@ -73,10 +73,11 @@ def simplify(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def _call(like: Node, target: Any, *args: Any) -> Node:
-    node = like.graph.call_function(target, args)
+def _call(like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    node = like.graph.call_function(target, args, kwargs)
     examples = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in args]
-    node.meta = like.meta | {"val": fakes.run(target, examples, {}, grad_enabled=False)}
+    with like.meta["val"].fake_mode:
+        node.meta = like.meta | {"val": fakes.run(target, examples, kwargs, grad_enabled=False)}
     node.meta.pop("tensor_meta", None)
     return node
 
@@ -109,6 +110,26 @@ def _drop_gate(node: Node) -> Node | None:
     return None
 
 
+def _float_choice(node: Any) -> Node | None:
+    """logsigmoid's backward chooses between int64 constants, which is slow in vector code."""
+    choices = node.args[1:]
+    if node.meta["val"].dtype != torch.int64 or not all(
+        _is(c, aten.scalar_tensor.default) for c in choices
+    ):
+        return None
+    is_small = all(isinstance(c.args[0], int) and abs(c.args[0]) <= 256 for c in choices)
+    if not is_small or not all(
+        _is(user, aten.mul.Tensor, aten.sub.Tensor) and user.meta["val"].dtype == torch.float32
+        for user in node.users
+    ):
+        return None
+    floats = [
+        _call(c, aten.scalar_tensor.default, c.args[0], **(c.kwargs | {"dtype": torch.float32}))
+        for c in choices
+    ]
+    return _call(node, aten.where.self, node.args[0], *floats)
+
+
 def _drop_sign(node: Any) -> None:
     """abs(-x) is abs(x), so logsigmoid(x) and logsigmoid(-x) share their exp and log1p."""
     if _is(node.args[0], aten.neg.default) and node.meta["val"].is_floating_point():
@@ -134,7 +155,7 @@ def _one_reciprocal_a_row(node: Any) -> Node | None:
 
 
 _STEPS: dict[Any, Callable[[Node], Node | None]] = {
-    aten.where.self: _drop_gate,
+    aten.where.self: lambda node: _drop_gate(node) or _float_choice(node),
     aten.abs.default: _drop_sign,
     aten.div.Tensor: _one_reciprocal_a_row,
 }

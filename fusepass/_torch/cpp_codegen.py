@@ -4,12 +4,15 @@ Every hook asks `settings()`, which is None unless our pass is in Inductor's con
 also in the cache key, and the source of every other compile stays byte-identical.
 """
 
+import math
 import re
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._inductor import config
+from torch._inductor import config, ir
+from torch._inductor.utils import parallel_num_threads
 from torch._inductor.virtualized import V
 
 from fusepass import kernels
@@ -19,6 +22,8 @@ from fusepass.options import Options
 
 _CPP = "torch._inductor.codegen.cpp"
 _PREFIX = re.compile(r"#include .*cpp_prefix\.h.*\n")
+_ROWS_A_THREAD = 4
+_LONG_ROW = 128
 Original = Callable[..., Any]
 
 
@@ -39,10 +44,35 @@ def _vector_function(name: str) -> Original:
     return spell
 
 
+def _is_float32(*operands: Any) -> bool:
+    return settings() is not None and all(x.dtype == torch.float32 for x in operands)
+
+
+def _comparison(name: str) -> Original:
+    def spell(original: Original, x: Any, y: Any) -> Any:
+        if not _is_float32(x, y):
+            return original(x, y)
+        return f"{V.kernel._get_mask_type(x.dtype)}(fusepass::{name}({x}, {y}))"
+
+    return spell
+
+
+def _extremum(name: str) -> Original:
+    return lambda original, a, b: (
+        f"fusepass::{name}({a}, {b})" if _is_float32(a, b) else original(a, b)
+    )
+
+
+def _where(original: Original, mask: Any, a: Any, b: Any) -> Any:
+    if not _is_float32(a, b):
+        return original(mask, a, b)
+    return f"fusepass::where({V.kernel._get_mask_cast(mask, a.dtype)}, {a}, {b})"
+
+
 def _isnan(original: Original, x: Any) -> Any:
     if settings() is None or not x.dtype.is_floating_point:
         return original(x)
-    return f"{V.kernel._get_mask_type(x.dtype)}({x} != {x})"
+    return f"{V.kernel._get_mask_type(x.dtype)}(fusepass::ne({x}, {x}))"
 
 
 def _isinf(original: Original, x: Any) -> Any:
@@ -61,6 +91,36 @@ def _define_kernel(
             at = prefix.end() if prefix else 0
             source = source[:at] + kernels.header() + source[at:]
     return original(scheduling, source, *args, **kwargs)
+
+
+def _fuses_rows(original: Original, node: Any, kernels: list[Any], depth: int) -> Any:
+    """Inductor keeps the passes over long rows apart, so that threads can share a row. With enough
+    rows to go round it is better to finish each row while it is in the cache.
+    """
+    rows, threads = math.prod(kernels[0].ranges[:depth]), parallel_num_threads()
+    if settings() is not None and getattr(rows, "is_number", True):
+        if threads == 1 or rows >= _ROWS_A_THREAD * threads:
+            kernels = [
+                SimpleNamespace(loop_nest=k.loop_nest, ranges=k.ranges[:depth]) for k in kernels
+            ]
+    return original(node, kernels, depth)
+
+
+def _realizes_on_reuse(original: Original, box: Any, users: int, *args: Any, **kwargs: Any) -> Any:
+    """A loop of its own for the log of each row's sum would keep the passes around it apart."""
+    if settings() is not None and users >= _LONG_ROW and _is_row_scalar(box.data):
+        return False
+    return original(box, users, *args, **kwargs)
+
+
+def _is_row_scalar(value: Any) -> bool:
+    if not isinstance(value, ir.Pointwise) or not ir.is_cpu(value) or value.has_large_inner_fn():
+        return False
+    sources = [
+        getattr(V.graph.try_get_buffer(name), "data", None) for name in value.get_read_names()
+    ]
+    is_column = len(value.ranges) > 1 and value.ranges[-1] == 1
+    return is_column and all(isinstance(source, ir.Reduction) for source in sources)
 
 
 def _make_allocation(
@@ -87,16 +147,26 @@ def _make_allocation(
 
 
 def install() -> None:
-    vector = {
-        f"{_CPP}:CppVecOverrides.{name}": _vector_function(name) for name in kernels.FUNCTIONS
+    spellings = {
+        **{name: _vector_function(name) for name in kernels.FUNCTIONS},
+        **{name: _comparison(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+        **{name: _extremum(name) for name in ("maximum", "minimum")},
+        "where": _where,
+        "isnan": _isnan,
+        "isinf": _isinf,
     }
     patching.install(
         "vector maths",
         {
-            **vector,
-            f"{_CPP}:CppVecOverrides.isnan": _isnan,
-            f"{_CPP}:CppVecOverrides.isinf": _isinf,
+            **{f"{_CPP}:CppVecOverrides.{name}": spell for name, spell in spellings.items()},
             f"{_CPP}:CppScheduling.define_kernel": _define_kernel,
+        },
+    )
+    patching.install(
+        "row fusion",
+        {
+            f"{_CPP}:OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr": _fuses_rows,
+            "torch._inductor.ir:StorageBox.should_realize_on_reuse": _realizes_on_reuse,
         },
     )
     allocation = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.make_allocation"

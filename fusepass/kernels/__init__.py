@@ -19,7 +19,7 @@ def header() -> str:
         "#ifndef FUSEPASS_HEADER\n#define FUSEPASS_HEADER\n#if defined(__GNUC__)\n"
         + read("lanes.h", "coefficients.h", "maths.h")
         + "#endif\n"
-        + read("inductor.h")
+        + read("inductor.h", "masks.h", "sums.h")
         + "#endif  // FUSEPASS_HEADER\n"
     )
 

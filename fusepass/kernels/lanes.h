@@ -1,6 +1,6 @@
 // One register of floats, and the few operations on it that differ between instruction sets.
-// Everything else is written with the vector extensions of GCC and Clang, so AVX-512, AVX2 and
-// the portable path run the same arithmetic and give the same bits.
+// The rest is written with the vector extensions of GCC and Clang, so AVX-512, AVX2 and the
+// portable path evaluate the same polynomials and give the same numbers.
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -58,7 +58,11 @@ FUSEPASS_INLINE bool any(Ints mask) {
 }
 #endif
 
-#if !defined(FUSEPASS_AVX2)
+// unless_nan is NaN where x is, and y elsewhere.
+#if defined(FUSEPASS_AVX2)
+FUSEPASS_INLINE Floats unless_nan(Floats x, Floats y) { return (Floats)((Ints)y | (x != x)); }
+#else
+FUSEPASS_INLINE Floats unless_nan(Floats x, Floats y) { return x == x ? y : x; }
 FUSEPASS_INLINE bool any(Ints mask, Ints except) { return any(mask & ~except); }
 #endif
 FUSEPASS_INLINE Floats fma(Floats a, float b, Floats c) { return fma(a, all(b), c); }

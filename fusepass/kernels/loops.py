@@ -2,14 +2,18 @@
 
 import re
 
+from fusepass.kernels.prefetching import with_prefetches
+
 _BOOL_POINTER = re.compile(r"\bbool\* (?:__restrict__ )?(\w+)")
 _LOOP = re.compile(r"^(\s*)for\(int64_t (x\d+)=")
+_RUNNING_EXTREMUM = re.compile(r"(tmp_acc\d+_vec) = at::vec::(maximum|minimum)\(\1, (tmp\d+)\);")
 _SCALAR_LOAD = re.compile(r"^\s*auto tmp\d+ = ((\w+_ptr\d+)\[([^\[\]]*)\]);$")
 
 
 def tune(source: str) -> str:
     source = source.replace("CascadeSumHelper<", "fusepass::BlockSum<")
-    return _hoist_row_scalars(_vectorise_masks(source))
+    source = _RUNNING_EXTREMUM.sub(r"\1 = fusepass::\2(\3, \1);", source)
+    return _hoist_row_scalars(with_prefetches(_vectorise_masks(source)))
 
 
 def _vectorise_masks(source: str) -> str:

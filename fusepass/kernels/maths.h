@@ -48,9 +48,16 @@ FUSEPASS_INLINE Floats exponent(Bits offset) {
 // x is negative, zero, subnormal, infinite or NaN.
 FUSEPASS_INLINE Ints unusual(Floats x) { return (Ints)((Bits)x + 0x7f800000u) > (int32_t)0xfeffffff; }
 
-// Zeros are common in probabilities, so they stay off the branch.
 template <typename Base>
 FUSEPASS_INLINE Floats logarithm(Floats x) {
+#if defined(FUSEPASS_AVX512)
+  // These two instructions handle every special value. A negative x gets a mantissa of NaN.
+  Floats m = _mm512_getmant_ps(x, _MM_MANT_NORM_1_2, (_MM_MANTISSA_SIGN_ENUM)3);
+  Floats e = _mm512_getexp_ps(x);
+  Ints halved = m >= 0x1.6a09e6p0f;
+  return Base::log(halved ? e + 1 : e, halved ? fma(m, 0.5f, -1.0f) : m - 1);
+#else
+  // Zeros are common in probabilities, so they stay off the branch.
   Bits offset = (Bits)x - kSqrtHalfBits;
   Floats e = exponent(offset);
   Ints zero = x == 0;
@@ -62,6 +69,7 @@ FUSEPASS_INLINE Floats logarithm(Floats x) {
   }
   Floats r = (Floats)((offset & ~kExponentBits) + kSqrtHalfBits) - 1;
   return Base::log(zero ? all(-kInf) : e, r);
+#endif
 }
 
 // 0.92 ULP, at 0x1.931e42p+0
@@ -107,9 +115,14 @@ struct Reduced {
 };
 
 // 0.92 ULP, at 0x1.dfa43cp+5
+// Masked logits are zeroed outright, since an underflowing product is slow on Intel.
 FUSEPASS_INLINE Floats exp(Floats x) {
+#if defined(FUSEPASS_AVX512)
+  Reduced parts(at_most(x, all(89.0f)));
+  __mmask16 survives = _mm512_cmp_ps_mask(x, all(-104.0f), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(survives, parts.exp_r(), parts.rounded - Reduced::kRound);
+#else
   if (__builtin_expect(any((Ints)abs(x) > (Ints)all(86.5f)), 0)) {
-    // Masked logits come here. They are zeroed outright: an underflowing product is slow on Intel.
     Ints vanishes = x < -104.0f;
     Reduced parts(vanishes ? all(0) : at_most(x, all(89.0f)));
     Ints n = (Ints)((Bits)parts.rounded - (Bits)all(Reduced::kRound));
@@ -119,6 +132,7 @@ FUSEPASS_INLINE Floats exp(Floats x) {
   }
   Reduced parts(x);
   return (Floats)((Bits)parts.exp_r() + parts.n_as_exponent());
+#endif
 }
 
 // 1.46 ULP, at 0x1.0ffefap+4

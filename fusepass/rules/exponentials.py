@@ -23,6 +23,7 @@ from fusepass.graph.maths import (
 from fusepass.graph.values import Value
 from fusepass.patterns import epsilon_in_the_way, without_epsilon
 from fusepass.rules import formulas
+from fusepass.rules.formulas import Shift
 
 _DEPTH = 10
 _STRUCTURE = {"mul", "div", "neg", "add", "sub", "sum", "mean", "where", *kinds.REARRANGEMENTS}
@@ -95,17 +96,17 @@ def rescale(value: Value) -> Scaled:
 
 def log_probabilities(softmax: Value) -> Value:
     x, dims = softmax.args[0], softmax.dims
-    if "shifted" in softmax.params or softmax.params["dtype"] is not None and softmax.dtype is None:
-        return shifted_log_softmax(x, dims)
+    if "like" in softmax.params or softmax.params["dtype"] is not None and softmax.dtype is None:
+        return shifted_log_softmax(x, dims, softmax.params.get("like", Shift.SOFTMAX))
     if softmax.params["dtype"] == torch.float64:
         return log_softmax(x, dims[0], dtype=torch.float64)
     return log_softmax(x, dims[0])
 
 
-def shifted_log_softmax(x: Value, dims: formulas.Dims) -> Value:
-    shift, _, normaliser = formulas.shifted_exponentials(x, dims)
+def shifted_log_softmax(x: Value, dims: formulas.Dims, like: Shift) -> Value:
+    shift, _, normaliser = formulas.shifted_exponentials(x, dims, like)
     result = x - shift - log(normaliser)
-    return x.view.declare(result, "log_softmax", x, dims=dims, dtype=None, shifted=True)
+    return x.view.declare(result, "log_softmax", x, dims=dims, dtype=None, like=like)
 
 
 def _product(value: Value) -> Scaled:

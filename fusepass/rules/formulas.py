@@ -1,6 +1,7 @@
 """Stable formulas that several rules emit. Both branches of a select see harmless arguments."""
 
 import math
+from enum import Enum, auto
 
 from fusepass._torch import fakes
 from fusepass.graph.maths import (
@@ -73,9 +74,19 @@ def usable_shift(maximum: Value, *exponents: Value) -> Value:
     return where(unusable, 0.0, maximum)
 
 
-def shifted_exponentials(x: Value, dims: Dims) -> tuple[Value, Value, Value]:
+class Shift(Enum):
+    """How the user's own spelling treats a row that is infinite or fully masked."""
+
+    SOFTMAX = auto()  # shifts every row by its maximum
+    LOGSUMEXP = auto()  # shifts every row whose maximum is finite
+    NONE = auto()  # shifts nothing, so a fully masked row sums to 0
+
+
+def shifted_exponentials(x: Value, dims: Dims, like: Shift) -> tuple[Value, Value, Value]:
     """(shift, exp(x - shift), the sum of that along dims)"""
-    shift = usable_shift(row_maximum(x, dims), x)
+    shift = row_maximum(x, dims)
+    if like != Shift.SOFTMAX:
+        shift = usable_shift(shift, *([x] if like == Shift.NONE else []))
     e = exp(x - shift)
     return shift, e, total(e, list(dims), keepdim=True)
 

@@ -18,6 +18,7 @@ from fusepass.graph.maths import detach, eq, log, total, where
 from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, Pattern, any_of, rule
 from fusepass.rules import formulas
+from fusepass.rules.formulas import Shift
 from fusepass.rules.xlogy import reduced
 
 
@@ -28,6 +29,7 @@ class Logits:
     source: Value
     frozen: bool
     dims: formulas.Dims
+    like: Shift = Shift.SOFTMAX
 
     def value(self) -> Value:
         return detach(self.source) if self.frozen else self.source
@@ -39,7 +41,8 @@ def _logits(value: Value, op: str) -> Logits | None:
         inner, op = inner.args[0].behind("detach"), "log_softmax"
     if inner.op != op or inner.shape is None or not formulas.has_elements(inner):
         return None
-    return Logits(inner.args[0].behind("detach"), not value.differentiable, inner.dims)
+    like = inner.params.get("like", Shift.SOFTMAX)
+    return Logits(inner.args[0].behind("detach"), not value.differentiable, inner.dims, like)
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Expectation:
         for logits in dict.fromkeys([self.weights, *(logits for _, logits in self.terms)]):
             x = logits.value()
             shift, exponentials[logits], normalisers[logits] = formulas.shifted_exponentials(
-                x, dims
+                x, dims, logits.like
             )
             shifted[logits] = x - shift
         e = exponentials[self.weights]

@@ -17,6 +17,7 @@ from fusepass.patterns import (
 )
 from fusepass.rules import formulas
 from fusepass.rules.exponentials import ingredients, rescale, shifted_log_softmax
+from fusepass.rules.formulas import Shift
 
 LOGS = (log(X), log2(X), log10(X))
 
@@ -95,11 +96,12 @@ def unshifted(a: Value, b: Value) -> Value | None:
             "a factor may hold weights, since it is not provably cast from a boolean mask",
             "add its logarithm to the logits, or use masked_fill(~mask, -inf) and torch.softmax",
         )
-    x = _unshifted(scaled.shift, dims) or scaled.shift
-    _, e, normaliser = formulas.shifted_exponentials(x, dims)
+    z = _unshifted(scaled.shift, dims)
+    x, like = (z, Shift.SOFTMAX) if z else (scaled.shift, Shift.NONE)
+    _, e, normaliser = formulas.shifted_exponentials(x, dims, like)
     if reduction.op == "mean":
         return e * (1 / mean(e, list(dims), keepdim=True))
-    return x.view.declare(e * (1 / normaliser), "softmax", x, dims=dims, dtype=None, shifted=True)
+    return x.view.declare(e * (1 / normaliser), "softmax", x, dims=dims, dtype=None, like=like)
 
 
 def _logsumexp_in(value: Value) -> tuple[Value, Value] | None:
@@ -125,15 +127,17 @@ def minus_logsumexp(x: Value, b: Value) -> Value | None:
     z = _unshifted(x, dims)
     if z is None and found[1].op == "sum":
         return None  # it may overflow, so the repair is softmax.logsumexp's to make
-    return log_softmax(z, dims[0]) if z and len(dims) == 1 else shifted_log_softmax(x, dims)
+    if z and len(dims) == 1:
+        return log_softmax(z, dims[0])
+    return shifted_log_softmax(x, dims, found[1].params.get("like", Shift.LOGSUMEXP))
 
 
-def _logsumexp(x: Value, reduction: Value) -> Value:
-    shift, _, normaliser = formulas.shifted_exponentials(x, reduction.dims)
+def _logsumexp(x: Value, reduction: Value, like: Shift) -> Value:
+    shift, _, normaliser = formulas.shifted_exponentials(x, reduction.dims, like)
     result, keepdim = shift + log(normaliser), reduction.params["keepdim"]
     if not keepdim:
         result = x.apply("squeeze", result, *([list(reduction.dims)] if reduction.dims else []))
-    return x.view.declare(result, "logsumexp", x, dims=reduction.dims, keepdim=keepdim, dtype=None)
+    return x.view.declare(result, "logsumexp", x, dims=reduction.dims, keepdim=keepdim, like=like)
 
 
 @rule("softmax.shifted_logsumexp", REPAIR, A + B)
@@ -150,7 +154,7 @@ def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
     # The two uses of the maximum cancel in the gradient only if both carry one or neither does.
     if a.differentiable != found[0].args[1].differentiable:
         return None
-    result = _logsumexp(z, found[1])
+    result = _logsumexp(z, found[1], Shift.LOGSUMEXP)
     is_reshaped = not fakes.same_sizes(result.shape or (), root.shape)
     return z.apply("reshape_as", result, a) if is_reshaped else result
 
@@ -180,7 +184,7 @@ def logsumexp(x: Value, root: Value) -> Value | None:
     if found and _unshifted(found[0], found[1].dims):
         return None  # already stable
     if found and x.op == "sum":
-        return _logsumexp(*found)
+        return _logsumexp(*found, Shift.NONE)
     return formulas.in_base(root, rescale(x).logarithm())
 
 

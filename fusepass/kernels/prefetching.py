@@ -1,0 +1,87 @@
+"""Adds prefetches to the vector loops that stream through memory.
+
+The hardware's own stop at every page, and idle while a pass works on a row that is already cached.
+So a row's costliest pass asks for what the others need next. A prefetch changes no result.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+_AHEAD = 1024  # elements
+_FITS_IN_L1 = 2048
+_LOOP = re.compile(r"^(\s*)for\(int64_t (x\d+)=\S+; \2<static_cast<int64_t>\((.*)\); \2\+=")
+_ACCESS = re.compile(
+    r"(?:loadu|load_mask<\S+|store)\((\w+_ptr\d+) \+ static_cast<int64_t>\(([\w*+ ]+)\)"
+)
+_COSTLY = re.compile(r"fusepass::(exp|log|sigmoid)")
+Stream = tuple[str, str]  # a pointer and its index
+
+
+@dataclass(frozen=True)
+class _Pass:
+    start: int
+    length: str
+    cost: int
+    streams: list[Stream]
+
+
+def with_prefetches(source: str) -> str:
+    lines = source.split("\n")
+    additions: dict[int, list[str]] = defaultdict(list)
+    for passes in _passes_by_row(lines):
+        host = max(passes, key=lambda each: each.cost)
+        if len(passes) > 1 and host.cost and host.length.rstrip("L").isdigit():
+            additions[host.start] += _for_row(passes, host)
+            continue
+        seen: set[Stream] = set()
+        for each in passes:
+            additions[each.start] += [_prefetch(*s, _AHEAD) for s in each.streams if s not in seen]
+            seen |= set(each.streams)
+    for start, statements in additions.items():
+        indent = lines[start + 1].removesuffix("{") + "    "
+        lines[start + 1] += "".join(f"\n{indent}{statement}" for statement in statements)
+    return "\n".join(lines)
+
+
+def _for_row(passes: list[_Pass], host: _Pass) -> list[str]:
+    length = int(host.length.rstrip("L"))
+    ahead: dict[Stream, int] = {}
+    for each in passes:
+        for stream in each.streams:
+            is_next_row = each.start < host.start or length < _AHEAD
+            distance = max(length, _AHEAD) if is_next_row else _AHEAD if each is host else 0
+            ahead.setdefault(stream, distance)
+    return [_prefetch(*stream, n, length <= _FITS_IN_L1) for stream, n in ahead.items()]
+
+
+def _prefetch(pointer: str, index: str, ahead: int, to_l1: bool = True) -> str:
+    return f"fusepass::prefetch<{3 if to_l1 else 2}>({pointer}, {index} + {ahead});"
+
+
+def _passes_by_row(lines: list[str]) -> list[list[_Pass]]:
+    """The innermost loops, grouped by the loop around them and by their variable and length."""
+    groups: dict[tuple[int, str, str], list[_Pass]] = defaultdict(list)
+    enclosing: list[tuple[int, int]] = []
+    for start, line in enumerate(lines):
+        loop = _LOOP.match(line)
+        if not loop or lines[start + 1] != loop[1] + "{":
+            continue
+        indent, variable, length = loop.groups()
+        end = lines.index(indent + "}", start)
+        enclosing = [span for span in enclosing if span[1] > start]
+        body = "\n".join(lines[start + 1 : end])
+        if "for(int64_t" in body:
+            enclosing.append((start, end))
+        elif streams := _streams(body, variable, length, is_nested=bool(enclosing)):
+            key = (enclosing[-1][0] if enclosing else start, variable, length)
+            groups[key].append(_Pass(start, length, len(_COSTLY.findall(body)), streams))
+    return list(groups.values())
+
+
+def _streams(body: str, variable: str, length: str, is_nested: bool) -> list[Stream]:
+    """Only accesses whose next row follows on directly, so that nothing unused is fetched."""
+    dense = rf"{variable} \+ {re.escape(length)}\*x\d+( \+ \w+\*x\d+)*" if is_nested else variable
+    if not is_nested and length.rstrip("L").isdigit() and int(length.rstrip("L")) < 8 * _AHEAD:
+        return []
+    return [s for s in dict.fromkeys(_ACCESS.findall(body)) if re.fullmatch(dense, s[1])]
