@@ -159,15 +159,15 @@ def milliseconds(step, device):
 
 
 def interleaved_medians(steps, device, seconds):
-    """Each turn is a short burst, so that a contender is timed with its own data in the cache."""
+    """Each turn is a burst whose second half counts, when the cache holds its own data."""
     samples = {name: [] for name in steps}
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or len(samples["eager"]) < 7:
         for name, step in steps.items():
-            first = milliseconds(step, device)
-            samples[name] += (
-                [first] if first > 30 else [milliseconds(step, device) for _ in range(3)]
-            )
+            burst = [milliseconds(step, device)]
+            while len(burst) < 12 and sum(burst) < 40:
+                burst.append(milliseconds(step, device))
+            samples[name] += burst[len(burst) // 2 :]
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

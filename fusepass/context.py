@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fusepass.findings import Findings, Miss, Rewrite
 from fusepass.graph import downstream, source
-from fusepass.graph.editor import INSERTED, ORIGIN, Refusal
+from fusepass.graph.editor import INSERTED, ORIGIN, TRANSIENT, Refusal
 from fusepass.graph.effects import Effects
 from fusepass.graph.view import View
 from fusepass.patterns import EXACT, REPAIR, Rule
@@ -101,6 +101,8 @@ class Context:
         added = set(inserted)
         for node in inserted:
             node.meta.setdefault(ORIGIN, INSERTED)
+            if rule.transient:
+                node.meta["custom"] = {**node.meta.get("custom", {}), TRANSIENT: True}
         after = source.cone(new, added.__contains__, limit=48)
         leaves = {n for node in after for n in node.all_input_nodes if n not in added}
         before = source.original_cone(old, leaves)

@@ -15,8 +15,10 @@ import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fusepass._torch import cpp_codegen, fakes
+from fusepass.graph.editor import is_transient
 from fusepass.options import Options
 
 aten = torch.ops.aten
@@ -71,6 +73,15 @@ def simplify(graph: Graph) -> None:
         if replacement is not None:
             node.replace_all_uses_with(replacement)
             graph.erase_node(node)
+    for node in filter(_is_recomputed, graph.nodes):
+        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+
+
+def _is_recomputed(node: Node) -> bool:
+    """Left to itself, the partitioner saves some of a row kernel's full-size intermediates."""
+    is_forward = node.meta.get("partitioner_tag") == "is_forward"
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_transient(node) and is_forward and is_pointwise and "recompute" not in node.meta
 
 
 def _call(like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:

@@ -98,6 +98,7 @@ class Rule:
     replace: Callable[..., Value | None] | None = None
     hint: str = ""  # what to write instead, shown when an epsilon is in the way
     changes_values: bool = True  # False if only gradients are repaired
+    transient: bool = False  # True if only the reductions that it emits are worth storing
 
     @property
     def family(self) -> str:

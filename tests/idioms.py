@@ -186,6 +186,40 @@ idioms(
     atol=3e-6,
     cross_entropy=lambda t, s: F.cross_entropy(s, t.softmax(-1)),
 )
+
+
+def jensen_shannon(t, s):
+    p, q = t.softmax(-1), s.softmax(-1)
+    log_m = only(p + q > 0, log, (p + q) / 2)
+    return (p * (finite_log_softmax(t) - log_m) + q * (finite_log_softmax(s) - log_m)).sum() / 2
+
+
+def js_elementwise(t, s):
+    p, q = t.softmax(-1), s.softmax(-1)
+    log_m = log(0.5 * (p + q))
+    return (0.5 * (p * (log(p) - log_m) + q * (log(q) - log_m))).sum()
+
+
+def js_kl_div(t, s):
+    p, q = t.softmax(-1), s.softmax(-1)
+    log_m = ((p + q) / 2).log()
+    return 0.5 * F.kl_div(log_m, p, reduction="sum") + F.kl_div(log_m, q, reduction="sum") * 0.5
+
+
+def js_ratios(t, s):
+    p, q = t.softmax(-1), s.softmax(-1)
+    m = 0.5 * p + 0.5 * q
+    return ((p * log(p / m)).sum(-1) + (q * log(q / m)).sum(-1)).sum() / 2
+
+
+idioms(
+    "xlogy.jensen_shannon",
+    [TEACHER, STUDENT],
+    jensen_shannon,
+    elementwise=js_elementwise,
+    kl_div=js_kl_div,
+    ratios=js_ratios,
+)
 idioms(
     "xlogy.cross_entropy",
     [STUDENT, TEACHER.softmax(-1)],

@@ -49,6 +49,12 @@ def kahan_expm1(x, y):
     return (u - 1) * (x / log(u))
 
 
+def lopsided_mixture(x, y):
+    p, q = x.softmax(1), y.softmax(1)
+    log_m = log((p + q) / 2)
+    return 0.3 * F.kl_div(log_m, p, reduction="sum") + 0.7 * F.kl_div(log_m, q, reduction="sum")
+
+
 def coupled(x, y):
     out = torch.zeros_like(x)
     out[y > 0.5] = x[y > 0.5].cumsum(0)
@@ -91,6 +97,7 @@ unlike(
 unlike(
     "xlogy.row_loss", crossed=lambda x, y: F.kl_div(x.log_softmax(0), y.softmax(1), reduction="sum")
 )
+unlike("xlogy.jensen_shannon", lopsided=lopsided_mixture)
 unlike("logit.ratio", "the 1e-06 makes", epsilon=lambda x, y: log(x / (1 - x + 1e-6)))
 unlike(
     "logit.ratio",

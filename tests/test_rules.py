@@ -64,3 +64,25 @@ def test_exclude_takes_families_and_rules(excluded):
     fn, record = rewritten(lambda x: (x.sigmoid().log(), x * x.log()), exclude=[excluded])
     fn(torch.rand(3))
     assert "logexp.log_sigmoid" not in record.rules and "xlogy.bare" in record.rules
+
+
+@pytest.mark.parametrize("fill", [-1e9, -torch.inf])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda z: z.exp() / z.exp().sum(-1, keepdim=True),
+        lambda z: (e := (z - z.amax((0, 1), keepdim=True)).exp()) / e.sum((0, 1), keepdim=True),
+        lambda z: z.exp().sum(-1).log(),
+        lambda z: (z.softmax(-1) * z.log_softmax(-1)).sum(-1),
+        lambda z: z.softmax(-1).log(),
+        lambda z: (z - z.logsumexp(-1, keepdim=True)).isfinite().float() * z,
+    ],
+)
+def test_a_fully_masked_row_stays_what_its_spelling_makes_it(spelling, fill):
+    def masked(z):
+        return spelling(z.masked_fill(z < 100, fill))
+
+    z = torch.randn(2, 5)
+    fn, record = rewritten(masked)
+    assert_matches([fn(z)], [masked(z)])
+    assert record.rewrites or record.misses

@@ -17,6 +17,7 @@ from torch._inductor.virtualized import V
 
 from fusepass import kernels
 from fusepass._torch import patching
+from fusepass.graph.editor import is_transient
 from fusepass.kernels import huge_pages, loops
 from fusepass.options import Options
 
@@ -24,6 +25,7 @@ _CPP = "torch._inductor.codegen.cpp"
 _PREFIX = re.compile(r"#include .*cpp_prefix\.h.*\n")
 _ROWS_A_THREAD = 4
 _LONG_ROW = 128
+_FEW_USERS = 8
 Original = Callable[..., Any]
 
 
@@ -107,20 +109,26 @@ def _fuses_rows(original: Original, node: Any, kernels: list[Any], depth: int) -
 
 
 def _realizes_on_reuse(original: Original, box: Any, users: int, *args: Any, **kwargs: Any) -> Any:
-    """A loop of its own for the log of each row's sum would keep the passes around it apart."""
-    if settings() is not None and users >= _LONG_ROW and _is_row_scalar(box.data):
-        return False
+    """Inductor stores any exp or log that is used twice. A row kernel is better off computing it
+    again, and a loop of its own for the log of each row's sum would keep the passes apart.
+    """
+    if settings() is not None and isinstance(box.data, ir.Pointwise):
+        if users >= _LONG_ROW and _is_row_scalar(box.data):
+            return False
+        # A broadcast counts as one user for each copy.
+        if is_transient(V.graph.current_node) and users <= _FEW_USERS:
+            return False
     return original(box, users, *args, **kwargs)
 
 
 def _is_row_scalar(value: Any) -> bool:
-    if not isinstance(value, ir.Pointwise) or not ir.is_cpu(value) or value.has_large_inner_fn():
+    is_column = len(value.ranges) > 1 and value.ranges[-1] == 1
+    if not is_column or not ir.is_cpu(value) or value.has_large_inner_fn():
         return False
     sources = [
         getattr(V.graph.try_get_buffer(name), "data", None) for name in value.get_read_names()
     ]
-    is_column = len(value.ranges) > 1 and value.ranges[-1] == 1
-    return is_column and all(isinstance(source, ir.Reduction) for source in sources)
+    return all(isinstance(source, ir.Reduction) for source in sources)
 
 
 def _make_allocation(

@@ -18,6 +18,12 @@ _INHERITED_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "cus
 HALVES = (torch.float16, torch.bfloat16)
 # node.meta[ORIGIN] tells our nodes from the user's. A SEALED select's first branch is gated.
 ORIGIN, INSERTED, SEALED = "fusepass.origin", "inserted", "sealed"
+# A key of node.meta["custom"], which survives autograd: compute the node again, never store it.
+TRANSIENT = "fusepass.transient"
+
+
+def is_transient(node: Node | None) -> bool:
+    return node is not None and TRANSIENT in node.meta.get("custom", ())
 
 
 class Refusal(Exception):

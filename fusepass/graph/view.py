@@ -40,6 +40,8 @@ class View(Editor):
         super().__init__(graph, grad_enabled)
         names = {getattr(node.target, "__name__", None) for node in graph.nodes}
         self._assume_gradients = assume_gradients or not names.isdisjoint(_TRANSFORM_ENTRIES)
+        # torch.compile rejects a second backward. Saved programs and transforms may take one.
+        self.is_differentiated_once = not self._assume_gradients
         self._values: dict[Node, Value] = {}
         self._interned: dict[Hashable, Value] = {}
         self.replaced: dict[Value, Value] = {}  # what each rewritten value was before

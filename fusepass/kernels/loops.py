@@ -7,7 +7,10 @@ from fusepass.kernels.prefetching import with_prefetches
 _BOOL_POINTER = re.compile(r"\bbool\* (?:__restrict__ )?(\w+)")
 _LOOP = re.compile(r"^(\s*)for\(int64_t (x\d+)=")
 _RUNNING_EXTREMUM = re.compile(r"(tmp_acc\d+_vec) = at::vec::(maximum|minimum)\(\1, (tmp\d+)\);")
-_SCALAR_LOAD = re.compile(r"^\s*auto tmp\d+ = ((\w+_ptr\d+)\[([^\[\]]*)\]);$")
+_STATEMENT = re.compile(r"^\s*auto (tmp\d+) = (.*);$")
+_SCALAR_LOAD = re.compile(r"(\w+_ptr\d+)\[[^\[\]]*\]")
+_LIBM_CALL = re.compile(r"std::(log|log2|log10|log1p|exp|expm1|tanh)\(tmp\d+\)$")
+_LONGEST_EXPRESSION = 2000
 
 
 def tune(source: str) -> str:
@@ -41,7 +44,8 @@ def _belongs_to_openmp(lines: list[str], start: int) -> bool:
 def _hoist_row_scalars(source: str) -> str:
     """Load per-row scalars before the innermost loop, so that their arithmetic runs once a row.
 
-    The C++ compiler cannot, since for all it knows the loop's stores overwrite them.
+    The C++ compiler cannot, since for all it knows the loop's stores overwrite them. Nor does it
+    move calls to libm.
     """
     lines = source.split("\n")
     for start, line in enumerate(lines):
@@ -55,14 +59,35 @@ def _hoist_row_scalars(source: str) -> str:
         if re.search(r"\bfor ?\(", body) or "[&]" in body or "at::vec::" not in body:
             continue
         hoisted: dict[str, str] = {}
+        invariant: dict[str, str] = {}  # each scalar that the loop does not change, spelled out
         for i in range(start + 1, end):
-            load = _SCALAR_LOAD.match(lines[i])
-            if not load or variable in re.findall(r"\w+", load[3]) or "tmp" in load[3]:
+            statement = _STATEMENT.match(lines[i])
+            if not statement:
                 continue
-            if not re.search(rf"store\w*\(.*\b{load[2]}\b|\b{load[2]}\[.*\] [+]?= ", body):
-                name = hoisted.setdefault(load[1], f"row_scalar{start}_{len(hoisted)}")
-                lines[i] = lines[i].replace(load[1], name)
+            name, value = statement.groups()
+            invariant.pop(name, None)  # the tail uses the same names again
+            words, load = re.findall(r"\w+", value), _SCALAR_LOAD.fullmatch(value)
+            operands = [word for word in words if word.startswith("tmp")]
+            if variable in words or "at::vec" in value or not invariant.keys() >= set(operands):
+                continue
+            if "_ptr" in value and (not load or operands or _is_written(load[1], body)):
+                continue
+            spelled = _spelled_out(value, invariant)
+            if load or _LIBM_CALL.match(value):
+                spelled = hoisted.setdefault(spelled, f"row_scalar{start}_{len(hoisted)}")
+                lines[i] = lines[i].replace(value, spelled)
+            if len(spelled) < _LONGEST_EXPRESSION and "local_buffer" not in value:
+                invariant[name] = f"({spelled})"
         at = start - lines[start - 1].lstrip().startswith("#pragma")
         loads = "".join(f"{indent}const auto {name} = {load};\n" for load, name in hoisted.items())
         lines[at] = loads + lines[at]
     return "\n".join(lines)
+
+
+def _spelled_out(value: str, invariant: dict[str, str]) -> str:
+    value = re.sub(r"decltype\((tmp\d+)\)", r"std::decay_t<decltype(\1)>", value)
+    return re.sub(r"\btmp\w+", lambda operand: invariant[operand[0]], value)
+
+
+def _is_written(pointer: str, body: str) -> bool:
+    return bool(re.search(rf"store\w*\(.*\b{pointer}\b|\b{pointer}\[.*\] [+]?= ", body))

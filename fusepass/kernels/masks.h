@@ -53,16 +53,6 @@ FUSEPASS_INLINE Vector2 where(const VecMask<float, 2>& mask, const Vector2& a, c
 #endif
 
 // ATen converts between bool arrays and masks one lane at a time.
-template <typename T, int N>
-inline VecMask<T, N> load_mask(const bool* source, int64_t count) {
-  return VecMask<T, N>::from(source, count);
-}
-
-template <typename T, int N>
-inline void store_mask(const VecMask<T, N>& mask, bool* target, int64_t count) {
-  VecMask<T, N>(mask).store(target, count);
-}
-
 #if defined(FUSEPASS_AVX512) || defined(FUSEPASS_AVX2)
 FUSEPASS_INLINE Vectorized<float> bytes_to_mask(const char* bytes) {
 #if defined(FUSEPASS_AVX512)
@@ -83,24 +73,34 @@ FUSEPASS_INLINE void mask_to_bytes(const Vectorized<float>& mask, char* bytes) {
 #endif
   std::memcpy(bytes, &packed, lanes::kCount);
 }
-
-#define FUSEPASS_MASK_OVERLOADS(N)                                                              \
-  template <>                                                                                   \
-  FUSEPASS_INLINE VecMask<float, N> load_mask<float, N>(const bool* source, int64_t count) {    \
-    char bytes[N * lanes::kCount] = {};                                                         \
-    std::memcpy(bytes, source, count);                                                          \
-    VectorizedN<float, N> mask;                                                                 \
-    for (int i = 0; i < N; ++i) mask[i] = bytes_to_mask(bytes + i * lanes::kCount);             \
-    return mask;                                                                                \
-  }                                                                                             \
-  FUSEPASS_INLINE void store_mask(const VecMask<float, N>& mask, bool* target, int64_t count) { \
-    char bytes[N * lanes::kCount];                                                              \
-    for (int i = 0; i < N; ++i) mask_to_bytes(mask[i], bytes + i * lanes::kCount);              \
-    std::memcpy(target, bytes, count);                                                          \
-  }
-
-FUSEPASS_MASK_OVERLOADS(1)
-FUSEPASS_MASK_OVERLOADS(2)
 #endif
+
+template <typename T, int N>
+inline VecMask<T, N> load_mask(const bool* source, int64_t count) {
+#if defined(FUSEPASS_AVX512) || defined(FUSEPASS_AVX2)
+  char bytes[N * lanes::kCount] = {};
+  std::memcpy(bytes, source, count);
+  VectorizedN<float, N> mask;
+  for (int i = 0; i < N; ++i) mask[i] = bytes_to_mask(bytes + i * lanes::kCount);
+  return mask;
+#else
+  return VecMask<T, N>::from(source, count);
+#endif
+}
+
+template <typename T, int N>
+inline void store_mask(VecMask<T, N> mask, bool* target, int64_t count) {
+#if defined(FUSEPASS_AVX512) || defined(FUSEPASS_AVX2)
+  if constexpr (sizeof(T) >= 4 && VecMask<T, N>::size() % lanes::kCount == 0) {
+    constexpr int kVectors = VecMask<T, N>::size() / lanes::kCount;
+    auto floats = mask.template cast<float, kVectors>();
+    char bytes[kVectors * lanes::kCount];
+    for (int i = 0; i < kVectors; ++i) mask_to_bytes(floats[i], bytes + i * lanes::kCount);
+    std::memcpy(target, bytes, count);
+    return;
+  }
+#endif
+  mask.store(target, count);
+}
 
 }  // namespace fusepass
