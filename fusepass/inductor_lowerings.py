@@ -17,7 +17,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusepass._torch import cpp_codegen, fakes
+from fusepass._torch import cpp_codegen, fakes, row_fusion
 from fusepass.graph.editor import is_transient
 from fusepass.options import Options
 
@@ -27,6 +27,7 @@ aten = torch.ops.aten
 def inductor_config(options: Options, patches: dict[str, Any]) -> dict[str, Any]:
     """The user's Inductor options, with our passes chained to any of their own."""
     cpp_codegen.install()
+    row_fusion.install()
     hooks = {"joint_custom_pre_pass": simplify, "post_grad_custom_post_pass": None}
     passes = {
         hook: _Pass(options, ours, patches.get(hook, getattr(config, hook)))

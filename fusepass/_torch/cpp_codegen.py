@@ -4,28 +4,21 @@ Every hook asks `settings()`, which is None unless our pass is in Inductor's con
 also in the cache key, and the source of every other compile stays byte-identical.
 """
 
-import math
 import re
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._inductor import config, ir
-from torch._inductor.utils import parallel_num_threads
+from torch._inductor import config
 from torch._inductor.virtualized import V
 
 from fusepass import kernels
 from fusepass._torch import patching
-from fusepass.graph.editor import is_transient
 from fusepass.kernels import huge_pages, loops
 from fusepass.options import Options
 
 _CPP = "torch._inductor.codegen.cpp"
 _PREFIX = re.compile(r"#include .*cpp_prefix\.h.*\n")
-_ROWS_A_THREAD = 4
-_LONG_ROW = 128
-_FEW_USERS = 8
 Original = Callable[..., Any]
 
 
@@ -95,42 +88,6 @@ def _define_kernel(
     return original(scheduling, source, *args, **kwargs)
 
 
-def _fuses_rows(original: Original, node: Any, kernels: list[Any], depth: int) -> Any:
-    """Inductor keeps the passes over long rows apart, so that threads can share a row. With enough
-    rows to go round it is better to finish each row while it is in the cache.
-    """
-    rows, threads = math.prod(kernels[0].ranges[:depth]), parallel_num_threads()
-    if settings() is not None and getattr(rows, "is_number", True):
-        if threads == 1 or rows >= _ROWS_A_THREAD * threads:
-            kernels = [
-                SimpleNamespace(loop_nest=k.loop_nest, ranges=k.ranges[:depth]) for k in kernels
-            ]
-    return original(node, kernels, depth)
-
-
-def _realizes_on_reuse(original: Original, box: Any, users: int, *args: Any, **kwargs: Any) -> Any:
-    """Inductor stores any exp or log that is used twice. A row kernel is better off computing it
-    again, and a loop of its own for the log of each row's sum would keep the passes apart.
-    """
-    if settings() is not None and isinstance(box.data, ir.Pointwise):
-        if users >= _LONG_ROW and _is_row_scalar(box.data):
-            return False
-        # A broadcast counts as one user for each copy.
-        if is_transient(V.graph.current_node) and users <= _FEW_USERS:
-            return False
-    return original(box, users, *args, **kwargs)
-
-
-def _is_row_scalar(value: Any) -> bool:
-    is_column = len(value.ranges) > 1 and value.ranges[-1] == 1
-    if not is_column or not ir.is_cpu(value) or value.has_large_inner_fn():
-        return False
-    sources = [
-        getattr(V.graph.try_get_buffer(name), "data", None) for name in value.get_read_names()
-    ]
-    return all(isinstance(source, ir.Reduction) for source in sources)
-
-
 def _make_allocation(
     original: Original,
     wrapper: Any,
@@ -168,13 +125,6 @@ def install() -> None:
         {
             **{f"{_CPP}:CppVecOverrides.{name}": spell for name, spell in spellings.items()},
             f"{_CPP}:CppScheduling.define_kernel": _define_kernel,
-        },
-    )
-    patching.install(
-        "row fusion",
-        {
-            f"{_CPP}:OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr": _fuses_rows,
-            "torch._inductor.ir:StorageBox.should_realize_on_reuse": _realizes_on_reuse,
         },
     )
     allocation = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.make_allocation"

@@ -15,6 +15,10 @@ _LONGEST_EXPRESSION = 2000
 
 def tune(source: str) -> str:
     source = source.replace("CascadeSumHelper<", "fusepass::BlockSum<")
+    # A row buffer is written before it is read, so it need not be zeroed.
+    source = re.sub(
+        r"std::make_unique<(\w+) \[\]>\((.*)\);", r"std::unique_ptr<\1 []>(new \1[\2]);", source
+    )
     source = _RUNNING_EXTREMUM.sub(r"\1 = fusepass::\2(\3, \1);", source)
     return _hoist_row_scalars(with_prefetches(_vectorise_masks(source)))
 

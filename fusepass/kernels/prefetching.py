@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 _AHEAD = 1024  # elements
-_FITS_IN_L1 = 2048
+_FITS_IN_L1, _FITS_IN_L2 = 2048, 65536
 _LOOP = re.compile(r"^(\s*)for\(int64_t (x\d+)=\S+; \2<static_cast<int64_t>\((.*)\); \2\+=")
 _ACCESS = re.compile(
     r"(?:loadu|load_mask<\S+|store)\((\w+_ptr\d+) \+ static_cast<int64_t>\(([\w*+ ]+)\)"
@@ -31,7 +31,7 @@ def with_prefetches(source: str) -> str:
     additions: dict[int, list[str]] = defaultdict(list)
     for passes in _passes_by_row(lines):
         host = max(passes, key=lambda each: each.cost)
-        if len(passes) > 1 and host.cost and host.length.rstrip("L").isdigit():
+        if len(passes) > 1 and host.cost and 0 < _static(host.length) <= _FITS_IN_L2:
             additions[host.start] += _for_row(passes, host)
             continue
         seen: set[Stream] = set()
@@ -45,7 +45,7 @@ def with_prefetches(source: str) -> str:
 
 
 def _for_row(passes: list[_Pass], host: _Pass) -> list[str]:
-    length = int(host.length.rstrip("L"))
+    length = _static(host.length)
     ahead: dict[Stream, int] = {}
     for each in passes:
         for stream in each.streams:
@@ -53,6 +53,11 @@ def _for_row(passes: list[_Pass], host: _Pass) -> list[str]:
             distance = max(length, _AHEAD) if is_next_row else _AHEAD if each is host else 0
             ahead.setdefault(stream, distance)
     return [_prefetch(*stream, n, length <= _FITS_IN_L1) for stream, n in ahead.items()]
+
+
+def _static(length: str) -> int:
+    """0 if the length is not known until run time."""
+    return int(length.rstrip("L")) if length.rstrip("L").isdigit() else 0
 
 
 def _prefetch(pointer: str, index: str, ahead: int, to_l1: bool = True) -> str:
@@ -82,6 +87,6 @@ def _passes_by_row(lines: list[str]) -> list[list[_Pass]]:
 def _streams(body: str, variable: str, length: str, is_nested: bool) -> list[Stream]:
     """Only accesses whose next row follows on directly, so that nothing unused is fetched."""
     dense = rf"{variable} \+ {re.escape(length)}\*x\d+( \+ \w+\*x\d+)*" if is_nested else variable
-    if not is_nested and length.rstrip("L").isdigit() and int(length.rstrip("L")) < 8 * _AHEAD:
+    if not is_nested and 0 < _static(length) < 8 * _AHEAD:
         return []
     return [s for s in dict.fromkeys(_ACCESS.findall(body)) if re.fullmatch(dense, s[1])]
