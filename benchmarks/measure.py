@@ -76,7 +76,7 @@ def liger_step(case, inputs):
 
 
 def floor_step(inputs, results):
-    """Reads each input and writes each result once, into fresh memory where that is no cheaper."""
+    """Moves as many bytes as the inputs and results hold, with no allocation."""
     moved = sum(t.nbytes for t in (*inputs, *results))
     source = torch.ones(max(moved // 8, 1), device=inputs[0].device)
     return partial(torch.empty_like(source).copy_, source)

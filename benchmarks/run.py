@@ -41,7 +41,14 @@ def run_case(group, case, device, seconds, all_threads):
     times = measure.interleaved_medians(steps, device, seconds)
     peaks = {name: measure.peak_megabytes(steps[name], device) for name in ("inductor", "fusepass")}
     speedup = min(times["eager"], times["inductor"]) / times["fusepass"]
-    return {"group": group, **asdict(case), "ms": times, "peak_mb": peaks, "speedup": speedup}
+    return {
+        "group": group,
+        "label": str(case),
+        **asdict(case),
+        "ms": times,
+        "peak_mb": peaks,
+        "speedup": speedup,
+    }
 
 
 def add_stock_with_huge_pages(rows, arguments):
@@ -55,12 +62,6 @@ def add_stock_with_huge_pages(rows, arguments):
         others = json.loads(Path(folder, "results.json").read_text())["rows"]
     for row, other in zip(large, others, strict=True):
         row["ms"]["inductor, THP"] = other["ms"]["inductor"]
-
-
-def label(row):
-    notes = ["training"] * row["train"] + [row["dtype"]] * (row["dtype"] != "float32")
-    notes += ["all threads"] * row["all_threads"]
-    return ", ".join([row["name"], " x ".join(map(str, row["shape"])), *notes])
 
 
 def table(rows):
@@ -78,7 +79,7 @@ def table(rows):
         ms, peak = row["ms"], row["peak_mb"]
         lines.append(
             [
-                label(row),
+                row["label"],
                 *(f"{ms[name]:.3g}" if name in ms else "" for name in names),
                 f"**{row['speedup']:.2f}x**",
                 f"{ms['inductor'] / ms['fusepass']:.2f}x",
@@ -103,7 +104,7 @@ def chart(rows, path):
     colours = [f"C{groups.index(row['group'])}" for row in rows]
     bars = axes.barh(range(len(rows)), [row["speedup"] - 1 for row in rows], left=1, color=colours)
     axes.bar_label(bars, [f"{row['speedup']:.2f}x" for row in rows], padding=3, fontsize=8)
-    axes.set_yticks(range(len(rows)), map(label, rows), fontsize=8)
+    axes.set_yticks(range(len(rows)), [row["label"] for row in rows], fontsize=8)
     axes.set(
         xscale="log", ylim=(len(rows), -1), xlabel="speed-up over the better of eager and Inductor"
     )

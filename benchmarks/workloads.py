@@ -1,7 +1,7 @@
 """The code that is timed, as its users would write it, and the same maths in JAX."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,6 @@ class Work:
     inputs: tuple[Callable, ...]
     trained: tuple[int, ...] = (0,)  # the inputs that get a gradient when training
     jax: Callable | None = None  # given the jax module, the same function
-    extras: dict[str, Callable] = field(default_factory=dict)  # other eager spellings
 
 
 def xlogy_chain(x, y):
@@ -208,6 +207,11 @@ class Case:
     dtype: str = "float32"
     all_threads: bool = False
 
+    def __str__(self):
+        notes = ["training"] * self.train + [self.dtype] * (self.dtype != "float32")
+        notes += ["all threads"] * self.all_threads
+        return ", ".join([self.name, " x ".join(map(str, self.shape)), *notes])
+
     def inputs(self, device="cpu"):
         torch.manual_seed(0)
         work, tensors = WORK[self.name], []
@@ -219,7 +223,7 @@ class Case:
         return tensors
 
 
-FORWARD = [*list(WORK)[:8]]
+FORWARD = list(WORK)[:8]
 LOSSES = ["distillation", "entropy of a softmax", "Jensen-Shannon", "BCE of a sigmoid"]
 MASKS = [name for name in WORK if name.startswith("masked")]
 SQUARE = (1024, 1024)
@@ -260,3 +264,10 @@ CUDA_GROUPS = {
     ],
     "masks": [Case(name, (16384, 1024)) for name in MASKS[:2]],
 }
+
+GPU_TRAFFIC_CASES = [
+    *(Case(name, (65536, 1024)) for name in list(WORK)[:13]),
+    *(Case(name, (65536, 1024), train=True) for name in ("xlogy chain", "logit")),
+    *CUDA_GROUPS["training"],
+    *(Case(name, (4096, 1024)) for name in MASKS),
+]

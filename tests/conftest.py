@@ -3,7 +3,13 @@ import os
 import pytest
 import torch
 
+import fusepass
+from fusepass import context
+
 DEVICES = os.environ.get("TEST_DEVICES", "cpu cuda" if torch.cuda.is_available() else "cpu").split()
+
+if "fusepass" not in torch.compiler.list_backends():  # a checkout that is not installed
+    torch._dynamo.register_backend(fusepass.backend, name="fusepass")
 
 
 @pytest.fixture(params=DEVICES)
@@ -13,8 +19,6 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
-    from fusepass import context
-
     for name in [name for name in os.environ if name.startswith("FUSEPASS_")]:
         monkeypatch.delenv(name)
     context._warned.clear()

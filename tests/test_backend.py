@@ -170,6 +170,13 @@ def test_custom_backward_and_hooks_are_kept():
     assert_matches(evaluate(rewritten(fn)[0], [Y]), evaluate(fn, [Y]))
 
 
+def test_saved_tensor_hooks_see_only_real_tensors():
+    seen = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t) or t, lambda t: t):
+        assert is_finite(evaluate(rewritten(chain)[0], [X, Y]))
+    assert {type(tensor) for tensor in seen} == {torch.Tensor}
+
+
 def test_compiled_vmap_of_grad_is_repaired():
     def per_sample(x, y):
         return torch.func.vmap(torch.func.grad(chain, argnums=1))(x, y)

@@ -6,7 +6,7 @@ from importlib import metadata
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
 
-from fusepass._torch import cpp_codegen, patching, row_fusion
+from fusepass._torch import cpp_codegen, patching, row_fusion, triton_codegen
 from fusepass.kernels import huge_pages
 
 
@@ -27,6 +27,7 @@ def _version(package: str) -> str:
 def describe() -> dict[str, str]:
     cpp_codegen.install()
     row_fusion.install()
+    triton_codegen.install()
     compiler = cpp_compiler()
     isa = cpu_vec_isa.pick_vec_isa() if compiler else None
     features = {

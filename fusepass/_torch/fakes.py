@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -34,6 +35,11 @@ def is_plain(tensor: Tensor) -> bool:
     return isinstance(inner, FakeTensor) and inner.layout == torch.strided and not inner.is_nested
 
 
+def is_on_cpu(tensor: Tensor) -> bool:
+    """The one test of the device before lowering, so that a simulated GPU can answer it."""
+    return tensor.device.type == "cpu"
+
+
 def storage(tensor: Tensor) -> Hashable:
     return _innermost(tensor).untyped_storage()._cdata if is_plain(tensor) else "subclass"
 
@@ -53,6 +59,8 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any, grad_enabled: bool
         if tensors:
             stack.enter_context(tensors[0].fake_mode)  # type: ignore[attr-defined]
         stack.enter_context(enable_python_dispatcher())
+        # The user's hooks, such as those of an enclosing checkpoint, must not see these tensors.
+        stack.enter_context(_disable_saved_tensors_hooks_during_tracing())
         stack.enter_context(torch.set_grad_enabled(grad_enabled))
         args, kwargs = tree_map_only(Tensor, unwrapped, (args, kwargs))
         return function(*args, **kwargs)

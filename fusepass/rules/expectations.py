@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from fusepass._torch import fakes
+from fusepass.graph.editor import HALVES
 from fusepass.graph.maths import detach, eq, exp, log, total, where
 from fusepass.graph.values import Value
 from fusepass.rules import formulas
@@ -33,7 +34,8 @@ class Logits:
     like: Shift = Shift.SOFTMAX
 
     def value(self) -> Value:
-        return detach(self.source) if self.frozen else self.source
+        x = detach(self.source) if self.frozen else self.source
+        return x.apply("to", x, x.view.precision) if x.dtype in HALVES else x
 
 
 def _logits(value: Value, op: str) -> Logits | None:

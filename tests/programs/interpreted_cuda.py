@@ -1,0 +1,85 @@
+"""Runs the CUDA kernels of every rule in Triton's interpreter, and checks them against float64.
+
+Writes the kernels, and how many each case launches, to the JSON file that is its argument.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+import torch
+from helpers import INF, assert_matches, evaluate
+from idioms import IDIOMS, divergence, entropy, jensen_shannon, js_kl_div, noise
+from simulated_cuda import device, interpreter
+
+import fusepass
+from fusepass.diagnostics.report import kernels_in
+
+modules, found = [], {}
+device.PROPERTIES.multi_processor_count = 1  # so that a few rows fill it
+device.lower_for_cuda(lambda source: modules.append(source) or source)
+interpreter.complete()
+
+
+def check(name, fn, reference, inputs, dtype=torch.float32, dynamic=False, atol=1e-5):
+    torch.compiler.reset()
+    modules.clear()
+    inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+    got = evaluate(torch.compile(fn, backend="fusepass", dynamic=dynamic), inputs)
+    # Halves are computed in float32, so they are right to their own last place.
+    rounding = torch.finfo(dtype).eps
+    want = [
+        x.to(dtype) if rounding > 1e-4 else x for x in evaluate(reference, inputs, torch.float64)
+    ]
+    try:
+        assert_matches(got, want, rtol=max(rounding, 2e-5), atol=max(atol, rounding / 8))
+        assert all(x.dtype == dtype for x in got)
+    except AssertionError as error:
+        raise SystemExit(f"{name}: {error}") from error
+    found[name] = {
+        "calls": [module.partition("def call(")[2].partition("\ndef ")[0] for module in modules],
+        "kernels": [(k.name, k.source) for module in modules for k in kernels_in(module, "")],
+    }
+
+
+def public_ops(x, y):
+    return fusepass.xlogy(x, y), fusepass.logit(y, 0.125), *fusepass.sieve(x, y > 0.5)
+
+
+by_rule = {idiom.rule: idiom for idiom in reversed(IDIOMS)}
+for rule, idiom in by_rule.items():
+    check(rule, idiom.fn, idiom.reference, idiom.inputs)
+
+ONE_A_FAMILY = ["xlogy.guarded", "logit.builtin", "sieve.mask", "softmax.unshifted"]
+ONE_A_FAMILY += ["logexp.softplus", "where.branch", "mask.assign"]
+for rule in ONE_A_FAMILY:
+    idiom = by_rule[rule]
+    check(f"{rule} bfloat16", idiom.fn, idiom.reference, idiom.inputs, torch.bfloat16, dynamic=True)
+    check(f"{rule} float16", idiom.fn, idiom.reference, idiom.inputs, torch.float16)
+check("public ops", public_ops, public_ops, by_rule["xlogy.kl_div"].inputs[1:] * 2)
+
+
+def kl_div(t, s):
+    return torch.nn.functional.kl_div(s.log_softmax(-1), t.softmax(-1), reduction="sum")
+
+
+def softmax_entropy(z):
+    return -(z.softmax(-1) * z.log_softmax(-1)).sum(-1)
+
+
+# Long rows: one that starts masked, one with a finite fill, and one whose maximum keeps rising.
+LENGTH = 131072 + 5
+teacher, student = noise(3, LENGTH, seed=1) * 3 - 100, noise(3, LENGTH, seed=2) * 3
+teacher[0, :9000] = student[0, :5000] = student[1, :5000] = -INF
+teacher[1, :9000] = -1e9
+teacher[2] += torch.linspace(0, 150, LENGTH)
+check("long kl_div", kl_div, lambda t, s: divergence(t, s).sum(), [teacher, student])
+short = [teacher[:, :12001], student[:, :12001]]
+check("long entropy", softmax_entropy, entropy, short[:1], dynamic=True)
+check("long entropy bfloat16", softmax_entropy, entropy, short[1:], torch.bfloat16)
+check("long Jensen-Shannon", js_kl_div, jensen_shannon, short)
+
+Path(sys.argv[1]).write_text(json.dumps(found))
