@@ -53,8 +53,9 @@ def test_traffic_is_never_above_stock_and_is_below_on_row_losses_and_masks():
     for row in json.loads(python(ROOT / "benchmarks/gpu_traffic.py", "--json").stdout):
         stock, ours, work = row["inductor"], row["fusepass"], row["work"]
         assert ours["kernels"] <= stock["kernels"] and ours["moved"] <= stock["moved"], work
-        # Jensen-Shannon keeps two more float32 scalars for each of its 2048 rows.
-        assert ours["saved"] <= stock["saved"] + 2 * 4 * 2048 * work.startswith("Jensen"), work
+        # A backward with no reduction needs that many more float32 scalars for each of 2048 rows.
+        scalars = {"entropy of a softmax": 1, "Jensen-Shannon": 2}.get(work.partition(",")[0], 0)
+        assert ours["saved"] <= stock["saved"] + scalars * 4 * 2048, work
         if work.startswith(("distillation", "entropy of a", "Jensen", "masked")):
             assert ours["moved"] < 0.75 * stock["moved"], work
 

@@ -18,6 +18,7 @@ from fusepass.options import split_options
 
 # "Within rounding": this many units of the dtype's epsilon, for float32 and wider, then for halves.
 _ROUNDINGS, _HALF_ROUNDINGS = 64, 4
+_FLOAT64_DOUBT = 1e-3
 Results = dict[str, Tensor]
 
 
@@ -151,7 +152,9 @@ def compare(
     # Sums cancel, so rounding is relative to a typical element as well as to each one's own size.
     typical = _median(got.abs()[is_finite & (got != 0)])
     allowed = unit * (got.abs() + typical) + 4 * _median(eager_error[was_finite & is_known])
-    is_close = (error <= allowed + torch.where(was_finite, 2 * eager_error, 0)) & is_known
+    # Where eager fails outright, the same formula may have few digits left in float64 too.
+    doubt = torch.where(was_finite, 2 * eager_error, _FLOAT64_DOUBT * exact.abs())
+    is_close = (error <= allowed + doubt) & is_known
     is_close |= (got - eager).abs() <= allowed
     breaches = {
         "finite in eager and not under fusepass": was_finite & ~is_finite,

@@ -1,10 +1,12 @@
 """log(p / (1 - p)). The user's own clamp stays, so each spelling keeps its gradient at a bound."""
 
+import math
+
 import torch
 
 from fusepass.graph.bounds import is_positive
 from fusepass.graph.editor import Refusal
-from fusepass.graph.maths import log, log1p
+from fusepass.graph.maths import absolute, gate, log, log1p, ne
 from fusepass.graph.values import Value
 from fusepass.patterns import EXACT, REPAIR, A, B, X, any_of, rule
 
@@ -20,6 +22,12 @@ def _log_odds(p: Value) -> Value:
         if p.dtype and (is_inside or not p.differentiable)
         else log(p / (1 - p))
     )
+
+
+def _flat_at_infinity(p: Value) -> Value:
+    """The slope of these spellings is 0 there, and that of the ratio is NaN."""
+    is_bounded = -math.inf < p.bounds.low and p.bounds.high < math.inf
+    return p if is_bounded or not p.differentiable else gate(ne(absolute(p), math.inf), p)
 
 
 def _clamped(value: Value) -> Value | None:
@@ -48,13 +56,13 @@ def difference(x: Value) -> Value:
 
     Not exact: at p = 0 and p = 1 the gradient was inf and may now be NaN.
     """
-    return _log_odds(x)
+    return _log_odds(_flat_at_infinity(x))
 
 
 @rule("logit.reciprocal", REPAIR, log(1 / X - 1), hint=HINT)
 def reciprocal(x: Value) -> Value:
     """The gradient of log(1 / p - 1) overflowed below p = 5e-20 and lost digits near p = 1."""
-    return -_log_odds(x)
+    return -_log_odds(_flat_at_infinity(x))
 
 
 @rule("logit.two_clamps", EXACT, log(A / B))

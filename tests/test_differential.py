@@ -1,0 +1,83 @@
+"""Generated programs, held to the contract against eager and float64.
+
+The long mode: DIFFERENTIAL_PROGRAMS=10000 pytest -n auto tests/test_differential.py
+"""
+
+import dataclasses
+import os
+
+import pytest
+import torch
+from generated_programs import IDIOMS, programs
+from helpers import evaluate
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+from fusepass import rules
+from fusepass.context import Surroundings
+from fusepass.diagnostics.float64 import InFloat64
+from fusepass.diagnostics.verify import compare
+from fusepass.options import Options
+from fusepass.rewriting import rewrite_module
+
+PROGRAMS = int(os.environ.get("DIFFERENTIAL_PROGRAMS", 200))
+SHARDS = 4
+ALWAYS = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
+
+
+class BothNumerics:
+    """A Dynamo backend that rewrites one trace both ways, since tracing takes most of the time."""
+
+    def __init__(self):
+        self.numerics, self.rules = "stable", set()
+
+    def __call__(self, gm, inputs):
+        variants = {}
+        for numerics in ("stable", "strict"):
+            outcome = rewrite_module(gm, Options(numerics), Surroundings())
+            self.rules |= {rewrite.rule for rewrite in outcome.findings.rewrites}
+            variants[numerics] = torch.fx.GraphModule(gm, gm.graph).forward
+            outcome.undo()
+        return lambda *args: variants[self.numerics](*args)
+
+
+def breaches(program):
+    fn, inputs, backend = program.function(), program.tensors(), BothNumerics()
+    eager = evaluate(fn, inputs)
+    with InFloat64():
+        exact = evaluate(fn, inputs, torch.float64)
+    healed = fn(*(torch.where(x.isnan(), 0.25, x) for x in inputs))
+    from_nan_input = eager[0].isnan() & exact[0].isnan() & healed.isfinite()
+    compiled = torch.compile(fn, backend=backend.__call__, fullgraph=True, dynamic=False)
+    for backend.numerics in ("stable", "strict"):
+        got = evaluate(compiled, inputs)
+        for name, *results in zip(["output", "dx", "dy"], eager, got, exact, strict=True):
+            if breach := compare(name, *results, strict=backend.numerics == "strict").breach:
+                yield f"{backend.numerics}, {name}: {breach} {sorted(backend.rules)}"
+        if got[0][from_nan_input].isfinite().any():
+            yield f"{backend.numerics}: a NaN input is hidden {sorted(backend.rules)}"
+
+
+def assert_contract(program):
+    found = list(breaches(program))
+    assert not found, "\n".join([program.source, *found])
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_generated_programs_keep_the_contract(shard):
+    run = settings(ALWAYS, max_examples=PROGRAMS // SHARDS)(given(programs())(assert_contract))
+    seed(shard)(run)()
+
+
+def test_a_deliberately_wrong_rule_is_caught(monkeypatch):
+    def forgets_small_values(x):
+        return x.apply("relu", x)
+
+    table = [
+        dataclasses.replace(r, replace=forgets_small_values) if r.name == "logexp.softplus" else r
+        for r in rules.RULES
+    ]
+    monkeypatch.setattr(rules, "RULES", table)
+    steps = [step for step in IDIOMS.split("\n") if "log(1 " in step]
+    run = settings(ALWAYS, phases=[Phase.generate])(given(programs(steps))(assert_contract))
+    with pytest.raises(AssertionError, match="further from the truth.*logexp.softplus"):
+        seed(0)(run)()
