@@ -162,7 +162,7 @@ def interleaved_medians(steps, device, seconds):
     """Each turn is a burst whose second half counts, when the cache holds its own data."""
     samples = {name: [] for name in steps}
     deadline = time.perf_counter() + seconds
-    while time.perf_counter() < deadline or len(samples["eager"]) < 7:
+    while time.perf_counter() < deadline or min(map(len, samples.values())) < 7:
         for name, step in steps.items():
             burst = [milliseconds(step, device)]
             while len(burst) < 12 and sum(burst) < 40:

@@ -98,13 +98,12 @@ class Context:
         self.findings.misses.append(miss)
 
     def rewrote(self, rule: Rule, old: Node, new: Node, inserted: list[Node]) -> None:
-        added = set(inserted)
         for node in inserted:
             node.meta.setdefault(ORIGIN, INSERTED)
             if rule.transient:
                 node.meta["custom"] = {**node.meta.get("custom", {}), TRANSIENT: True}
-        after = source.cone(new, added.__contains__, limit=48)
-        leaves = {n for node in after for n in node.all_input_nodes if n not in added}
+        after = source.with_anonymous_operands(source.cone(new, set(inserted).__contains__, 48))
+        leaves = {n for node in after for n in node.all_input_nodes} - set(after)
         before = source.original_cone(old, leaves)
         self.findings.rewrites.append(
             Rewrite(

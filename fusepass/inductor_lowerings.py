@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import sympy
+import torch
 from torch._inductor import config, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
@@ -53,7 +54,9 @@ class _Pass(CustomGraphPass):
         theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.theirs]
         options = self.fusepass_options
         ours = (_source_digest(), options.numerics, options.exclude, options.huge_pages)
-        return None if None in theirs else repr((ours, theirs))
+        # Inductor's key omits the vector width, and would serve AVX-512 loops to an AVX2 build.
+        isa = torch.backends.cpu.get_cpu_capability()
+        return None if None in theirs else repr((ours, isa, theirs))
 
 
 @cache

@@ -4,6 +4,7 @@
 # Arguments go to `pip install`. They are remembered, so a second run installs nothing.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 VENV="${VENV:-.venv}"
+unset PYTHONDONTWRITEBYTECODE  # without .pyc files, each process takes 20 seconds to import torch
 
 if ! command -v "${CXX:-c++}" > /dev/null; then
     if [ "$(id -u)" = 0 ] && command -v apt-get > /dev/null; then

@@ -5,6 +5,7 @@ import torch
 
 import fusepass
 from fusepass import context
+from fusepass._torch import inductor
 
 DEVICES = os.environ.get("TEST_DEVICES", "cpu cuda" if torch.cuda.is_available() else "cpu").split()
 
@@ -15,6 +16,19 @@ if "fusepass" not in torch.compiler.list_backends():  # a checkout that is not i
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The real backend as far as Inductor. Autograd traces each graph, and none is compiled."""
+    seen, aot_eager = [], torch._dynamo.lookup_backend("aot_eager")
+
+    def trace(gm, inputs, *_):
+        seen.append(gm)
+        return aot_eager(gm, inputs)
+
+    monkeypatch.setattr(inductor, "compile_graph", trace)
+    return seen
 
 
 @pytest.fixture(autouse=True)

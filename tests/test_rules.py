@@ -1,6 +1,7 @@
 """Each rule on Dynamo's graph. The rewritten graph runs eagerly, so nothing is compiled."""
 
 import pytest
+import scaling
 import torch
 from helpers import assert_matches, evaluate, rewritten
 from idioms import IDIOMS
@@ -86,3 +87,8 @@ def test_a_fully_masked_row_stays_what_its_spelling_makes_it(spelling, fill):
     fn, record = rewritten(masked)
     assert_matches([fn(z)], [masked(z)])
     assert record.rewrites or record.misses
+
+
+def test_a_chain_of_1000_guards_grows_by_a_constant_factor():
+    before, after, _ = scaling.measure(scaling.guards, 1000)
+    assert before + 1000 < after <= 2 * before

@@ -5,6 +5,7 @@ lack. Control flow becomes Python's, so Dynamo treats it as it would in any prog
 """
 
 import inspect
+import re
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -64,11 +65,13 @@ class _Writer:
         self.attributes: dict[str, str] = {}  # variable: path from the module
         self._paths = {inputs[0].unique(): ""} if is_method else {}
         self._lines: list[str] = []
+        self._functions: list[str] = []
         self._depth = 1
         self._block(graph)
         self._write(f"return {self._list(graph.outputs())}")
         parameters = [*self.attributes, *map(self._name, inputs[is_method:])]
-        self.source = "\n".join([f"def scripted({', '.join(parameters)}):", *self._lines])
+        header = f"def scripted({', '.join(parameters)}):"
+        self.source = "\n".join([*self._functions, header, *self._lines])
 
     def _write(self, line: str) -> None:
         self._lines.append("    " * self._depth + line)
@@ -153,13 +156,26 @@ class _Writer:
         self._write(f"{self._name(index)} = 0")
         self._write(f"while go{index.unique()} and {self._name(index)} < {self._list([trips])}:")
         self._depth += 1
-        self._block(body)
-        go, *results = body.outputs()
-        self._write(f"go{index.unique()} = {self._list([go])}")
-        self._assign(carried, results)
+        targets = ", ".join([f"go{index.unique()}", *map(self._name, carried)])
+        self._write(f"{targets} = {self._as_function(body, f'body{index.unique()}')}")
         self._write(f"{self._name(index)} += 1")
         self._depth -= 1
         self._assign(node.outputs(), carried)
+
+    def _as_function(self, body: Any, name: str) -> str:
+        """The call. Dynamo gives up on a whole frame that has a graph break inside a loop."""
+        outer, (self._lines, self._depth) = (self._lines, self._depth), ([], 1)
+        self._block(body)
+        self._write(f"return {self._list(body.outputs())}")
+        lines, (self._lines, self._depth) = self._lines, outer
+        inside = list(script_ir.walk(body))
+        local = [value for node in inside for value in node.outputs()]
+        local += [value for node in inside for block in node.blocks() for value in block.inputs()]
+        used = set(re.findall(r"\bv\d+\b", "\n".join(lines)))
+        free = used - (set(map(self._name, local)) - set(self.attributes))
+        call = f"{name}({', '.join(sorted(free))})"
+        self._functions += [f"def {call}:", *lines]
+        return call
 
     def _on_call(self, node: Any) -> None:
         name, outputs = node.kind().partition("::")[2], list(node.outputs())

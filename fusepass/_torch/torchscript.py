@@ -30,6 +30,10 @@ _PURE_PRIMITIVES = re.compile(
 )
 _OPERATORS = {"and_": "bitwise_and", "or_": "bitwise_or", "invert": "bitwise_not"}
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "eq": "==", "ne": "!="}
+# TorchScript's own autodiff multiplies by the condition of a where(), but masked_fill() selects.
+# Adding -0.0 changes no number.
+_GATE = """live, v = torch.broadcast_tensors(v0, v1)
+  return v.masked_fill(~live, -0.0) + v.detach().masked_fill(live, -0.0)"""
 
 
 def rewritten_copy(scripted: Any, rewrite: RewriteBlock, misses: list[Miss]) -> Any:
@@ -188,6 +192,7 @@ class _BlockAsFx:
                 )
         with self._graph.inserting_before(None):
             name = re.sub(r"\W", "_", value.debugName().partition(".")[0])
+            name = "module" if name == "self" else name
             node = self._graph.placeholder(self._graph._graph_namespace.create_name(name, None))
         return self._define(value, node)
 
@@ -330,11 +335,23 @@ def _emit(graph: Any, node: Node) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), names.__getitem__)
     parameters = ", ".join(f"v{i}: {value.type().annotation_str}" for i, value in enumerate(values))
     expression = re.sub(r"\b(inf|nan)\b", r"float('\1')", _expression(node, args, kwargs))
-    function = torch.jit.CompilationUnit(f"def f({parameters}):\n  return {expression}\n").f
+    body = _GATE if _is_gate(node) else f"return {expression}"
+    function = torch.jit.CompilationUnit(f"def f({parameters}):\n  {body}\n").f
     (result,) = graph.insertGraph(script_ir.flatten(function.graph.copy()), values)
     if result.type().kind() == "TupleType":
         return list(result.node().inputs())
     return result
+
+
+def _is_gate(node: Node) -> bool:
+    """where(live, v, v.detach())"""
+    inputs = node.all_input_nodes
+    return (
+        name_of(node) == "where"
+        and len(inputs) == 3
+        and name_of(inputs[2]) == "detach"
+        and inputs[2].args == (inputs[1],)
+    )
 
 
 class _Name(str):

@@ -72,8 +72,6 @@ class SplitFinder:
 
     def watch(self, ends: Ends, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a compiled graph so that its first call is observed."""
-        if getattr(compiled, "_boxed_call", False):
-            return compiled
         pending = [ends]
 
         def run(*args: Any) -> Any:

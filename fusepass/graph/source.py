@@ -45,6 +45,20 @@ def cone(root: Node, is_inside: Callable[[Node], bool], limit: int) -> list[Node
     return sorted(found[:limit])
 
 
+def with_anonymous_operands(nodes: list[Node], limit: int = 12) -> list[Node]:
+    """Adds the nearest intermediates that the user has no variable for."""
+    found, inside = list(nodes), set(nodes)
+    for node in found:
+        for operand in node.all_input_nodes:
+            is_anonymous = re.sub(r"_\d+$", "", operand.name) == (
+                spelled_name(operand) or ""
+            ).rstrip("_")
+            if is_anonymous and operand not in inside and len(found) < len(nodes) + limit:
+                found.append(operand)
+                inside.add(operand)
+    return sorted(found)
+
+
 def original_cone(root: Node, leaves: Collection[Node]) -> list[Node]:
     return cone(root, lambda node: node not in leaves and parse(node) is not None, limit=16)
 

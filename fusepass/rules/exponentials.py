@@ -127,7 +127,8 @@ def _product(value: Value) -> Scaled:
         return Scaled(-inner.shift, a / _rest_or_ones(inner))
     inner, weight = (rescale(a), b) if ingredients(a) else (rescale(b), a)
     if weight.bounds.is_mask and not is_division and inner.rest is None:
-        return Scaled(where(ne(weight, 0), inner.shift, -math.inf))
+        # A NaN times the mask is NaN, and stays visible.
+        return Scaled(where(ne(weight, 0) | ne(inner.shift, inner.shift), inner.shift, -math.inf))
     return Scaled(inner.shift, value.apply(value.op, _rest_or_ones(inner), weight))
 
 

@@ -1,0 +1,123 @@
+"""distilgpt2 under fusepass and under stock Inductor. It downloads the model.
+
+python benchmarks/models.py parity    outputs, gradients and graph breaks
+python benchmarks/models.py step      the time of a training step
+python benchmarks/models.py compile   cold compile time, also of a graph full of idioms
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import measure
+import torch
+from torch._dynamo.utils import counters
+from workloads import FORWARD, LOSSES, WORK, Case
+
+BACKENDS = ("inductor", "fusepass")
+COLD_RUNS = 3
+
+
+def distilgpt2(checkpointed=False):
+    from transformers import AutoModelForCausalLM
+
+    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **no_dropout).train()
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def training_step(model, backend, autocast=False, dynamic=False):
+    tokens = torch.randint(50257, (2, 64), generator=torch.Generator().manual_seed(0))
+    compiled = torch.compile(model, backend=backend, dynamic=dynamic)
+
+    def step():
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            output = compiled(input_ids=tokens, labels=tokens, use_cache=False)
+        return (
+            output.loss,
+            output.logits,
+            torch.autograd.grad(output.loss, list(model.parameters())),
+        )
+
+    return step
+
+
+def parity():
+    """Stock's own distance from eager in float32 shows what rounding amounts to."""
+    for variant in ("plain", "autocast", "checkpointed", "dynamic"):
+        model, results, breaks = distilgpt2(variant == "checkpointed"), {}, {}
+        for backend in ("eager", *BACKENDS):
+            torch.compiler.reset()
+            counters.clear()
+            autocast = variant == "autocast" and backend != "eager"
+            _, logits, gradients = training_step(model, backend, autocast, variant == "dynamic")()
+            results[backend] = logits.detach().float(), torch.cat([g.flatten() for g in gradients])
+            breaks[backend] = sum(counters["graph_break"].values())
+        for i, name in enumerate(["logits", "gradients"]):
+            exact = results["eager"][i]
+            stock, ours = (float((results[b][i] - exact).norm() / exact.norm()) for b in BACKENDS)
+            print(f"{variant:13}{name:10} error against eager: stock {stock:.1e}, ours {ours:.1e}")
+            assert ours <= 2 * stock
+        print(f"{variant:13}graph breaks: stock {breaks['inductor']}, ours {breaks['fusepass']}")
+        assert breaks["fusepass"] <= breaks["inductor"]
+
+
+def step():
+    model = distilgpt2()
+    steps = {backend: training_step(model, backend) for backend in BACKENDS}
+    for warm_up in steps.values():
+        warm_up()
+    report("training step, ms", measure.interleaved_medians(steps, "cpu", seconds=60))
+
+
+def idioms_step(backend):
+    names = [*FORWARD, *LOSSES]
+    inputs = [Case(name, (64, 512), train=True).inputs() for name in names]
+    functions = [WORK[name].fn for name in names]
+
+    def everything(inputs):
+        results = [fn(*args) for fn, args in zip(functions, inputs, strict=True)]
+        return sum(result.square().sum() for result in results)
+
+    return lambda: torch.compile(everything, backend=backend)(inputs).backward()
+
+
+def cold(work, backend):
+    """Runs in a process of its own, with an empty cache."""
+    first = training_step(distilgpt2(), backend) if work == "distilgpt2" else idioms_step(backend)
+    start = time.perf_counter()
+    first()
+    print(time.perf_counter() - start)
+
+
+def cold_seconds(work, backend):
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+        output = subprocess.check_output([sys.executable, __file__, "cold", work, backend], env=env)
+    return float(output.split()[-1])
+
+
+def compile_times():
+    for work in ("distilgpt2", "idioms"):
+        runs = [{b: cold_seconds(work, b) for b in BACKENDS} for _ in range(COLD_RUNS)]
+        report(
+            f"cold compile of {work}, s",
+            {b: statistics.median(r[b] for r in runs) for b in BACKENDS},
+        )
+
+
+def report(title, times):
+    stock, ours = times["inductor"], times["fusepass"]
+    print(f"{title}: stock {stock:.1f}, fusepass {ours:.1f}, ratio {ours / stock:.2f}")
+
+
+if __name__ == "__main__":
+    commands = {"parity": parity, "step": step, "compile": compile_times, "cold": cold}
+    if len(sys.argv) < 2 or sys.argv[1] not in commands:
+        sys.exit(__doc__)
+    commands[sys.argv[1]](*sys.argv[2:])

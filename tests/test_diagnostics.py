@@ -1,0 +1,198 @@
+"""explain, verify and the dumps."""
+
+import dataclasses
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from helpers import ROOT, assert_matches, evaluate
+from idioms import IDIOMS
+from torch import nn
+
+import fusepass
+from fusepass import rules
+from fusepass.findings import Miss, Rewrite
+
+P, Q = torch.tensor([[0.0, 0, 0.25, 0.75], [0, 0.5, 0.25, 0.25]]).repeat(1, 10)
+uncompiled = pytest.mark.usefixtures("graphs")
+
+
+def losses(p, q):
+    cross = p * torch.where(p == 0, 0, torch.log(q))  # <b>naïve</b>
+    e = q.exp()
+    return cross + e / (e.sum(-1, keepdim=True) + 1e-6)
+
+
+def leaves():
+    return P.clone().requires_grad_(), Q.clone().requires_grad_()
+
+
+def placeless(text):
+    first, text = losses.__code__.co_firstlineno, str(text).encode("ascii", "namereplace").decode()
+    return re.sub(
+        r"\S*test_diagnostics.py:(\d+)", lambda m: f"losses:{int(m[1]) - first}", str(text)
+    )
+
+
+def test_the_text_of_a_report():
+    assert_expected_inline(placeless(fusepass.explain(losses)(*leaves())), """""")
+
+
+def test_a_report_is_the_same_on_a_cache_hit_and_through_json():
+    first, second = (fusepass.explain(losses)(*leaves()) for _ in range(2))
+    assert first == second == fusepass.Report.from_json(first.to_json())
+    assert [(k.language, k.phase) for k in first.kernels] == [
+        ("cpp", "forward"),
+        ("cpp", "backward"),
+    ]
+    assert "xlogy.guarded" in first._repr_html_() and "&lt;b&gt;naïve" in first._repr_html_()
+
+
+def test_a_stored_report_of_version_1_opens_whole():
+    text = (ROOT / "tests/stored/report_v1.json").read_text()
+    report = fusepass.Report.from_json(text)
+    assert isinstance(report.rewrites[0], Rewrite) and isinstance(report.misses[0], Miss)
+    assert json.loads(report.to_json()) == json.loads(text)
+    with pytest.raises(ValueError, match="its version is 99"):
+        fusepass.Report.from_json('{"version": 99}')
+
+
+@uncompiled
+def test_identical_layers_make_one_entry():
+    def deep(x):
+        for _ in range(48):
+            x = x.sigmoid().log()
+        return x
+
+    (entry,) = fusepass.explain(deep)(P).rewrites
+    assert (entry.rule, entry.count) == ("logexp.log_sigmoid", 48)
+
+
+@uncompiled
+def test_a_graph_break_that_splits_an_idiom_is_reported():
+    def split(p, q):
+        logarithm = q.log()
+        torch._dynamo.graph_break()
+        return p * logarithm
+
+    report = fusepass.explain(split)(*leaves())
+    assert report.graphs == 2 and report.graph_breaks[0].line == split.__code__.co_firstlineno + 2
+    assert "separates this from its log" in report.misses[0].reason
+
+
+@uncompiled
+def test_missing_source_is_handled(tmp_path):
+    names = {"torch": torch}
+    exec("def fn(x):\n    return torch.log(torch.sigmoid(x))", names)
+    report = fusepass.explain(names["fn"], {"fusepass.dump_dir": tmp_path})(P)
+    assert str(report).startswith("<unknown>:0  repaired  logexp.log_sigmoid")
+    assert "&lt;unknown&gt;" in (tmp_path / "index.html").read_text("utf-8")
+
+
+@uncompiled
+@pytest.mark.parametrize("name", ["xlogy.bare-ratio", "logexp.softplus-log", "where.branch-first"])
+def test_the_fix_by_hand_is_plain_pytorch_that_makes_the_same_repair(name):
+    (idiom,) = [idiom for idiom in IDIOMS if str(idiom) == name]
+    inputs = [x.clone().requires_grad_() for x in idiom.inputs]
+    *statements, result = fusepass.explain(idiom.fn)(*inputs).rewrites[0].after.split("\n")
+
+    def by_hand(*args):
+        names = dict(zip(idiom.fn.__code__.co_varnames, args, strict=False))
+        names |= {"torch": torch, "F": nn.functional}
+        exec("\n".join(statements), names)
+        return eval(result, names)
+
+    assert_matches(evaluate(by_hand, inputs), evaluate(idiom.reference, inputs, torch.float64))
+
+
+@uncompiled
+@pytest.mark.parametrize("tool", [fusepass.explain, fusepass.verify])
+def test_the_users_state_and_compiled_code_are_left_alone(tool):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
+    x = torch.randn(8, 4)
+
+    def step(x):
+        return model(x.mul_(2)).sigmoid().log().sum()
+
+    compiled = torch.compile(step, backend=fusepass.backend)
+    compiled(x).backward()
+
+    def snapshot():
+        gradients = [p.grad for p in model.parameters()]
+        return [
+            t.clone() for t in (x, *model.state_dict().values(), *gradients, torch.get_rng_state())
+        ]
+
+    before = snapshot()
+    assert getattr(tool(step)(x), "ok", True)
+    assert all(map(torch.equal, before, snapshot()))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(x)
+
+
+def test_verify_counts_the_repairs():
+    result = fusepass.verify(losses)(*leaves())
+    assert result.ok and all(check.fusepass_error < 1e-6 for check in result.checks)
+    assert_expected_inline(
+        re.sub(r"\d\.\de[-+]\d\d", "#######", placeless(result)),
+        """\
+               repaired  not finite  eager error  fusepass error
+output                0           0      #######         #######
+gradient of p         0           0      #######         #######
+gradient of q        10           0      #######         #######
+losses:1  repaired  xlogy.guarded
+the contract holds""",
+    )
+
+
+@uncompiled
+def test_verify_names_the_rule_behind_a_breach(monkeypatch):
+    table = [
+        dataclasses.replace(r, replace=lambda x: x * 0.5) if r.name == "logexp.log_sigmoid" else r
+        for r in rules.RULES
+    ]
+    monkeypatch.setattr(rules, "RULES", table)
+    result = fusepass.verify(lambda p, q: q.sigmoid().log() + p * q.log())(*leaves())
+    assert not result.ok and result.checks[0].rules == ("logexp.log_sigmoid",)
+
+
+def test_the_dump_is_complete_and_self_contained(tmp_path):
+    torch.compile(losses, backend="fusepass", options={"fusepass.dump_dir": tmp_path})(*leaves())
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert_expected_inline(
+        "\n".join(names),
+        """\
+00_losses.diff
+00_losses.json
+00_losses_after.py
+00_losses_backward_1.cpp
+00_losses_before.py
+00_losses_forward_0.cpp
+index.html
+report.json""",
+    )
+    tags = []
+
+    class Collector(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.append((tag, dict(attributes)))
+
+    page = (tmp_path / "index.html").read_text("utf-8")
+    Collector().feed(page)
+    anchors = {f"#{attributes['id']}" for _, attributes in tags if "id" in attributes}
+    assert {a["href"] for _, a in tags if "href" in a} <= anchors | set(names)
+    assert not any("src" in a or tag == "script" for tag, a in tags)
+    assert [tag for tag, _ in tags].count("svg") == 2 and "&lt;b&gt;naïve&lt;/b&gt;" in page
+
+
+@uncompiled
+def test_an_unwritable_dump_folder_gives_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    options = {"fusepass.dump_dir": tmp_path / "file/dumps"}
+    with pytest.warns(RuntimeWarning, match="cannot write dumps") as caught:
+        for fn in (losses, lambda p, q: p * q.log()):
+            assert torch.compile(fn, backend="fusepass", options=options)(P, Q).isfinite().all()
+    assert sum("fusepass" in str(warning.message) for warning in caught) == 1

@@ -1,0 +1,115 @@
+"""TorchScript."""
+
+import pytest
+import torch
+from helpers import assert_matches, evaluate, is_finite, python
+from idioms import IDIOMS
+
+import fusepass
+
+X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 0.75, 0.5, 0.25]])
+# These need ranks or dtypes, which a TorchScript graph does not record.
+NEED_SHAPES = ("mask.", "sieve.", "xlogy.row", "xlogy.jensen", "xlogy.cross", "logit.builtin")
+TRACEABLE = [
+    i for i in {i.rule: i for i in reversed(IDIOMS)}.values() if not i.rule.startswith(NEED_SHAPES)
+]
+
+
+class Looping(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(4))
+
+    def forward(self, x, y, steps: int = 2):
+        total = torch.zeros_like(x)
+        for _ in range(steps):
+            if bool(x.sum() > 0):
+                total = total + x * torch.log(y * self.weight)
+            else:
+                total = total + torch.where(y > 0, y.sqrt(), torch.zeros_like(y))
+        return total
+
+
+def safe_looping(x, y):
+    return 2 * (fusepass.xlogy(x, y) if x.sum() > 0 else y.where(y > 0, 1).sqrt() * (y > 0))
+
+
+def guarded(x, y):
+    return x * torch.where(x == 0, torch.zeros_like(y), torch.log(y))
+
+
+def public_ops(x, y):
+    return fusepass.xlogy(x, y) + fusepass.logit(y, 0.125) + fusepass.sieve(x, y > 0.4)[1]
+
+
+@pytest.mark.parametrize("idiom", TRACEABLE, ids=str)
+def test_traced_idioms(idiom):
+    fn = fusepass.jit.rewrite(torch.jit.trace(idiom.fn, tuple(idiom.inputs), check_trace=False))
+    want = evaluate(idiom.reference, idiom.inputs, torch.float64)
+    for _ in range(3):  # TorchScript switches to its own autodiff after profiling
+        assert_matches(evaluate(fn, idiom.inputs), want, atol=idiom.atol)
+
+
+def test_a_scripted_function_is_repaired_at_its_own_line():
+    fn = fusepass.jit.rewrite(torch.jit.script(guarded))
+    (rewrite,) = fn.fusepass_report.rewrites
+    assert (rewrite.file, rewrite.line) == (__file__, guarded.__code__.co_firstlineno + 1)
+    assert is_finite(evaluate(fn, [X, Y]))
+
+
+def test_a_module_keeps_its_control_flow_and_is_trainable():
+    original = torch.jit.script(Looping())
+    module = fusepass.jit.rewrite(original)
+    for x in (X, -X):
+        assert_matches(evaluate(module, [x, Y]), evaluate(safe_looping, [x, Y]))
+        assert not is_finite(evaluate(original, [x, Y]))
+    assert module.weight.grad.isfinite().all() and module.weight.grad.any()
+    assert module(X, Y, 0).tolist() == [0] * 4
+
+
+class UsesOps(torch.nn.Module):
+    def forward(self, x, y):
+        return public_ops(x, y) + x * y.log()
+
+
+def test_a_loaded_module_is_rewritten_and_loads_without_fusepass(tmp_path):
+    torch.jit.script(UsesOps()).save(tmp_path / "original.pt")
+    fusepass.jit.rewrite(torch.jit.load(tmp_path / "original.pt")).save(tmp_path / "new.pt")
+    code = """
+import sys, torch
+y = torch.zeros(1, requires_grad=True)
+torch.jit.load("new.pt")(torch.zeros(1), y).backward()
+print(y.grad.item(), "fusepass" in sys.modules)
+"""
+    assert python("-c", code, cwd=tmp_path).stdout == "0.0 False\n"
+
+
+def test_the_public_ops_can_be_scripted():
+    got = evaluate(torch.jit.script(public_ops), [X, Y])
+    assert is_finite(got)
+    assert_matches(got, evaluate(public_ops, [X, Y]))
+
+
+def test_compile_takes_a_script_module_to_the_fused_kernels():
+    module = torch.jit.script(Looping())
+    got = evaluate(fusepass.jit.compile(module), [X, Y])
+    assert_matches(got, evaluate(safe_looping, [X, Y]))
+    assert module.weight.grad.isfinite().all()
+
+
+@torch.jit.ignore
+def in_python(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+def calls_python(x, y):
+    return in_python(x * y.log())
+
+
+def test_what_cannot_be_handled_is_left_and_reported():
+    scripted = torch.jit.script(calls_python)
+    fn = fusepass.jit.rewrite(scripted)
+    assert "PythonOp cannot be inlined" in str(fn.fusepass_report.misses[0].reason)
+    assert_matches([fn(X[2:], Y[2:])], [calls_python(X[2:], Y[2:])])
+    with pytest.warns(RuntimeWarning, match="left a scripted program uncompiled"):
+        assert fusepass.jit.compile(scripted) is scripted
