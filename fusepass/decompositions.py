@@ -25,8 +25,8 @@ def _widened(x: Tensor, result: torch.dtype) -> Tensor:
 
 
 def _clamped(p: Tensor, eps: float) -> Tensor:
-    """Unlike clamp(), this passes the gradient at a bound on every version of torch."""
-    return torch.where(p < eps, eps, torch.where(p > 1 - eps, 1 - eps, p))
+    """Like torch.logit, and unlike clamp() on some versions, it passes the gradient at a bound."""
+    return torch.where((p >= eps) & (p <= 1 - eps), p, p.detach().clamp(eps, 1 - eps))
 
 
 def xlogy(x: Tensor, y: Tensor) -> Tensor:

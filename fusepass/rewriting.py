@@ -131,6 +131,8 @@ def _apply_patterns(context: Context) -> None:
             _report_obstacle(context, view, node, by_root)
         elif node.users and view.computes(node) and node.meta.get(ORIGIN) != SEALED:
             any(_try(context, view, node, rule) for rule in by_root[value.op])
+    if view.inserted:  # later passes must not match what was replaced or refused
+        remove_dead_arithmetic(context.graph)
 
 
 def _try(context: Context, view: View, node: Node, rule: Rule) -> bool:

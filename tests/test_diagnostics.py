@@ -31,14 +31,28 @@ def leaves():
 
 
 def placeless(text):
-    first, text = losses.__code__.co_firstlineno, str(text).encode("ascii", "namereplace").decode()
+    first, text = losses.__code__.co_firstlineno, str(text).encode("ascii", "replace").decode()
     return re.sub(
         r"\S*test_diagnostics.py:(\d+)", lambda m: f"losses:{int(m[1]) - first}", str(text)
     )
 
 
 def test_the_text_of_a_report():
-    assert_expected_inline(placeless(fusepass.explain(losses)(*leaves())), """""")
+    assert_expected_inline(
+        placeless(fusepass.explain(losses)(*leaves())),
+        """\
+losses:1  repaired  xlogy.guarded
+    cross = p * torch.where(p == 0, 0, torch.log(q))  # <b>na?ve</b>
+    The gradient through the logarithm was NaN where the guard discards it; it is now 0.
+    by hand: p * torch.log(torch.where(p == 0, 1.0, q))
+
+losses:3  left alone  softmax.unshifted
+    return cross + e / (e.sum(-1, keepdim=True) + 1e-6)
+    the 1e-06 makes this a different function, so it stays as written
+    help: torch.softmax cannot overflow and needs no epsilon
+
+1 rewrite, 1 left alone, 1 graph, 1 forward cpp kernel, 1 backward cpp kernel""",
+    )
 
 
 def test_a_report_is_the_same_on_a_cache_hit_and_through_json():

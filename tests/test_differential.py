@@ -66,7 +66,7 @@ def sensitivity(fn, inputs, exact):
     for _ in range(8):
         moved = evaluate(lambda *args: jittered(fn, args), inputs, torch.float64)
         spreads = [
-            s.fmax((m - x).abs().masked_fill(x.isfinite() & m.isnan(), torch.inf))
+            s.fmax((m - x).abs().masked_fill(x.isfinite() != m.isfinite(), torch.inf))
             for s, m, x in zip(spreads, moved, exact, strict=True)
         ]
     return spreads
@@ -89,8 +89,9 @@ def breaches(program):
             is_strict = backend.numerics == "strict"
             if compare(name, theirs, ours, truth, is_strict).breach:
                 spread = sensitivity(fn, inputs, exact)[index]
-                is_noise = (ours - truth).abs() <= 4 * spread
-                has_no_digits = (spread > truth.abs() / 2) & (not is_strict)
+                # The jitter misses cancellation among the upstream gradients, which are about 1.
+                is_noise = (ours - truth).abs() <= 4 * spread + 2**-21 * (name != "output")
+                has_no_digits = (spread > truth.nan_to_num().abs() / 2) & (not is_strict)
                 ours = torch.where(has_no_digits, theirs, truth.float().where(is_noise, ours))
             if breach := compare(name, theirs, ours, truth, is_strict).breach:
                 yield f"{backend.numerics}, {name}: {breach} {sorted(backend.rules)}"

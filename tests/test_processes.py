@@ -48,6 +48,7 @@ def loss(x, y):
     return (x * y.log()).softmax(-1).isnan() + x[y > 0.5].sum()
 
 def source(**settings):
+    torch.manual_seed(0)
     torch.compiler.reset()
     codes = run_and_get_code(torch.compile(loss, **settings), *torch.rand(2, 1024, 4096))[1]
     return [re.sub(r"AOT ID.*|kernel path.*", "", code) for code in codes]

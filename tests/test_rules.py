@@ -89,6 +89,18 @@ def test_a_fully_masked_row_stays_what_its_spelling_makes_it(spelling, fill):
     assert record.rewrites or record.misses
 
 
+def test_what_a_refused_rule_emitted_is_not_matched_later():
+    fn, record = rewritten(lambda x: (x.exp() - 1).sqrt(), numerics="strict")
+    fn(torch.rand(3, requires_grad=True))
+    assert not record.rewrites and "numerics is strict" in record.reasons
+
+
+def test_a_nan_under_the_mask_of_a_softmax_stays_visible():
+    fn, record = rewritten(lambda z, m: (e := z.exp() * m) / e.sum())
+    assert fn(torch.tensor([torch.nan, 1.0]), torch.tensor([False, True])).isnan().all()
+    assert record.rules == {"softmax.unshifted"}
+
+
 def test_a_chain_of_1000_guards_grows_by_a_constant_factor():
     before, after, _ = scaling.measure(scaling.guards, 1000)
     assert before + 1000 < after <= 2 * before

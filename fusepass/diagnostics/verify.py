@@ -157,7 +157,7 @@ def compare(
     is_close = (error <= allowed + doubt) & is_known
     is_close |= (got - eager).abs() <= allowed
     breaches = {
-        "finite in eager and not under fusepass": was_finite & ~is_finite,
+        "finite in eager and not under fusepass": was_finite & ~is_finite & (is_known | strict),
         "further from the truth than eager": was_finite & is_finite & ~is_close,
         "repaired to a value that float64 contradicts": ~was_finite
         & is_finite

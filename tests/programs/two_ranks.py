@@ -35,7 +35,8 @@ assert torch.autograd.grad(model(batch), model.layer.weight)[0].isnan().any()
 (want,) = torch.autograd.grad(model.layer(batch).relu().sqrt().mean(), model.layer.weight)
 
 replica = copy.deepcopy(model)
-torch.compile(DistributedDataParallel(replica), backend=fusepass.backend)(mine).backward()
+ddp = DistributedDataParallel(replica)
+torch.compile(ddp, backend=fusepass.backend)(mine).backward()
 compare("DDP", replica.layer.weight.grad, want)
 
 sharded = fully_shard(copy.deepcopy(model), mesh=mesh)
