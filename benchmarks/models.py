@@ -17,6 +17,8 @@ import torch
 from torch._dynamo.utils import counters
 from workloads import FORWARD, LOSSES, WORK, Case
 
+from fusepass.diagnostics.float64 import InFloat64
+
 BACKENDS = ("inductor", "fusepass")
 COLD_RUNS = 3
 
@@ -33,38 +35,38 @@ def distilgpt2(checkpointed=False):
 
 def training_step(model, backend, autocast=False, dynamic=False):
     tokens = torch.randint(50257, (2, 64), generator=torch.Generator().manual_seed(0))
-    compiled = torch.compile(model, backend=backend, dynamic=dynamic)
+    compiled = torch.compile(model, backend=backend, dynamic=dynamic) if backend else model
 
     def step():
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             output = compiled(input_ids=tokens, labels=tokens, use_cache=False)
-        return (
-            output.loss,
-            output.logits,
-            torch.autograd.grad(output.loss, list(model.parameters())),
-        )
+        return output.logits, torch.autograd.grad(output.loss, list(model.parameters()))
 
     return step
 
 
 def parity():
-    """Stock's own distance from eager in float32 shows what rounding amounts to."""
+    """Both backends are compared with float64, so stock's own error shows what rounding is."""
+    with InFloat64():
+        exact = flattened(*training_step(distilgpt2().double(), None)())
     for variant in ("plain", "autocast", "checkpointed", "dynamic"):
         model, results, breaks = distilgpt2(variant == "checkpointed"), {}, {}
-        for backend in ("eager", *BACKENDS):
+        for backend in BACKENDS:
             torch.compiler.reset()
             counters.clear()
-            autocast = variant == "autocast" and backend != "eager"
-            _, logits, gradients = training_step(model, backend, autocast, variant == "dynamic")()
-            results[backend] = logits.detach().float(), torch.cat([g.flatten() for g in gradients])
+            step = training_step(model, backend, variant == "autocast", variant == "dynamic")
+            results[backend] = flattened(*step())
             breaks[backend] = sum(counters["graph_break"].values())
-        for i, name in enumerate(["logits", "gradients"]):
-            exact = results["eager"][i]
-            stock, ours = (float((results[b][i] - exact).norm() / exact.norm()) for b in BACKENDS)
-            print(f"{variant:13}{name:10} error against eager: stock {stock:.1e}, ours {ours:.1e}")
+        for name, truth in exact.items():
+            stock, ours = ((results[b][name] - truth).norm() / truth.norm() for b in BACKENDS)
+            print(f"{variant:13}{name:10} relative error: stock {stock:.1e}, fusepass {ours:.1e}")
             assert ours <= 2 * stock
-        print(f"{variant:13}graph breaks: stock {breaks['inductor']}, ours {breaks['fusepass']}")
+        print(f"{variant:13}graph breaks: {breaks}")
         assert breaks["fusepass"] <= breaks["inductor"]
+
+
+def flattened(logits, gradients):
+    return {"logits": logits.detach(), "gradients": torch.cat([g.flatten() for g in gradients])}
 
 
 def step():

@@ -25,7 +25,7 @@ def _widened(x: Tensor, result: torch.dtype) -> Tensor:
 
 
 def _clamped(p: Tensor, eps: float) -> Tensor:
-    """Like torch.logit, and unlike clamp() on some versions, it passes the gradient at a bound."""
+    """With torch.logit's gradient at a bound and at NaN. That of clamp() varies by version."""
     return torch.where((p >= eps) & (p <= 1 - eps), p, p.detach().clamp(eps, 1 - eps))
 
 

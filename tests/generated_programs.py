@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from hypothesis import strategies as st
 
+# Eager's logit has another gradient at NaN in its scalar tail, hence the repeat().
 # {a} and {b} are earlier values, {m} and {n} masks, {d} a dim, and {v} the step's result.
 IDIOMS = """
 {a} * where({a} == 0, 0, log({b}))
@@ -33,7 +34,7 @@ F.cross_entropy({a}, {b}.softmax({d})).expand(4, 4)
 log({a} / (1 - {a}))
 log({a}) - log(1 - {a})
 log({a} / (1 - {b}))
-torch.logit({a}, 0.125)
+torch.logit({a}.repeat(1, 8), 0.125)[:, :4]
 (c := {a}.clamp(0.125, 0.875)).div(1 - c).log()
 {a}.relu() * 3 - (-{a}).relu()
 {a}.clamp(min=0) + {b} * {a}.clamp(max=0)

@@ -262,7 +262,12 @@ idioms(
     breaks=False,
     plain=lambda p: log(p.clamp(min=E) / (1 - p).clamp(min=E)),
 )
-idioms("logit.builtin", points(-1, E, 0.3, 1 - E, 2, NAN), breaks=False, eps=lambda p: torch.logit(p, 2**-12))
+idioms(
+    "logit.builtin",
+    points(-1, E, 0.3, 1 - E, 2),
+    breaks=False,
+    eps=lambda p: torch.logit(p, 2**-12),
+)
 
 # sieve
 

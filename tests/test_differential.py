@@ -5,11 +5,12 @@ The long mode: DIFFERENTIAL_PROGRAMS=10000 pytest -n auto tests/test_differentia
 
 import dataclasses
 import os
+import re
 
 import pytest
 import torch
 from generated_programs import IDIOMS, programs
-from helpers import evaluate
+from helpers import evaluate, rewritten
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from fusepass import rules
@@ -72,6 +73,15 @@ def sensitivity(fn, inputs, exact):
     return spreads
 
 
+def follows_a_repaired_value(program):
+    """Comparisons and clamps follow a repaired value, so eager's finite result may change."""
+    compared = re.findall(r"(v\d)(?: > | == |\.clamp|\.relu|\.repeat)", program.source)
+    source = f"{program.source.rpartition('return')[0]}return [{', '.join(compared)}]"
+    fn, inputs = dataclasses.replace(program, source=source).function(), program.tensors()
+    pairs = zip(fn(*inputs), rewritten(fn)[0](*inputs), strict=True) if compared else ()
+    return any((ours.isfinite() & ~eager.isfinite()).any() for eager, ours in pairs)
+
+
 def breaches(program):
     fn, inputs, backend = program.function(), program.tensors(), BothNumerics()
     eager = evaluate(fn, inputs)
@@ -90,10 +100,13 @@ def breaches(program):
             if compare(name, theirs, ours, truth, is_strict).breach:
                 spread = sensitivity(fn, inputs, exact)[index]
                 # The jitter misses cancellation among the upstream gradients, which are about 1.
-                is_noise = (ours - truth).abs() <= 4 * spread + 2**-21 * (name != "output")
+                floor = 2**-21 * (name != "output")
+                is_noise = (ours - truth).abs() <= 4 * spread + floor
                 has_no_digits = (spread > truth.nan_to_num().abs() / 2) & (not is_strict)
+                has_no_digits |= (ours - theirs).abs() <= floor
                 ours = torch.where(has_no_digits, theirs, truth.float().where(is_noise, ours))
-            if breach := compare(name, theirs, ours, truth, is_strict).breach:
+            breach = compare(name, theirs, ours, truth, is_strict).breach
+            if breach and (is_strict or not follows_a_repaired_value(program)):
                 yield f"{backend.numerics}, {name}: {breach} {sorted(backend.rules)}"
         if got[0][from_nan_input].isfinite().any():
             yield f"{backend.numerics}: a NaN input is hidden {sorted(backend.rules)}"

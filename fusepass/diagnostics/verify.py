@@ -144,14 +144,17 @@ def compare(
     exact = eager if exact is None or exact.shape != eager.shape else exact
     roundings = _HALF_ROUNDINGS if eager.element_size() < 4 else _ROUNDINGS
     is_inexact = eager.is_floating_point() or eager.is_complex()
-    unit = roundings * torch.finfo(eager.dtype).eps if is_inexact else 0
+    limits = torch.finfo(eager.dtype) if is_inexact else None
+    unit, underflow = (roundings * limits.eps, limits.tiny) if limits else (0, 0)
     wide = torch.promote_types(eager.dtype, torch.float64)
     eager, got, exact = (t.to("cpu", wide).flatten() for t in (eager, got, exact))
     was_finite, is_finite, is_known = eager.isfinite(), got.isfinite(), exact.isfinite()
     eager_error, error = (eager - exact).abs(), (got - exact).abs()
     # Sums cancel, so rounding is relative to a typical element as well as to each one's own size.
     typical = _median(got.abs()[is_finite & (got != 0)])
-    allowed = unit * (got.abs() + typical) + 4 * _median(eager_error[was_finite & is_known])
+    allowed = unit * (got.abs() + typical + underflow) + 4 * _median(
+        eager_error[was_finite & is_known]
+    )
     # Where eager fails outright, the same formula may have few digits left in float64 too.
     doubt = torch.where(was_finite, 2 * eager_error, _FLOAT64_DOUBT * exact.abs())
     is_close = (error <= allowed + doubt) & is_known

@@ -8,7 +8,7 @@ from fusepass.graph import kinds, maths
 from fusepass.graph.bounds import is_positive
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import ORIGIN
-from fusepass.graph.maths import eq, exp, gate, log, log_softmax, ne, total, where
+from fusepass.graph.maths import eq, exp, gate, log_softmax, ne, total, where
 from fusepass.graph.names import name_of
 from fusepass.graph.values import Value
 from fusepass.patterns import (
@@ -184,7 +184,8 @@ def kl_div(root: Value) -> Value | None:
     zero = eq(target, 0)
     if target.op == "softmax":
         return reduced(root, target * products.vanishing(log_probabilities(target) - lq, zero))
-    own = target * log(where(zero, 1.0, target))
+    # The built-in, as in eager: it turns a zero gradient into 0 even for a negative target.
+    own = maths.xlogy(target, where(zero, 1.0, target))
     return reduced(root, own - target * products.vanishing(lq, zero))
 
 
