@@ -1,0 +1,35 @@
+"""The manual's examples run, its links lead somewhere, and its table of rules is current."""
+
+import os
+import re
+
+import pytest
+from helpers import ROOT, python
+
+from fusepass.cli import rules_table
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES[1:]), ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text("\n".join([*examples(page), "print('done')"]))
+    assert python(script, cwd=tmp_path).stdout.endswith("done\n")
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([\w./]+)", page.read_text("utf-8"))]
+    assert links and not [link for page, link in links if not (page.parent / link).exists()]
+
+
+def test_the_table_of_rules_is_current():
+    page = ROOT / "docs/rules.md"
+    current = f"{page.read_text('utf-8').partition('| Rule |')[0]}{rules_table()}\n"
+    if os.environ.get("EXPECTTEST_ACCEPT"):
+        page.write_text(current, "utf-8")
+    assert page.read_text("utf-8") == current
