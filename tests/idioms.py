@@ -515,6 +515,6 @@ idioms(
     LABELLED,
     breaks=False,
     gather=lambda z, y: z[y >= 0].gather(1, y[y >= 0].unsqueeze(1)).mean(),
-    cross_entropy=lambda z, y: F.cross_entropy(z[y != -100], y[y != -100]),
+    cross_entropy=lambda z, y: F.cross_entropy(z[(keep := y != -100)], y[keep]),
     embedding=lambda table, y: F.embedding(y[y >= 0], table.t()).sum(0),
 )

@@ -20,7 +20,7 @@ _LIBRARIES = tuple(
 # The symbol and precedence of each operator.
 _INFIX = {
     **{"eq": ("==", 1), "ne": ("!=", 1), "lt": ("<", 1), "le": ("<=", 1), "gt": (">", 1)},
-    **{"ge": (">=", 1), "or_": ("|", 2), "and_": ("&", 3), "add": ("+", 4), "sub": ("-", 4)},
+    **{"ge": (">=", 1), "or": ("|", 2), "and": ("&", 3), "add": ("+", 4), "sub": ("-", 4)},
     **{"mul": ("*", 5), "truediv": ("/", 5), "neg": ("-", 6), "invert": ("~", 6)},
 }
 _ATOM = 9
@@ -52,7 +52,7 @@ def with_anonymous_operands(nodes: list[Node], limit: int = 12) -> list[Node]:
         for operand in node.all_input_nodes:
             is_anonymous = re.sub(r"_\d+$", "", operand.name) == (
                 spelled_name(operand) or ""
-            ).rstrip("_")
+            ).strip("_")
             if is_anonymous and operand not in inside and len(found) < len(nodes) + limit:
                 found.append(operand)
                 inside.add(operand)
@@ -117,8 +117,9 @@ def _call(node: Node, text: Callable[..., str]) -> tuple[str, int]:
     name = spelled_name(node) or str(node.target)
     module = getattr(node.target, "__module__", "") or ""
     args = node.args
-    if module == "_operator" and name in _INFIX:
-        symbol, level = _INFIX[name]
+    is_operator = module == "_operator" or name.startswith("__")
+    if is_operator and name.strip("_") in _INFIX:
+        symbol, level = _INFIX[name.strip("_")]
         if len(args) == 1:
             return symbol + text(args[0], level), level
         return f"{text(args[0], max(level, 2))} {symbol} {text(args[1], level + 1)}", level
