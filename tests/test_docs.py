@@ -23,7 +23,11 @@ def test_examples_run(page, tmp_path):
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([\w./]+)", page.read_text("utf-8"))]
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\(([\w./]+)", page.read_text("utf-8"))
+    ]
     assert links and not [link for page, link in links if not (page.parent / link).exists()]
 
 

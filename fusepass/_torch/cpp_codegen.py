@@ -112,7 +112,7 @@ def _make_allocation(
 
 
 def install() -> None:
-    spellings = {
+    spellings: dict[str, Original] = {
         **{name: _vector_function(name) for name in kernels.FUNCTIONS},
         **{name: _comparison(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
         **{name: _extremum(name) for name in ("maximum", "minimum")},

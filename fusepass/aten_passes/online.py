@@ -66,7 +66,7 @@ def _operands(summand: Any) -> tuple[Node, Node | None, int, int] | None:
     e, select = summand.args if is_call(summand, aten.mul.Tensor) else (summand, None)
     x = _logits(e.args[0]) if is_call(e, aten.exp.default) else None
     if x is None or select is None:
-        return x and (x, None, 0, 0)
+        return None if x is None else (x, None, 0, 0)
     if not is_call(select, aten.where.self):
         return None
     test, zero, inside = select.args

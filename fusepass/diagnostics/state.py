@@ -122,18 +122,24 @@ def _tensor_preserved(tensor: Tensor) -> Iterator[None]:
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         yield
         return
-    saved, gradient = tensor.detach().clone(), tensor.grad if tensor.is_leaf else None
+    saved, gradient = _local(tensor).clone(), tensor.grad if tensor.is_leaf else None
     if tensor.is_leaf:
         tensor.grad = None
     try:
         with dynamo.version_preserved(tensor):
             yield
     finally:
-        if tensor.layout == torch.strided and not _is_same(tensor.detach(), saved):
+        if tensor.layout == torch.strided and not _is_same(_local(tensor), saved):
             with torch.inference_mode(tensor.is_inference()):
-                tensor.data.copy_(saved)
+                _local(tensor).data.copy_(saved)
         if tensor.is_leaf:
             tensor.grad = gradient
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, so that saving it needs no other rank."""
+    detached = tensor.detach()
+    return detached.to_local() if hasattr(detached, "to_local") else detached
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

@@ -196,7 +196,7 @@ def of_elements(summand: Value) -> RowSum | None:
     written = as_written(summand)
     if written.op == "kl_div":
         found = _of_kl_div(written)
-        return found and RowSum(found, lambda rows: rows, "kl_div")
+        return RowSum(found, lambda rows: rows, "kl_div") if found else None
     factors = [f for f in written.factors() if f.op not in ("const", "scalar")]
     if len(factors) != 2 or not has_scalar_divisors(written):
         return None
@@ -254,13 +254,14 @@ def _of_loss(root: Value) -> RowSum | None:
     scale = (root.params["name"], root.params["reduction"])
     if root.params["name"] == "kl_div":
         found = _of_kl_div(root)
-        return found and RowSum(found, partial(reduced, root, elements=root.args[0]), scale)
+        finish = partial(reduced, root, elements=root.args[0])
+        return RowSum(found, finish, scale) if found else None
     logits, options = root.args[0], root.params["options"]
     is_plain = len(root.args) == 2 and not options.get("label_smoothing")
     if root.params["name"] != "cross_entropy" or not is_plain or len(logits.shape or ()) != 2:
         return None
     student = Logits(logits.behind("detach"), not logits.differentiable, (-1,))
     found = _expectation(_logits(root.args[1], "softmax"), [(-1, student)])
-    return found and RowSum(
-        found, lambda rows: reduced(root, root.apply("squeeze", rows, -1)), scale
-    )
+    if found is None:
+        return None
+    return RowSum(found, lambda rows: reduced(root, root.apply("squeeze", rows, -1)), scale)

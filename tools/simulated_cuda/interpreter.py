@@ -42,3 +42,11 @@ def complete():
         return tensor.view(torch.bfloat16).float().view(torch.uint32).numpy()
 
     interpreter._convert_float = convert_rounding
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        """Triton 3.6 calls int() on an array of one element, which NumPy no longer allows."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index
