@@ -17,6 +17,11 @@ __all__ = ["compile", "rewrite"]
 
 
 def _check(caller: str, scripted: Any) -> None:
+    if not hasattr(torch.jit, "script"):
+        raise RuntimeError(
+            f"{caller}: torch {torch.__version__} has removed torch.jit.script, save and load; "
+            "use fusepass.rewrite on an exported program, or torch 2.14"
+        )
     if not isinstance(scripted, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
         raise TypeError(
             f"{caller}: scripted must be a torch.jit.ScriptModule or torch.jit.ScriptFunction, "

@@ -4,6 +4,7 @@ import os
 import re
 
 import pytest
+import torch
 from helpers import ROOT, python
 
 from fusepass.cli import rules_table
@@ -12,7 +13,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
-    return re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
+    blocks = re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))
+    return [block for block in blocks if hasattr(torch.jit, "script") or ".jit." not in block]
 
 
 @pytest.mark.parametrize("page", filter(examples, PAGES[1:]), ids=lambda page: page.name)

@@ -92,8 +92,8 @@ def test_the_table_with_aot_function():
 
 
 def test_saved_programs_that_name_our_operators_still_open():
-    module = torch.jit.load(ROOT / "tests/stored/operators_v1.pt")
-    assert "fusepass::sieve" in str(module.graph)
+    module = torch.export.load(ROOT / "tests/stored/operators_v1.pt2").module()
+    assert "fusepass.sieve" in module.code
     assert_matches(evaluate(module, [X, Y]), evaluate(lambda *a: five_operators(*a)[:3], [X, Y]))
 
 
@@ -102,13 +102,17 @@ def test_saved_programs_that_name_our_operators_still_open():
     [
         (fusepass.rewrite, "ExportedProgram or a torch.fx.GraphModule"),
         (fusepass.aoti_package, "must be a torch.export.ExportedProgram"),
-        (fusepass.jit.rewrite, "ScriptModule or torch.jit.ScriptFunction"),
-        (fusepass.jit.compile, "ScriptModule or torch.jit.ScriptFunction"),
     ],
 )
 def test_the_wrong_type_is_told_what_is_accepted(entry, accepted):
     with pytest.raises(TypeError, match=f"{accepted}.*got Weighted"):
         entry(Weighted())
+
+
+def test_a_torch_without_torchscript_points_to_export(monkeypatch):
+    monkeypatch.delattr(torch.jit, "script", raising=False)
+    with pytest.raises(RuntimeError, match="has removed torch.jit.script.*use fusepass.rewrite"):
+        fusepass.jit.rewrite(Weighted())
 
 
 def test_the_cpp_example_builds_and_runs(tmp_path):

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
-from helpers import assert_matches, evaluate, is_finite, python
+from helpers import ROOT, assert_matches, evaluate, is_finite, python
 from idioms import IDIOMS
 
 import fusepass
+
+if not hasattr(torch.jit, "script"):
+    pytest.skip("this torch has removed TorchScript", allow_module_level=True)
 
 X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 0.75, 0.5, 0.25]])
 # These need ranks or dtypes, which a TorchScript graph does not record.
@@ -95,6 +98,19 @@ def test_compile_takes_a_script_module_to_the_fused_kernels():
     got = evaluate(fusepass.jit.compile(module), [X, Y])
     assert_matches(got, evaluate(safe_looping, [X, Y]))
     assert module.weight.grad.isfinite().all()
+
+
+def test_a_stored_module_that_names_our_operators_still_opens():
+    module = torch.jit.load(ROOT / "tests/stored/operators_v1.pt")
+    assert "fusepass::sieve" in str(module.graph)
+    want = fusepass.xlogy(X, Y), fusepass.logit(Y, 0.125), fusepass.sieve(X, Y > 0.4)[0]
+    assert_matches(module(X, Y), want)
+
+
+@pytest.mark.parametrize("entry", [fusepass.jit.rewrite, fusepass.jit.compile])
+def test_the_wrong_type_is_told_what_is_accepted(entry):
+    with pytest.raises(TypeError, match="ScriptModule or torch.jit.ScriptFunction, got Looping"):
+        entry(Looping())
 
 
 @torch.jit.ignore
