@@ -20,7 +20,7 @@ from workloads import FORWARD, LOSSES, WORK, Case
 from fusepass.diagnostics.float64 import InFloat64
 
 BACKENDS = ("inductor", "fusepass")
-COLD_RUNS = 3
+COLD_RUNS = 2
 
 
 def distilgpt2(checkpointed=False):

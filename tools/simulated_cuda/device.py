@@ -39,7 +39,7 @@ HOST_EDITS = {
     r"torch\.cuda\._DeviceGuard\(\d+\)": "memoryview(b'')",
     r"torch\.cuda\.set_device\(\d+\)": "None",
     r"from torch\._C import _cuda_getCurrentRawStream as .*": "get_raw_stream = int",
-    r"empty_strided_cuda\(": "empty_strided_cpu(",
+    r"empty_strided_cuda\b": "empty_strided_cpu",
     r"device\(type='cuda', index=0\)": "device(type='cpu')",
 }
 
