@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fusepass.diagnostics.report import kernels_in
 from simulated_cuda import device
 
 
@@ -23,7 +24,7 @@ total = Traffic()
 class CountedKernel:
     """Each tl.load or tl.store of a pointer moves that buffer once. Caches are ignored."""
 
-    def __init__(self, name, source, device_str):
+    def __init__(self, name, source, device_str=None):
         parameters = re.search(rf"def {name}\((.*)\):", source)[1].split(", ")
         self.accesses = [len(re.findall(rf"tl\.\w+\({p} \+", source)) for p in parameters]
 
@@ -55,6 +56,9 @@ def counted(call):
 
 def install():
     def adapt(source):
+        for kernel in [] if "async_compile.triton(" in source else kernels_in(source, ""):
+            stand_in = f"{kernel.name} = CountedKernel({kernel.name!r}, {kernel.source!r})"
+            source = source.replace(kernel.source, stand_in)
         source = source.replace("async_compile.triton(", "CountedKernel(")
         source = source.partition("\ndef get_args(")[0].partition("\ndef benchmark_compiled")[0]
         return f"from {__name__} import CountedKernel, counted\n{source}\ncall = counted(call)\n"
