@@ -1,6 +1,6 @@
 """Kernels launched, bytes moved and bytes saved, read off the code generated for an H100.
 
-It needs Triton but no GPU, and times nothing: python benchmarks/gpu_traffic.py [--json]
+It needs a CUDA build of torch but no GPU: python benchmarks/gpu_traffic.py [--json]
 """
 
 import json

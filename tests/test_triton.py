@@ -5,6 +5,7 @@ import os
 import sys
 
 import pytest
+import torch
 from helpers import ROOT, python
 
 from fusepass.rules import FAMILIES
@@ -49,6 +50,7 @@ def test_kernels_are_right_few_and_compile_for_sm90(tmp_path):
     assert len(compiled) > len(cases) and set(compiled) == {"True"}
 
 
+@pytest.mark.skipif(not torch.version.cuda, reason="stock's nonzero needs a CUDA build of torch")
 def test_traffic_is_never_above_stock_and_is_below_on_row_losses_and_masks():
     for row in json.loads(python(ROOT / "benchmarks/gpu_traffic.py", "--json").stdout):
         stock, ours, work = row["inductor"], row["fusepass"], row["work"]
