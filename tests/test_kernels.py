@@ -91,12 +91,12 @@ def test_huge_pages_are_asked_for_large_buffers_only(is_on, monkeypatch):
     monkeypatch.setattr(huge_pages, "_madvise", lambda: lambda *call: asked.append(call[1]))
     options = {"fusepass.huge_pages": is_on}
     fn = torch.compile(lambda x: (x * 2, x[0] * 3), backend=fusepass.backend, options=options)
-    assert fn(torch.ones(2048, 1024))[0].mean() == 2
-    assert [round(length / 2**20) for length in asked] == [8] * is_on
+    assert fn(torch.ones(8192, 1024))[0].mean() == 2
+    assert [round(length / 2**20) for length in asked] == [32] * is_on
 
 
 def test_huge_pages_have_no_effect_where_the_system_lacks_them(monkeypatch, tmp_path):
     monkeypatch.setattr(huge_pages, "_SETTING", tmp_path / "absent")
     monkeypatch.setattr(huge_pages, "_madvise", huge_pages._madvise.__wrapped__)
-    buffer = torch.ones(1 << 21)
+    buffer = torch.ones(1 << 23)
     assert not huge_pages.is_available() and huge_pages.advise(buffer) is buffer

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import torch
 
-SMALLEST_BUFFER = 4 << 20
+# glibc maps buffers of this size afresh each time. Smaller ones share the heap, where huge pages
+# slowed a whole model's training step.
+SMALLEST_BUFFER = 32 << 20
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
