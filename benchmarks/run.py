@@ -18,7 +18,10 @@ os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false")
 os.environ.setdefault("NPROC", "1")  # the size of XLA's thread pool
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Stock Inductor's cache would serve the loops of one vector width to another.
-os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath("build/cache" + os.environ.get("ATEN_CPU_CAPABILITY", "")))
+os.environ.setdefault(
+    "TORCHINDUCTOR_CACHE_DIR",
+    os.path.abspath("build/cache" + os.environ.get("ATEN_CPU_CAPABILITY", "")),
+)
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler measures memory, silently
 
 import measure
