@@ -16,6 +16,8 @@ Size = int | torch.SymInt
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 HigherOrderOperator = torch._ops.HigherOrderOperator
+# Where the calls that enter and leave vmap, grad and jvp live.
+TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch")
 
 
 def is_transformed(tensor: Tensor) -> bool:

@@ -23,13 +23,14 @@ def _fuses_rows(original: Original, node: Any, kernels: list[Any], depth: int) -
     """Inductor keeps the passes over long rows apart, so that threads can share a row. With enough
     rows to go round it is better to finish each row while it is in the cache.
     """
-    rows, threads = math.prod(kernels[0].ranges[:depth]), parallel_num_threads()
-    if settings() is not None and getattr(rows, "is_number", True):
-        if threads == 1 or rows >= _ROWS_A_THREAD * threads:
-            kernels = [
-                SimpleNamespace(loop_nest=k.loop_nest, ranges=k.ranges[:depth]) for k in kernels
-            ]
+    if settings() is not None and _has_enough_rows(math.prod(kernels[0].ranges[:depth])):
+        kernels = [SimpleNamespace(loop_nest=k.loop_nest, ranges=k.ranges[:depth]) for k in kernels]
     return original(node, kernels, depth)
+
+
+def _has_enough_rows(rows: Any) -> bool:
+    threads, is_static = parallel_num_threads(), getattr(rows, "is_number", True)
+    return bool(is_static and (threads == 1 or rows >= _ROWS_A_THREAD * threads))
 
 
 def _realizes_on_reuse(original: Original, box: Any, users: int, *args: Any, **kwargs: Any) -> Any:

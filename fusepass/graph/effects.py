@@ -29,7 +29,7 @@ _CHANGES_METADATA = {
 _WATCHES_GRADIENT = {"register_hook", "retain_grad", "requires_grad_", "grad", "backward"}
 _UPDATES_STATISTICS = {"batch_norm", "instance_norm", "native_batch_norm"}
 # Dynamo's own helpers, none of which writes to a tensor.
-_HARMLESS_MODULES = ("torch._functorch", "torch._C._functorch", "torch.amp", "math")
+_HARMLESS_MODULES = (*fakes.TRANSFORM_MODULES, "torch.amp", "math")
 _MAY_ALIAS = kinds.REARRANGEMENTS | {"cast", "detach", "tuple"}
 
 
