@@ -47,6 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(rules_table() if arguments.markdown else rules_listing())
         elif arguments.command == "doctor":
             print("\n".join(f"{name:22}{value}" for name, value in environment.describe().items()))
+            print("\nWhat each feature wraps in torch, when fusepass is first used:")
+            for patch in environment.PATCHES:
+                hooks = ", ".join(path.partition(":")[2] for path in patch.wrappers)
+                print(textwrap.fill(f"{patch.feature:22}{hooks}", 100, subsequent_indent=" " * 22))
             _require_compiler()
         else:
             return _run(arguments)

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fusepass.findings import Findings, Miss, Rewrite
 from fusepass.graph import downstream, source
-from fusepass.graph.editor import INSERTED, ORIGIN, TRANSIENT, Refusal
+from fusepass.graph.editor import INSERTED, ORIGIN, REWRITTEN, TRANSIENT, Refusal
 from fusepass.graph.effects import Effects
 from fusepass.graph.view import View
 from fusepass.patterns import EXACT, REPAIR, Rule
@@ -43,6 +43,7 @@ class Context:
     strict: bool
     excluded: frozenset[str]
     findings: Findings = field(default_factory=Findings)
+    has_repaired_a_value: bool = False
 
     def view(self) -> View:
         """A fresh view of the graph as it is now."""
@@ -98,10 +99,11 @@ class Context:
         self.findings.misses.append(miss)
 
     def rewrote(self, rule: Rule, old: Node, new: Node, inserted: list[Node]) -> None:
+        self.has_repaired_a_value |= rule.effect == REPAIR and rule.changes_values
         for node in inserted:
             node.meta.setdefault(ORIGIN, INSERTED)
-            if rule.transient:
-                node.meta["custom"] = {**node.meta.get("custom", {}), TRANSIENT: True}
+            marks = dict.fromkeys([REWRITTEN, *[TRANSIENT] * rule.transient], True)
+            node.meta["custom"] = node.meta.get("custom", {}) | marks
         after = source.with_anonymous_operands(source.cone(new, set(inserted).__contains__, 48))
         leaves = {n for node in after for n in node.all_input_nodes} - set(after)
         before = source.original_cone(old, leaves)

@@ -17,37 +17,49 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
-from fusepass._torch import cpp_codegen, row_fusion, triton_codegen
+from fusepass._torch import cpp_codegen, inductor, row_fusion, triton_codegen
 from fusepass.aten_passes import joint, online
 from fusepass.options import Options
 
 
 def inductor_config(options: Options, patches: dict[str, Any]) -> dict[str, Any]:
     """The user's Inductor options, with our passes chained to any of their own."""
-    cpp_codegen.install()
-    row_fusion.install()
+    if options.disable:
+        return patches
+    for patch in (cpp_codegen.VECTOR_MATHS, cpp_codegen.HUGE_PAGES, row_fusion.ROW_FUSION):
+        patch.install()
     hooks = {
-        "joint_custom_pre_pass": joint.simplify,
-        "post_grad_custom_pre_pass": _make_rows_online if triton_codegen.install() else None,
+        "joint_custom_post_pass": joint.simplify,
+        "post_grad_custom_pre_pass": _make_rows_online
+        if triton_codegen.ONLINE_SUMS.install()
+        else None,
         "post_grad_custom_post_pass": None,  # its presence is what switches our C++ on
     }
-    passes = {
-        hook: _Pass(options, ours, patches.get(hook, getattr(config, hook)))
-        for hook, ours in hooks.items()
-    }
-    return patches | passes
+    theirs = stock_config(patches)
+    return patches | {hook: _Pass(options, ours, theirs[hook]) for hook, ours in hooks.items()}
 
 
-class _Pass(CustomGraphPass):
+def stock_config(patches: dict[str, Any]) -> dict[str, Any]:
+    """The user's Inductor options, with their own passes alone where ours would go."""
+    hooks = ("joint_custom_post_pass", "post_grad_custom_pre_pass", "post_grad_custom_post_pass")
+    return {hook: getattr(config, hook) for hook in hooks} | patches
+
+
+class _Pass(inductor.InferenceAwarePass):
     def __init__(self, options: Options, ours: Callable[[Graph], None] | None, theirs: Any) -> None:
         self.fusepass_options, self.ours = options, ours
         self.theirs = (
             list(theirs) if isinstance(theirs, (list, tuple)) else [theirs] if theirs else []
         )
 
-    def __call__(self, graph: Graph) -> None:
-        for graph_pass in filter(None, [self.ours, *self.theirs]):
-            graph_pass(graph)
+    def __call__(self, graph: Graph, **phase: bool) -> None:
+        """The user's pass goes first, and sees the graph that it would see under stock."""
+        for graph_pass in self.theirs:
+            graph_pass(
+                graph, **(phase if isinstance(graph_pass, inductor.InferenceAwarePass) else {})
+            )
+        if self.ours:
+            self.ours(graph)
 
     def uuid(self) -> Any:
         """None, which turns caching off, if one of the user's passes cannot be identified."""
@@ -70,7 +82,7 @@ def _source_digest() -> str:
 
 
 @lowering.register_lowering(online.ONLINE_SUM, type_promotion_kind=None)
-def _online_sum(x: Any, y: Any, own: int, other: int) -> Any:
+def _online_sum(x: Any, y: Any, own: float, other: float) -> Any:
     """A reduction that needs no other, so Inductor puts all those of a row in one loop."""
     *rows, length = x.get_size()
     loaders = [operand.make_loader() for operand in (x, y) if operand is not None]

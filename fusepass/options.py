@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fusepass.rules import FAMILIES, RULES
+from fusepass.rules import FAMILIES, RULES, WITHDRAWN
 
 PREFIX = "fusepass."
 _FLAGS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
@@ -17,6 +17,7 @@ class Options:
     exclude: tuple[str, ...] = ()
     dump_dir: str | None = None
     huge_pages: bool = True
+    disable: bool = False
 
     @property
     def strict(self) -> bool:
@@ -42,6 +43,10 @@ def split_options(options: Mapping[str, Any] | None) -> tuple[Options, dict[str,
     return Options(**values), rest
 
 
+def is_disabled_by_environment() -> bool:
+    return _FLAGS.get(os.environ.get("FUSEPASS_DISABLE", "").lower(), False)
+
+
 def rewriting_options(caller: str, options: Mapping[str, Any] | None) -> Options:
     """For entries that do not compile, and so have no use for Inductor's options."""
     ours, rest = split_options(options)
@@ -65,7 +70,7 @@ def _exclude(value: Any, label: str) -> Any:
         raise TypeError(f"{label} must be a list of families or rule names, got {value!r}")
     rules = [rule.name for rule in RULES]
     for name in names:
-        if name not in (*FAMILIES, *rules):
+        if name not in (*FAMILIES, *rules, *WITHDRAWN):
             raise ValueError(
                 f"{label} names {name!r}, which is no family or rule. "
                 f"Families: {', '.join(FAMILIES)}. Rules: {', '.join(rules)}"
@@ -85,4 +90,10 @@ def _flag(value: Any, label: str) -> Any:
     return _FLAGS[str(value).lower()]
 
 
-_CHECKS = {"numerics": _numerics, "exclude": _exclude, "dump_dir": _dump_dir, "huge_pages": _flag}
+_CHECKS = {
+    "numerics": _numerics,
+    "exclude": _exclude,
+    "dump_dir": _dump_dir,
+    "huge_pages": _flag,
+    "disable": _flag,
+}

@@ -43,6 +43,8 @@ class Outcome:
 def rewrite_module(module: GraphModule, options: Options, surroundings: Surroundings) -> Outcome:
     """Give the module new graphs where a rule applies. A graph with no match is not touched."""
     outcome = Outcome()
+    if options.disable:
+        return outcome
     try:
         _rewrite(module, options, surroundings, outcome)
     except Exception as error:
@@ -64,6 +66,7 @@ def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcom
     rules.densify_masks(context)
     _apply_patterns(context)
     rules.pair_sieves(context)
+    rules.flatten_edges(context)
     rules.guard_branches(context)
     for body, inner in _bodies(context).items():
         _rewrite(body, options, inner, outcome)

@@ -1,138 +1,54 @@
-"""Generated programs, held to the contract against eager and float64.
-
-The long mode: DIFFERENTIAL_PROGRAMS=10000 pytest -n auto tests/test_differential.py
-"""
+"""A seeded part of the generated programs. `scripts/differential` runs 11,000."""
 
 import dataclasses
-import os
-import re
 
 import pytest
 import torch
-from generated_programs import IDIOMS, programs
-from helpers import evaluate, rewritten
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from oracle import shards, steps
+from oracle.programs import Program, generate
 
 from fusepass import rules
-from fusepass.context import Surroundings
-from fusepass.diagnostics.float64 import InFloat64
-from fusepass.diagnostics.verify import compare
-from fusepass.options import Options
-from fusepass.rewriting import rewrite_module
 
-PROGRAMS = int(os.environ.get("DIFFERENTIAL_PROGRAMS", 200))
-SHARDS = 4
-ROUNDING = "add sub mul div exp sigmoid sqrt sum mean softmax log_softmax logsumexp".split()
-ALWAYS = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
+X = torch.tensor([0.0, -120, 0.5, 7]).repeat(4, 1)
 
 
-class BothNumerics:
-    """A Dynamo backend that rewrites one trace both ways, since tracing takes most of the time."""
-
-    def __init__(self):
-        self.numerics, self.rules = "stable", set()
-
-    def __call__(self, gm, inputs):
-        variants = {}
-        for numerics in ("stable", "strict"):
-            outcome = rewrite_module(gm, Options(numerics), Surroundings())
-            self.rules |= {rewrite.rule for rewrite in outcome.findings.rewrites}
-            variants[numerics] = torch.fx.GraphModule(gm, gm.graph).forward
-            outcome.undo()
-        return lambda *args: variants[self.numerics](*args)
-
-
-class Jittered(InFloat64):
-    """float64, with each result disturbed as float32 might round it."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        result = super().__torch_function__(func, types, args, kwargs)
-        name = getattr(func, "__name__", "")
-        if name not in ROUNDING or not result.is_floating_point():
-            return result
-        noise = (torch.rand(result.shape, dtype=torch.float64) - 0.5) * 2**-22
-        if name == "sub":
-            return result + noise * self.twin(args[0])
-        return result + noise if name.startswith("log") else result * (1 + noise)
-
-
-def jittered(fn, args):
-    with Jittered():
-        return fn(*args)
-
-
-def sensitivity(fn, inputs, exact):
-    """How far rounding alone moves each result. Chained idioms can be very ill-conditioned."""
-    spreads = [torch.zeros_like(x) for x in exact]
-    for _ in range(8):
-        moved = evaluate(lambda *args: jittered(fn, args), inputs, torch.float64)
-        spreads = [
-            s.fmax((m - x).abs().masked_fill(x.isfinite() != m.isfinite(), torch.inf))
-            for s, m, x in zip(spreads, moved, exact, strict=True)
-        ]
-    return spreads
-
-
-def follows_a_repaired_value(program):
-    """Comparisons and clamps follow a repaired value, so eager's finite result may change."""
-    compared = re.findall(r"(v\d)(?: > | == |\.clamp|\.relu|\.repeat)", program.source)
-    source = f"{program.source.rpartition('return')[0]}return [{', '.join(compared)}]"
-    fn, inputs = dataclasses.replace(program, source=source).function(), program.tensors()
-    pairs = zip(fn(*inputs), rewritten(fn)[0](*inputs), strict=True) if compared else ()
-    return any((ours.isfinite() & ~eager.isfinite()).any() for eager, ours in pairs)
-
-
-def breaches(program):
-    fn, inputs, backend = program.function(), program.tensors(), BothNumerics()
-    eager = evaluate(fn, inputs)
-    with InFloat64():
-        exact = evaluate(fn, inputs, torch.float64)
-    healed = fn(*(torch.where(x.isnan(), 0.25, x) for x in inputs))
-    from_nan_input = eager[0].isnan() & exact[0].isnan() & healed.isfinite()
-    compiled = torch.compile(fn, backend=backend.__call__, fullgraph=True, dynamic=False)
-    for backend.numerics in ("stable", "strict"):
-        got = evaluate(compiled, inputs)
-        assert [x.dtype for x in got] == [x.dtype for x in eager]
-        for index, name in enumerate(["output", "dx", "dy"]):
-            # A float64 result may have been through float32.
-            theirs, ours, truth = eager[index].float(), got[index].float(), exact[index]
-            is_strict = backend.numerics == "strict"
-            if compare(name, theirs, ours, truth, is_strict).breach:
-                spread = sensitivity(fn, inputs, exact)[index]
-                # The jitter misses cancellation among the upstream gradients, which are about 1.
-                floor = 2**-21 * (name != "output")
-                is_noise = (ours - truth).abs() <= 4 * spread + floor
-                has_no_digits = (spread > truth.nan_to_num().abs() / 2) & (not is_strict)
-                has_no_digits |= (ours - theirs).abs() <= floor
-                ours = torch.where(has_no_digits, theirs, truth.float().where(is_noise, ours))
-            breach = compare(name, theirs, ours, truth, is_strict).breach
-            if breach and (is_strict or not follows_a_repaired_value(program)):
-                yield f"{backend.numerics}, {name}: {breach} {sorted(backend.rules)}"
-        if got[0][from_nan_input].isfinite().any():
-            yield f"{backend.numerics}: a NaN input is hidden {sorted(backend.rules)}"
-
-
-def assert_contract(program):
-    found = list(breaches(program))
-    assert not found, "\n".join([program.source, *found])
-
-
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("shard", range(4))
 def test_generated_programs_keep_the_contract(shard):
-    run = settings(ALWAYS, max_examples=PROGRAMS // SHARDS)(given(programs())(assert_contract))
-    seed(shard)(run)()
+    found = [b for seed in range(shard, 240, 4) for b in shards.as_graphs(generate(seed))]
+    assert not found, "\n\n".join(found)
 
 
-def test_a_deliberately_wrong_rule_is_caught(monkeypatch):
-    def forgets_small_values(x):
-        return x.apply("relu", x)
+def test_generated_programs_keep_it_through_inductor():
+    found = list(shards.through_inductor([generate(seed) for seed in range(20000, 20025)]))
+    assert not found, "\n\n".join(found)
 
-    table = [
-        dataclasses.replace(r, replace=forgets_small_values) if r.name == "logexp.softplus" else r
-        for r in rules.RULES
-    ]
+
+def with_rule(monkeypatch, name, replace):
+    table = [dataclasses.replace(r, replace=replace) if r.name == name else r for r in rules.RULES]
     monkeypatch.setattr(rules, "RULES", table)
-    steps = [step for step in IDIOMS.split("\n") if "log(1 " in step]
-    run = settings(ALWAYS, phases=[Phase.generate])(given(programs(steps))(assert_contract))
-    with pytest.raises(AssertionError, match="further from the truth.*logexp.softplus"):
-        seed(0)(run)()
+
+
+def test_generated_programs_catch_a_wrong_rule(monkeypatch):
+    with_rule(monkeypatch, "logexp.softplus", lambda x: x.apply("relu", x))
+    idioms = [step for step in steps.IDIOMS if "log(1 + exp" in step]
+    found = (b for seed in range(30) for b in shards.as_graphs(generate(seed, idioms)))
+    assert any("further from the truth" in breach for breach in found)
+
+
+@pytest.mark.parametrize(
+    "objection, x, wrong",
+    [
+        ("hides a real NaN", torch.nan, lambda x: x.apply("nan_to_num", x.apply("softplus", x))),
+        ("has the wrong sign", -120, lambda x: -x.apply("logsigmoid", -x)),
+        ("was an infinity", torch.inf, lambda x: x.apply("softplus", x) + (x - x)),
+        ("a repair to the wrong number", 120, lambda x: x.apply("clamp_max", x, 100)),
+    ],
+)
+def test_the_judge_can_object(objection, x, wrong, monkeypatch):
+    from fusepass.graph import view
+
+    monkeypatch.setitem(view._FUNCTIONS, "softplus", torch.nn.functional.softplus)
+    with_rule(monkeypatch, "logexp.softplus", wrong)
+    source = "def program(x, y, k, buffer):\n    return [log(1 + exp(x))]"
+    program = Program(1, source, (torch.full((4, 4), float(x)), X, X.long(), X))
+    assert any(objection in breach for breach in shards.as_graphs(program))

@@ -5,7 +5,6 @@ also in the cache key, and the source of every other compile stays byte-identica
 """
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,13 +12,12 @@ from torch._inductor import config
 from torch._inductor.virtualized import V
 
 from fusepass import kernels
-from fusepass._torch import patching
+from fusepass._torch.patching import Original, Patch
 from fusepass.kernels import huge_pages, loops
 from fusepass.options import Options
 
 _CPP = "torch._inductor.codegen.cpp"
 _PREFIX = re.compile(r"#include .*cpp_prefix\.h.*\n")
-Original = Callable[..., Any]
 
 
 def settings() -> Options | None:
@@ -58,10 +56,10 @@ def _extremum(name: str) -> Original:
     )
 
 
-def _where(original: Original, mask: Any, a: Any, b: Any) -> Any:
-    if not _is_float32(a, b):
-        return original(mask, a, b)
-    return f"fusepass::where({V.kernel._get_mask_cast(mask, a.dtype)}, {a}, {b})"
+def _where(original: Original, a: Any, b: Any, c: Any) -> Any:
+    if not _is_float32(b, c):
+        return original(a, b, c)
+    return f"fusepass::where({V.kernel._get_mask_cast(a, b.dtype)}, {b}, {c})"
 
 
 def _isnan(original: Original, x: Any) -> Any:
@@ -76,21 +74,19 @@ def _isinf(original: Original, x: Any) -> Any:
     return f"{V.kernel._get_mask_type(x.dtype)}({x}.abs() == decltype({x})(INFINITY))"
 
 
-def _define_kernel(
-    original: Original, scheduling: Any, source: str, *args: Any, **kwargs: Any
-) -> Any:
-    if settings() is not None and "at::vec::" in source:
-        source = loops.tune(source)
-        if "fusepass::" in source:
-            prefix = _PREFIX.search(source)
+def _define_kernel(original: Original, self: Any, src_code: str, *args: Any, **kwargs: Any) -> Any:
+    if settings() is not None and "at::vec::" in src_code:
+        src_code = loops.tune(src_code)
+        if "fusepass::" in src_code:
+            prefix = _PREFIX.search(src_code)
             at = prefix.end() if prefix else 0
-            source = source[:at] + kernels.header() + source[at:]
-    return original(scheduling, source, *args, **kwargs)
+            src_code = src_code[:at] + kernels.header() + src_code[at:]
+    return original(self, src_code, *args, **kwargs)
 
 
 def _make_allocation(
     original: Original,
-    wrapper: Any,
+    self: Any,
     name: str,
     device: Any,
     dtype: Any,
@@ -98,7 +94,7 @@ def _make_allocation(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    line = original(wrapper, name, device, dtype, shape, *args, **kwargs)
+    line = original(self, name, device, dtype, shape, *args, **kwargs)
     options = settings()
     if options is None or not options.huge_pages or " = empty_strided_cpu(" not in line:
         return line
@@ -107,25 +103,26 @@ def _make_allocation(
         size *= length
     if getattr(size, "is_number", True) and size < huge_pages.SMALLEST_BUFFER:
         return line
-    wrapper.add_import_once("from fusepass.kernels.huge_pages import advise as advise_huge_pages")
+    self.add_import_once("from fusepass.kernels.huge_pages import advise as advise_huge_pages")
     return f"{line}; advise_huge_pages({name})"
 
 
-def install() -> None:
-    spellings: dict[str, Original] = {
-        **{name: _vector_function(name) for name in kernels.FUNCTIONS},
-        **{name: _comparison(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-        **{name: _extremum(name) for name in ("maximum", "minimum")},
-        "where": _where,
-        "isnan": _isnan,
-        "isinf": _isinf,
-    }
-    patching.install(
-        "vector maths",
-        {
-            **{f"{_CPP}:CppVecOverrides.{name}": spell for name, spell in spellings.items()},
-            f"{_CPP}:CppScheduling.define_kernel": _define_kernel,
-        },
-    )
-    allocation = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.make_allocation"
-    patching.install("huge pages", {allocation: _make_allocation})
+_SPELLINGS: dict[str, Original] = {
+    **{name: _vector_function(name) for name in kernels.FUNCTIONS},
+    **{name: _comparison(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: _extremum(name) for name in ("maximum", "minimum")},
+    "where": _where,
+    "isnan": _isnan,
+    "isinf": _isinf,
+}
+VECTOR_MATHS = Patch(
+    "vector maths",
+    {
+        **{f"{_CPP}:CppVecOverrides.{name}": spell for name, spell in _SPELLINGS.items()},
+        f"{_CPP}:CppScheduling.define_kernel": _define_kernel,
+    },
+)
+HUGE_PAGES = Patch(
+    "huge pages",
+    {"torch._inductor.codegen.wrapper:PythonWrapperCodegen.make_allocation": _make_allocation},
+)

@@ -12,9 +12,8 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo import pgo
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import ExactWeakKeyDictionary
-from torch.fx import GraphModule
 
-from fusepass._torch import patching
+from fusepass._torch.patching import Patch
 
 # For each side compile under way, how many cache entries each frame had before it.
 _entries_before: list[dict[int, tuple[CodeType, int]]] = []
@@ -35,13 +34,29 @@ def frame_name() -> str:
     return str(translator.f_code.co_name) if translator else "graph"
 
 
-def graph_break(module: GraphModule) -> tuple[str, int, str] | None:
-    """The file, line and reason of the break that ended this graph, if one did."""
-    reason = getattr(module, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break or not reason.user_stack:
+def frame_identity() -> tuple[str, int, str] | None:
+    """The same for each recompilation of a frame."""
+    code = getattr(current_translator(), "f_code", None)
+    return (code.co_filename, code.co_firstlineno, code.co_name) if code else None
+
+
+def graph_break(holder: Any) -> tuple[str, int, str] | None:
+    """The file, line and reason of the break that ended a graph, if one did."""
+    reason = getattr(holder, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
         return None
-    frame = reason.user_stack[-1]
-    return frame.filename, frame.lineno or 0, reason.reason.strip().partition("\n")[0]
+    return _located(reason.user_stack, reason.reason)
+
+
+def skipped_frame(error: Exception) -> tuple[str, int, str] | None:
+    """The same for a break that makes Dynamo give up the whole frame, as one in a loop does."""
+    return _located(getattr(error, "real_stack", None), str(error))
+
+
+def _located(stack: Any, reason: str) -> tuple[str, int, str] | None:
+    if not stack:
+        return None
+    return stack[-1].filename, stack[-1].lineno or 0, reason.strip().partition("\n")[0]
 
 
 def uncompiled(fn: Any) -> Any:
@@ -70,11 +85,15 @@ def _cache_size(original: Callable[..., Any], frame: Any, *args: Any, **kwargs: 
     return type(size)(*(max(0, count - ours) for count in dataclasses.astuple(size)))
 
 
+SIDE_COMPILES = Patch(
+    "isolated diagnostics", {"torch._dynamo.convert_frame:compute_cache_size": _cache_size}
+)
+
+
 @contextmanager
 def side_compile() -> Iterator[None]:
     """Frames compiled inside use up no recompile budget and teach Dynamo no dynamic shapes."""
-    hook = "torch._dynamo.convert_frame:compute_cache_size"
-    patching.install("isolated diagnostics", {hook: _cache_size})
+    SIDE_COMPILES.install()
     unlimited = dict.fromkeys(["recompile_limit", "accumulated_recompile_limit"], 1 << 20)
     with ExitStack() as stack:
         stack.enter_context(torch._dynamo.config.patch(unlimited))

@@ -6,8 +6,17 @@ from importlib import metadata
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
 
-from fusepass._torch import cpp_codegen, patching, row_fusion, triton_codegen
+from fusepass._torch import cpp_codegen, dynamo, mask_capture, row_fusion, triton_codegen
 from fusepass.kernels import huge_pages
+
+PATCHES = (
+    mask_capture.MASK_CAPTURE,
+    cpp_codegen.VECTOR_MATHS,
+    cpp_codegen.HUGE_PAGES,
+    row_fusion.ROW_FUSION,
+    triton_codegen.ONLINE_SUMS,
+    dynamo.SIDE_COMPILES,
+)
 
 
 def cpp_compiler() -> str | None:
@@ -25,13 +34,10 @@ def _version(package: str) -> str:
 
 
 def describe() -> dict[str, str]:
-    cpp_codegen.install()
-    row_fusion.install()
-    triton_codegen.install()
     compiler = cpp_compiler()
     isa = cpu_vec_isa.pick_vec_isa() if compiler else None
     features = {
-        name: "active" if on else "off: a hook is missing" for name, on in patching.features.items()
+        patch.feature: "active" if patch.install() else f"off: {patch.problem}" for patch in PATCHES
     }
     if not isa:
         features["vector maths"] = "off: Inductor generates scalar code here"

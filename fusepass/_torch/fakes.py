@@ -1,7 +1,9 @@
 """Fake tensors and symbolic sizes: the metadata that a traced graph carries."""
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
@@ -68,6 +70,18 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any, grad_enabled: bool
         return function(*args, **kwargs)
 
 
+def mode_of(example: Any) -> Any:
+    return next(t for t in tree_leaves(example) if isinstance(t, Tensor)).fake_mode  # type: ignore[attr-defined]
+
+
+def static(example: Any) -> Any:
+    """The number that a symbolic one has been specialised to, or None."""
+    if not isinstance(example, SYMBOLIC):
+        return example if isinstance(example, (int, float)) else None
+    expression = example.node.expr
+    return None if expression.free_symbols else example.node.pytype(expression)
+
+
 def known(condition: bool | torch.SymBool) -> bool:
     """Whether a condition on sizes holds for every input. Adds no guard."""
     return statically_known_true(condition)
@@ -101,9 +115,32 @@ def qualified_name(operator: Any) -> tuple[str, str]:
     return namespace, name
 
 
-def written_arguments(operator: Any) -> list[tuple[int, str]]:
-    """The position and name of each argument that an operator's schema says it overwrites."""
+def _overloads(operator: Any) -> list[Any]:
     if isinstance(operator, torch._ops.OpOverloadPacket):
-        operator = getattr(operator, "default", None)
-    arguments = operator._schema.arguments if operator is not None else []
-    return [(i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
+        return [getattr(operator, name) for name in operator.overloads()]
+    return [operator]
+
+
+def aten_operator(name: str) -> Any:
+    """The ATen operator of that name, or None."""
+    found = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    return found if isinstance(found, OPERATORS) else None
+
+
+@cache
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that any of an operator's schemas overwrites."""
+    return sorted(
+        {
+            (sys.maxsize if a.kwarg_only else i, a.name)
+            for schema in (overload._schema for overload in _overloads(operator))
+            for i, a in enumerate(schema.arguments)
+            if a.alias_info and a.alias_info.is_write
+        }
+    )
+
+
+def may_return_a_view(operator: Any) -> bool:
+    if not isinstance(operator, torch._ops.OpOverload):
+        return False
+    return operator.is_view or operator is torch.ops.aten._unsafe_view.default

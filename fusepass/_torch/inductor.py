@@ -1,11 +1,25 @@
 """Calling Inductor the way stock torch.compile does."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import compile_fx, config
+from torch._inductor import compile_fx, config, custom_graph_pass
 from torch.fx import GraphModule
+
+from fusepass._torch import fakes
+
+# From torch 2.13, a pass of this class is told whether the graph is for inference.
+InferenceAwarePass: Any = getattr(
+    custom_graph_pass, "CustomInferenceAwareGraphPass", custom_graph_pass.CustomGraphPass
+)
+
+
+def contracts(example: torch.Tensor) -> bool:
+    """Whether the kernel that computes this tensor may fuse a product and a sum into an FMA."""
+    flag = config.cpp.enable_floating_point_contract_flag
+    return not fakes.is_on_cpu(example) or flag not in ("off", False)
 
 
 def checked_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -35,20 +49,37 @@ def compile_graph(
     gm: GraphModule,
     inputs: Sequence[Any],
     patches: dict[str, Any],
-    on_code: Callable[[str, str], None] | None,
+    on_code: Callable[[str, str], None] | None = None,
+    on_backward_error: Callable[[Exception], dict[str, Any]] | None = None,
 ) -> Any:
-    """`on_code(phase, source)` gets the generated module of the forward and of the backward."""
-    if on_code is None:
-        return compile_fx.compile_fx(gm, inputs, config_patches=patches)
+    """`on_code(phase, source)` gets the generated module of the forward and of the backward.
 
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        output = compile_fx.compile_fx_inner(*args, **kwargs)
-        phase = "backward" if kwargs.get("is_backward") else "forward"
-        on_code(phase, getattr(output, "source_code", None) or "")
+    The backward is compiled when it first runs, too late for the caller to recover. If that fails,
+    it is compiled again under the options that `on_backward_error` returns.
+    """
+
+    def inner(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        is_backward = kwargs.get("is_backward")
+        spare = _copy(graph) if is_backward and on_backward_error else None
+        try:
+            output = compile_fx.compile_fx_inner(graph, *args, **kwargs)
+        except Exception as error:
+            if spare is None or on_backward_error is None:
+                raise
+            with config.patch(on_backward_error(error)):
+                output = compile_fx.compile_fx_inner(spare, *args, **kwargs)
+        if on_code:
+            phase = "backward" if is_backward else "forward"
+            on_code(phase, getattr(output, "source_code", None) or "")
         return output
 
-    # A hit in AOTAutograd's cache would skip `observed`. Inductor's own cache still serves it.
-    with torch._functorch.config.patch(
-        enable_autograd_cache=False, force_non_lazy_backward_lowering=True
-    ):
-        return compile_fx.compile_fx(gm, inputs, inner_compile=observed, config_patches=patches)
+    # A hit in AOTAutograd's cache would skip `inner`. Inductor's own cache still serves it.
+    eager_lowering = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
+    with torch._functorch.config.patch(eager_lowering if on_code else {}):
+        return compile_fx.compile_fx(gm, inputs, inner_compile=inner, config_patches=patches)
+
+
+def _copy(module: GraphModule) -> GraphModule:
+    twin = GraphModule(module, copy.deepcopy(module.graph))
+    twin.meta = dict(module.meta)
+    return twin

@@ -7,13 +7,13 @@ barred and the frame is traced again, which gives the graph break that stock Ind
 
 import dataclasses
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import exc
 from torch.fx import GraphModule, Node
 
-from fusepass._torch import dynamo, patching
+from fusepass._torch import dynamo
+from fusepass._torch.patching import Original, Patch
 from fusepass.graph.calls import parse
 from fusepass.graph.names import name_of
 
@@ -28,7 +28,6 @@ class _Frame:
 
 # Dynamo keeps one speculation log for all attempts at a frame. It is not hashable.
 _frames: dict[int, _Frame] = {}
-Original = Callable[..., Any]
 
 
 def _frame(translator: Any) -> _Frame:
@@ -39,16 +38,19 @@ def _frame(translator: Any) -> _Frame:
     return _frames[id(log)]
 
 
-def _wants_masks(compiler: Any) -> bool:
-    """Dynamo wraps the backend several times. torch.compile's own wrapper holds the options."""
-    options = None
+def _our_backend(output: Any) -> tuple[Any, Any]:
+    """(the backend, its options), or two Nones for any other backend.
+
+    Dynamo wraps the backend several times. torch.compile's own wrapper holds the options.
+    """
+    compiler, options = getattr(output, "compiler_fn", None), None
     for _ in range(8):
         if hasattr(type(compiler), "captures_masks"):
-            return bool(compiler.captures_masks(options))
+            return compiler, options
         attributes = getattr(compiler, "__dict__", {})
         options = (attributes.get("kwargs") or {}).get("options", options)
         compiler = attributes.get("compiler_fn") or attributes.get("_torchdynamo_orig_backend")
-    return False
+    return None, None
 
 
 def _site(node: Node) -> str:
@@ -60,18 +62,18 @@ def _is_selection(node: Node) -> bool:
     return call is not None and call.op == "compact"
 
 
-def _run_node(original: Original, output: Any, node: Node, *args: Any, **kwargs: Any) -> Any:
-    shape_env = getattr(output, "shape_env", None)
-    compiler = getattr(output, "compiler_fn", None)
+def _run_node(original: Original, tracer: Any, node: Node, *args: Any, **kwargs: Any) -> Any:
+    backend, options = _our_backend(tracer)
+    shape_env = tracer.shape_env if backend else None
     if shape_env is None or shape_env.allow_dynamic_output_shape_ops or not _is_selection(node):
-        return original(output, node, *args, **kwargs)
-    if not _wants_masks(compiler) or _site(node) in _frame(output.root_tx).barred:
-        return original(output, node, *args, **kwargs)
-    _frame(output.root_tx).captured.add(_site(node))
+        return original(tracer, node, *args, **kwargs)
+    if not backend.captures_masks(options) or _site(node) in _frame(tracer.root_tx).barred:
+        return original(tracer, node, *args, **kwargs)
+    _frame(tracer.root_tx).captured.add(_site(node))
     stock = shape_env.settings
     shape_env.settings = dataclasses.replace(stock, allow_dynamic_output_shape_ops=True)
     try:
-        return original(output, node, *args, **kwargs)
+        return original(tracer, node, *args, **kwargs)
     finally:
         shape_env.settings = stock
 
@@ -85,16 +87,23 @@ def _restart(translator: Any, sites: set[str]) -> BaseException:
     return exc.TensorifyScalarRestartAnalysis(restart_reason="fusepass: boolean mask left alone")
 
 
-def _trace(original: Original, translator: Any) -> Any:
+def _trace(original: Original, self: Any) -> Any:
+    """Also tells the backend of each graph break, since some leave no graph to tell it."""
+    backend, options = _our_backend(self.output)
+    if backend is None:
+        return original(self)
     try:
-        return original(translator)
+        result = original(self)
     except exc.RestartAnalysis:
         raise
-    except Exception:
-        frame = _frames.get(id(translator.speculation_log))
-        if frame is None or not frame.captured:
-            raise
-        raise _restart(translator, set(frame.captured)) from None
+    except Exception as error:
+        frame = _frames.get(id(self.speculation_log))
+        if frame and frame.captured:
+            raise _restart(self, set(frame.captured)) from None
+        backend.note_graph_break(dynamo.skipped_frame(error), options)
+        raise
+    backend.note_graph_break(dynamo.graph_break(self.output), options)
+    return result
 
 
 def _selections(module: GraphModule) -> set[str]:
@@ -111,11 +120,10 @@ def release_leftovers(module: GraphModule) -> None:
         raise _restart(translator, leftovers)
 
 
-def install() -> None:
-    patching.install(
-        "mask capture",
-        {
-            "torch._dynamo.utils:run_node": _run_node,
-            "torch._dynamo.symbolic_convert:InstructionTranslator.run": _trace,
-        },
-    )
+MASK_CAPTURE = Patch(
+    "mask capture",
+    {
+        "torch._dynamo.utils:run_node": _run_node,
+        "torch._dynamo.symbolic_convert:InstructionTranslator.run": _trace,
+    },
+)

@@ -1,45 +1,64 @@
-"""Wrapping a private attribute of torch, and carrying on when it is not there."""
+"""Wrapping a private attribute of torch, and standing down when it is not what we expect."""
 
 import importlib
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
 from fusepass.context import warn_once
 
-# Whether each feature's hooks were found. `fusepass doctor` shows it.
-features: dict[str, bool] = {}
+Original = Callable[..., Any]
 
 
-def install(feature: str, wrappers: dict[str, Callable[..., Any]]) -> bool:
-    """Route each "module:attribute.path" through its wrapper, which gets the original first.
+@dataclass(eq=False)
+class Patch:
+    """One feature's hooks, each "module:attribute.path" with its wrapper.
 
-    All or none: if this torch lacks one of them, the feature is off, with one warning.
+    A wrapper gets the original first. Its other named parameters state the signature that it was
+    written for, so they carry torch's names.
     """
-    if feature not in features:
-        try:
-            found = [(*_resolve(path), wrapper) for path, wrapper in wrappers.items()]
-        except (ImportError, AttributeError) as error:
-            features[feature] = False
-            warn_once(
-                feature, f"the feature '{feature}' is off, as this torch lacks a hook: {error}"
-            )
-        else:
-            features[feature] = True
-            for owner, name, wrapper in found:
-                _wrap(owner, name, wrapper)
-    return features[feature]
+
+    feature: str
+    wrappers: dict[str, Callable[..., Any]]
+    is_tried: bool = False
+    problem: str | None = None
+
+    def install(self) -> bool:
+        """All hooks or none, with one warning."""
+        if not self.is_tried:
+            self.is_tried = True
+            try:
+                found = [(*_resolve(path, w), w) for path, w in self.wrappers.items()]
+            except (ImportError, AttributeError, TypeError) as error:
+                self.problem = str(error)
+                warn_once(self.feature, f"the feature '{self.feature}' is off: {error}")
+            else:
+                for owner, name, wrapper in found:
+                    _wrap(owner, name, wrapper)
+        return self.problem is None
 
 
-def _resolve(path: str) -> tuple[Any, str]:
+def _resolve(path: str, wrapper: Callable[..., Any]) -> tuple[Any, str]:
     module, attributes = path.split(":")
     owner = importlib.import_module(module)
     *parents, name = attributes.split(".")
     for parent in parents:
         owner = getattr(owner, parent)
-    getattr(owner, name)
+    have, has_more = _positional(getattr(owner, name))
+    (_, *want), takes_more = _positional(wrapper)
+    fits = have[: len(want)] == want and (takes_more or len(have) == len(want))
+    if not fits and not (has_more and have == want[: len(have)]):
+        raise TypeError(f"{attributes} takes ({', '.join(have)}), not ({', '.join(want)})")
     return owner, name
+
+
+def _positional(function: Callable[..., Any]) -> tuple[list[str], bool]:
+    """The names of the positional parameters, and whether *args follows them."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return names, any(p.kind == p.VAR_POSITIONAL for p in parameters)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from fusepass._torch import patching
+from fusepass._torch.patching import Patch
 
 
 def inductor_to(backend: Any) -> None:
@@ -13,4 +13,4 @@ def inductor_to(backend: Any) -> None:
         return original(*args, **kwargs)
 
     # Module.compile and torch.compiler.compile both look torch.compile up when called.
-    patching.install("redirected torch.compile", {"torch:compile": compile})
+    Patch("redirected torch.compile", {"torch:compile": compile}).install()

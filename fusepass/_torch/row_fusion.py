@@ -1,7 +1,6 @@
 """Keeps the passes over a row in one loop, so that the row is read from memory once."""
 
 import math
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,23 +8,25 @@ from torch._inductor import ir
 from torch._inductor.utils import parallel_num_threads
 from torch._inductor.virtualized import V
 
-from fusepass._torch import patching
 from fusepass._torch.cpp_codegen import settings
+from fusepass._torch.patching import Original, Patch
 from fusepass.graph.editor import is_transient
 
 _ROWS_A_THREAD = 4
 _LONG_ROW = 128
 _FEW_USERS = 8
-Original = Callable[..., Any]
 
 
-def _fuses_rows(original: Original, node: Any, kernels: list[Any], depth: int) -> Any:
+def _fuses_rows(
+    original: Original, self: Any, cpp_kernel_proxy_list: list[Any], outer_loop_fusion_depth: int
+) -> Any:
     """Inductor keeps the passes over long rows apart, so that threads can share a row. With enough
     rows to go round it is better to finish each row while it is in the cache.
     """
+    kernels, depth = cpp_kernel_proxy_list, outer_loop_fusion_depth
     if settings() is not None and _has_enough_rows(math.prod(kernels[0].ranges[:depth])):
         kernels = [SimpleNamespace(loop_nest=k.loop_nest, ranges=k.ranges[:depth]) for k in kernels]
-    return original(node, kernels, depth)
+    return original(self, kernels, depth)
 
 
 def _has_enough_rows(rows: Any) -> bool:
@@ -33,17 +34,17 @@ def _has_enough_rows(rows: Any) -> bool:
     return bool(is_static and (threads == 1 or rows >= _ROWS_A_THREAD * threads))
 
 
-def _realizes_on_reuse(original: Original, box: Any, users: int, *args: Any, **kwargs: Any) -> Any:
+def _realizes_on_reuse(original: Original, self: Any, users: int, *args: Any, **kwargs: Any) -> Any:
     """Inductor stores any exp or log that is used twice. A row kernel is better off computing it
     again, and a loop of its own for the log of each row's sum would keep the passes apart.
     """
-    if settings() is not None and isinstance(box.data, ir.Pointwise):
-        if users >= _LONG_ROW and _is_row_scalar(box.data):
+    if settings() is not None and isinstance(self.data, ir.Pointwise):
+        if users >= _LONG_ROW and _is_row_scalar(self.data):
             return False
         # A broadcast counts as one user for each copy.
         if is_transient(V.graph.current_node) and users <= _FEW_USERS:
             return False
-    return original(box, users, *args, **kwargs)
+    return original(self, users, *args, **kwargs)
 
 
 def _is_row_scalar(value: Any) -> bool:
@@ -56,24 +57,23 @@ def _is_row_scalar(value: Any) -> bool:
     return all(isinstance(source, ir.Reduction) for source in sources)
 
 
-def _fusion_depth(original: Original, scheduling: Any, first: Any, second: Any) -> Any:
+def _fusion_depth(original: Original, self: Any, node1: Any, node2: Any) -> Any:
     """Per-row arithmetic is vectorised across rows. Inductor notices too late that such a loop
     cannot join the passes before it, and then fuses none of them.
     """
-    depth = original(scheduling, first, second)
-    if settings() is not None and depth and not hasattr(second, "get_outer_nodes"):
-        outer, reduced = second.group[1]
+    depth = original(self, node1, node2)
+    if settings() is not None and depth and not hasattr(node2, "get_outer_nodes"):
+        outer, reduced = node2.group[1]
         return depth if reduced or len(outer) > depth else 0
     return depth
 
 
-def install() -> None:
-    cpp = "torch._inductor.codegen.cpp"
-    patching.install(
-        "row fusion",
-        {
-            f"{cpp}:OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr": _fuses_rows,
-            f"{cpp}:CppScheduling._get_outer_loop_fusion_depth": _fusion_depth,
-            "torch._inductor.ir:StorageBox.should_realize_on_reuse": _realizes_on_reuse,
-        },
-    )
+_CPP = "torch._inductor.codegen.cpp"
+ROW_FUSION = Patch(
+    "row fusion",
+    {
+        f"{_CPP}:OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr": _fuses_rows,
+        f"{_CPP}:CppScheduling._get_outer_loop_fusion_depth": _fusion_depth,
+        "torch._inductor.ir:StorageBox.should_realize_on_reuse": _realizes_on_reuse,
+    },
+)

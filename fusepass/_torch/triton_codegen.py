@@ -1,7 +1,6 @@
 """Adds a kind of reduction to Inductor's Triton kernels. Only our lowering asks for it."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,14 +8,15 @@ from torch._inductor import config
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.utils._ordered_set import OrderedSet
 
-from fusepass._torch import fakes, patching
+from fusepass._torch import fakes
+from fusepass._torch.patching import Original, Patch
 from fusepass.kernels import online
 
 _KIND = "fusepass_online"
 _FITS_IN_REGISTERS = 1024
 
 
-def reduction_type(own: int, other: int) -> Any:
+def reduction_type(own: float, other: float) -> Any:
     return f"{_KIND} {own} {other}"
 
 
@@ -36,10 +36,11 @@ def fills_the_device(x: torch.Tensor) -> bool:
 
 
 def _reduction(
-    original: Callable[..., Any], kernel: Any, dtype: Any, source_dtype: Any, kind: str, value: Any
+    original: Original, self: Any, dtype: Any, src_dtype: Any, reduction_type: str, value: Any
 ) -> Any:
-    if not kind.startswith(_KIND):
-        return original(kernel, dtype, source_dtype, kind, value)
+    if not reduction_type.startswith(_KIND):
+        return original(self, dtype, src_dtype, reduction_type, value)
+    kernel, kind = self, reduction_type
     masks = OrderedSet(f"{tree.prefix}mask" for tree in kernel.range_trees)
     kernel.filter_masks(masks)
     axis = kernel.triton_tensor_ndim() - 1
@@ -59,7 +60,7 @@ def _reduction(
     names = [exponentials(x) for x in value]
     result = kernel.cse.newvar(dtype=dtype, shape=(*kernel.dense_size_list()[:-1], "1"))
     result.mask_vars = OrderedSet(mask for mask in masks if not mask.startswith("r"))
-    terms = [pair for pair in zip(map(int, kind.split()[1:]), names, strict=False) if pair[0]]
+    terms = [pair for pair in zip(map(float, kind.split()[1:]), names, strict=False) if pair[0]]
     if terms:
         write(online.weighted(f"_{result}", names[0], terms, block))
     total = block.total(f"_{result}_sum" if terms else f"{names[0]}_sum")
@@ -68,6 +69,6 @@ def _reduction(
     return result
 
 
-def install() -> bool:
-    hook = "torch._inductor.codegen.triton:TritonKernel.reduction"
-    return patching.install("online row sums", {hook: _reduction})
+ONLINE_SUMS = Patch(
+    "online row sums", {"torch._inductor.codegen.triton:TritonKernel.reduction": _reduction}
+)

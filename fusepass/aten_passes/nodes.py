@@ -1,22 +1,63 @@
-"""Reading and making nodes of an ATen graph."""
+"""Reading and editing an ATen graph.
 
+Buffer donation reads aliasing off the fake values, and the backward writes over what it believes
+nobody else holds. So every edit here leaves each node's fake value on the right storage.
+"""
+
+import operator
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
 
 aten = torch.ops.aten
 
 
+def _example(like: Node, target: Any, args: Any, kwargs: Any) -> Any:
+    examples = map_arg((args, kwargs), lambda node: node.meta["val"])
+    with fakes.mode_of(like.meta["val"]):
+        return fakes.run(target, *examples, grad_enabled=False)
+
+
 def call_like(like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     node = like.graph.call_function(target, args, kwargs)
-    examples = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in args]
-    with like.meta["val"].fake_mode:
-        node.meta = like.meta | {"val": fakes.run(target, examples, kwargs, grad_enabled=False)}
+    node.meta = like.meta | {"val": _example(like, target, args, kwargs)}
     node.meta.pop("tensor_meta", None)
     return node
+
+
+def replace(old: Node, new: Node) -> None:
+    """`new` is a fresh tensor. It takes over the fake value that the views of `old` refer to."""
+    new.meta["val"] = old.meta["val"]
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def _is_view(node: Node) -> bool:
+    is_item = node.target is operator.getitem
+    return is_item or fakes.may_return_a_view(node.target)
+
+
+def _only_reads(user: Node) -> bool:
+    """Whether the user, and every view that it hands on, is only read by ATen's own operators."""
+    if _is_view(user):
+        return all(map(_only_reads, user.users))
+    is_aten = getattr(user.target, "namespace", None) in ("aten", "prims")
+    return is_aten and not fakes.written_arguments(user.target)
+
+
+def redirect_readers(old: Node, new: Node) -> None:
+    """Let `new`, which has the same elements and strides in other memory, stand in for `old`
+    wherever nobody could tell. Results, writes and unknown operators keep `old`.
+    """
+    views = old.replace_all_uses_with(new, lambda user: user is not new and _only_reads(user))
+    for view in views:
+        if _is_view(view):
+            view.meta["val"] = _example(old, view.target, view.args, view.kwargs)
+            views += view.users
 
 
 def is_call(node: Any, *targets: Any) -> bool:

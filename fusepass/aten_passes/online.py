@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fusepass.aten_passes.nodes import aten, behind_aliases, call_like, is_call
+from fusepass.aten_passes.nodes import aten, behind_aliases, call_like, is_call, replace
 from fusepass.graph.editor import is_transient
 
 # With a = x - amax(x) and b = y - amax(y), the sum of exp(a) * (own * a + other * b) along the last
 # dim, or of exp(a) if both signs are 0. It exists only between this pass and its lowering.
 _library = torch.library.Library("fusepass", "FRAGMENT")
-_library.define("_online_sum(Tensor x, Tensor? y, int own, int other) -> Tensor")
+_library.define("_online_sum(Tensor x, Tensor? y, float own, float other) -> Tensor")
 _library.impl("_online_sum", lambda x, *_: x.new_empty((*x.shape[:-1], 1)), "Meta")
 ONLINE_SUM = torch.ops.fusepass._online_sum.default
 
@@ -27,7 +27,7 @@ def replace_row_sums(graph: Graph, is_worthwhile: Callable[[Tensor], bool]) -> N
         found = _operands(node.args[0]) if is_transient(node) and _is_along_rows(node) else None
         if found and is_worthwhile(found[0].meta["val"]):
             with graph.inserting_before(node):
-                node.replace_all_uses_with(call_like(node, ONLINE_SUM, *found))
+                replace(node, call_like(node, ONLINE_SUM, *found))
             replaced = True
     if replaced:
         graph.eliminate_dead_code()
@@ -44,11 +44,15 @@ def _logits(shifted: Any) -> Node | None:
     if not is_call(shifted, aten.sub.Tensor) or shifted.kwargs:
         return None
     x, top = map(behind_aliases, shifted.args)
+    if is_call(x, aten.where.self) and behind_aliases(x.args[1]) is top:  # the guard against an FMA
+        x = behind_aliases(x.args[2])
     is_own = is_call(top, aten.amax.default) and behind_aliases(top.args[0]) is x
     return x if is_own and _is_along_rows(top) else None
 
 
-def _signed_logits(node: Any, sign: int = 1) -> list[tuple[Node | None, int]]:
+def _signed_logits(node: Any, sign: float = 1.0) -> list[tuple[Node | None, float]]:
+    if is_call(node, aten.mul.Tensor) and isinstance(node.args[1], float):
+        return _signed_logits(node.args[0], sign * node.args[1])
     if is_call(node, aten.neg.default):
         return _signed_logits(node.args[0], -sign)
     if is_call(node, aten.add.Tensor) and not node.kwargs:
@@ -61,7 +65,7 @@ def _is_zero(node: Any) -> bool:
     return is_constant and node.args[-1] == 0
 
 
-def _operands(summand: Any) -> tuple[Node, Node | None, int, int] | None:
+def _operands(summand: Any) -> tuple[Node, Node | None, float, float] | None:
     """Those of the online sum, if the summand is e or e * where(e == 0, 0, own * a + other * b)."""
     e, select = summand.args if is_call(summand, aten.mul.Tensor) else (summand, None)
     x = _logits(e.args[0]) if is_call(e, aten.exp.default) else None

@@ -10,6 +10,7 @@ from typing import Any
 from fusepass.context import warn_once
 from fusepass.diagnostics import page
 from fusepass.diagnostics.recording import GraphRecord, Recorder
+from fusepass.diagnostics.report import GraphBreak
 from fusepass.diagnostics.splits import Ends
 from fusepass.findings import Miss
 
@@ -46,6 +47,10 @@ class Dumper(Recorder):
 
     def add_miss(self, miss: Miss) -> None:
         super().add_miss(miss)
+        self._write({})
+
+    def add_graph_break(self, graph_break: GraphBreak) -> None:
+        super().add_graph_break(graph_break)
         self._write({})
 
     def _write(self, files: dict[str, str]) -> None:

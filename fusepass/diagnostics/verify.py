@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -75,14 +76,22 @@ def verify(fn: Function, options: Mapping[str, Any] | None = None) -> Callable[.
             eager = _evaluate(fn, fn, args, kwargs)
             exact = _evaluate(fn, fn, args, kwargs, InFloat64())
 
-        def checked(*excluded: str) -> tuple[list[Check], Report]:
+        def compiled_results(extra: dict[str, Any]) -> tuple[Results, Report]:
             recorder = Recorder(wants_code=False)
-            exclusions = {"fusepass.exclude": [*ours.exclude, *excluded]}
-            settings = {**(options or {}), **exclusions, "fallback_random": True}
+            settings = {**(options or {}), **extra, "fallback_random": True}
             with compiled_aside(fn, settings, recorder) as compiled:
-                got = _evaluate(compiled, fn, args, kwargs)
-            checks = [compare(k, eager[k], got.get(k), exact.get(k), ours.strict) for k in eager]
-            return checks, recorder.report()
+                return _evaluate(compiled, fn, args, kwargs), recorder.report()
+
+        stock = cache(lambda: compiled_results({"fusepass.disable": True})[0])
+
+        def checked(*excluded: str) -> tuple[list[Check], Report]:
+            got, report = compiled_results({"fusepass.exclude": [*ours.exclude, *excluded]})
+            checks = []
+            for name, result in eager.items():
+                sides = (name, result, got.get(name), exact.get(name), ours.strict)
+                check = compare(*sides)
+                checks.append(compare(*sides, stock().get(name)) if check.breach else check)
+            return _with_half_repairs(checks), report
 
         checks, report = checked()
         if any(check.breach for check in checks):
@@ -94,6 +103,21 @@ def verify(fn: Function, options: Mapping[str, Any] | None = None) -> Callable[.
         return Verification(checks, report)
 
     return run
+
+
+def _with_half_repairs(checks: list[Check]) -> list[Check]:
+    """A repair that leaves every output finite also silences the user's own test for NaN."""
+    outputs = [c for c in checks if c.name.startswith("output")]
+    unrepaired = [c for c in outputs if c.still_not_finite]
+    if unrepaired or not any(c.repaired for c in outputs):
+        return checks
+    problem = "not finite, although the output was repaired to a finite value"
+    return [
+        replace(c, breach=f"{text.counted(c.still_not_finite, 'element')} {problem}")
+        if c.still_not_finite and not c.breach
+        else c
+        for c in checks
+    ]
 
 
 def _evaluate(
@@ -135,8 +159,14 @@ def _by_name(fn: Function, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def compare(
-    name: str, eager: Tensor, got: Tensor | None, exact: Tensor | None, strict: bool
+    name: str,
+    eager: Tensor,
+    got: Tensor | None,
+    exact: Tensor | None,
+    strict: bool,
+    stock: Tensor | None = None,
 ) -> Check:
+    """Stock Inductor computes halves in float32, so its result conforms as well as eager's."""
     got = torch.zeros_like(eager) if got is None else got
     if got.shape != eager.shape or got.dtype != eager.dtype:
         mismatch = f"it is {got.dtype} {list(got.shape)}, not {eager.dtype} {list(eager.shape)}"
@@ -159,6 +189,13 @@ def compare(
     doubt = torch.where(was_finite, 2 * eager_error, _FLOAT64_DOUBT * exact.abs())
     is_close = (error <= allowed + doubt) & is_known
     is_close |= (got - eager).abs() <= allowed
+    as_stock = torch.zeros_like(is_close)
+    if stock is not None and stock.numel() == got.numel():
+        stock = stock.to("cpu", wide).flatten()
+        as_stock = ((got - stock).abs() <= allowed) | (~is_finite & ~stock.isfinite())
+        # Earlier layers in a narrow dtype leave a relative error, whatever this tensor's dtype is.
+        noise = _median((eager_error / exact.abs())[was_finite & is_known & (exact != 0)])
+        is_close |= is_known & (error <= allowed + doubt + 8 * noise * exact.abs())
     breaches = {
         "finite in eager and not under fusepass": was_finite & ~is_finite & (is_known | strict),
         "further from the truth than eager": was_finite & is_finite & ~is_close,
@@ -170,6 +207,7 @@ def compare(
     }
     breach = None
     for problem, where in breaches.items():
+        where = where & ~as_stock
         if breach is None and where.any():
             i = int(where.nonzero()[0])
             example = f"element {i} is {got[i]:.7g}, eager {eager[i]:.7g}, float64 {exact[i]:.7g}"

@@ -6,17 +6,28 @@ from enum import IntEnum
 
 import torch
 
+from fusepass._torch import fakes
 from fusepass.graph import kinds
 from fusepass.graph.names import name_of
 from fusepass.graph.values import Value
 
 INF = math.inf
+_FURTHEST_LOG = 32  # operations
 
 
 class Doubt(IntEnum):
     NONE = 0  # taken to be finite: constants, parameters, the outputs of layers
     FILLED = 1  # may hold an infinite constant, as masked attention scores do
     ANY = 2  # may hold NaN or inf: the graph's inputs, and singular operations
+
+
+class Risk(IntEnum):
+    """When a zero upstream gradient can come out of an operation as NaN."""
+
+    NONE = 0
+    INPUT = 1  # if an operand is NaN
+    INFINITE = 2  # if an operand is infinite, too
+    SINGULAR = 3  # at finite operands, too
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,8 @@ class Bounds:
     high: float = INF
     doubt: Doubt = Doubt.NONE
     is_mask: bool = False  # provably cast from bool
+    is_fragile: bool = False  # an infinity on the way here turns a zero gradient into NaN
+    hides_a_pole: bool = False  # a logarithm on the way here lies behind an unknown operation
 
 
 def is_positive(value: Value) -> bool:
@@ -62,20 +75,54 @@ def is_singular(value: Value) -> bool:
     return True
 
 
-def is_risky(value: Value) -> bool:
-    """Whether a zero upstream gradient can come out of the operation as NaN."""
+def risk_of(value: Value) -> Risk:
+    if is_singular(value):
+        return Risk.SINGULAR
+    if not _minds_its_operands(value):
+        return Risk.NONE
+    return Risk.INPUT if value.op in kinds.FLAT_AT_INFINITY else Risk.INFINITE
+
+
+def _minds_its_operands(value: Value) -> bool:
     doubts = [arg.bounds.doubt for arg in value.args]
-    if value.op in ("mul", "div") and not is_singular(value):
+    if value.op in ("mul", "div"):
         a, b = value.args
         return bool((a.differentiable and doubts[1]) or (b.differentiable and doubts[0]))
     if value.op in ("softmax", "log_softmax"):
         return doubts[0] == Doubt.ANY
     is_curved = value.op in kinds.SINGULAR | kinds.SMOOTH | kinds.REDUCTIONS | kinds.ROWWISE
     is_linear = value.op in kinds.LINEAR_REDUCTIONS or value.op in ("cumsum", "flip")
-    return is_singular(value) or (is_curved and not is_linear and any(doubts))
+    return is_curved and not is_linear and any(doubts)
 
 
 def infer(value: Value) -> Bounds:
+    bounds = _of_elements(value)
+    if not value.differentiable:
+        return replace(bounds, is_fragile=False, hides_a_pole=False)
+    if value.op == "opaque":
+        return replace(bounds, hides_a_pole=value.node is not None and _has_a_log(value))
+    is_own = risk_of(value) >= Risk.INFINITE
+    return replace(
+        bounds,
+        is_fragile=is_own or any(arg.bounds.is_fragile for arg in value.args),
+        hides_a_pole=any(arg.bounds.hides_a_pole for arg in value.args),
+    )
+
+
+def _has_a_log(opaque: Value) -> bool:
+    assert opaque.node is not None
+    if name_of(opaque.node) in kinds.LAYERS:
+        return False
+    pending = [opaque.view[source] for source in opaque.node.all_input_nodes]
+    for value in pending:
+        if value.differentiable and len(pending) < _FURTHEST_LOG:
+            if value.bounds.hides_a_pole or (value.op in kinds.LOGS and is_singular(value)):
+                return True
+            pending += value.args
+    return False
+
+
+def _of_elements(value: Value) -> Bounds:
     if value.op == "const" and value.number is not None:
         if math.isnan(value.number):
             return Bounds(doubt=Doubt.ANY)
@@ -132,7 +179,8 @@ def _interval(value: Value) -> Bounds:
     if op == "sqrt":
         return Bounds(math.sqrt(max(a.low, 0)))
     if op == "sum" and a.low >= 0:
-        return Bounds(0)
+        shape = value.args[0].shape
+        return Bounds(a.low if shape and all(fakes.known(n > 0) for n in shape) else 0)
     is_even_power = op == "pow" and (value.args[1].number or 1) % 2 == 0
     if is_even_power or op in ("mul", "abs", "relu", "exp", "softplus", "norm", "var", "std"):
         return Bounds(0)

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from fusepass._torch import fakes
 from fusepass.graph import kinds
 from fusepass.graph.names import canonical, example_of, is_aten, name_of, spelled_name, tensor_of
 
@@ -50,6 +51,14 @@ def is_modelled(spelled: str) -> bool:
 
 def is_number(argument: Any) -> bool:
     return isinstance(argument, (int, float))
+
+
+def is_symbolic_number(node: Node) -> bool:
+    return isinstance(example_of(node), (*fakes.SYMBOLIC, int, float)) or node.type in (
+        int,
+        float,
+        bool,
+    )
 
 
 def is_boolean(argument: Any) -> bool:
@@ -99,10 +108,23 @@ def _first(node: Node) -> tuple[Node]:
     return (operand,)
 
 
+def _literal(argument: Any) -> Any:
+    """A parameter that rules read must be known now. Tracing specialises most symbolic ones."""
+    if isinstance(argument, (list, tuple)):
+        return [_literal(item) for item in argument]
+    if not isinstance(argument, Node):
+        return argument
+    number = fakes.static(example_of(argument))
+    if number is None:
+        raise _Unrecognised
+    return number
+
+
 def _dims(operand: Any, dim: Any) -> tuple[int, ...] | None:
     """Sorted, and counted from the end when the rank is known. None means all of unknown rank."""
+    dim = _literal(dim)
     dims = [dim] if isinstance(dim, int) else dim or []
-    if isinstance(dims, (Node, str)) or not all(isinstance(d, int) for d in dims):
+    if not all(isinstance(d, int) for d in dims):
         raise _Unrecognised
     tensor = tensor_of(operand)
     if tensor is None:
@@ -110,6 +132,17 @@ def _dims(operand: Any, dim: Any) -> tuple[int, ...] | None:
     if tensor.ndim == 0:
         raise _Unrecognised
     return tuple(sorted(d % tensor.ndim - tensor.ndim for d in dims or range(tensor.ndim)))
+
+
+def _widening(operand: Any, dtype: Any) -> torch.dtype | None:
+    """A `dtype=` that rounds or truncates a floating operand is a cast that we do not model."""
+    tensor = tensor_of(operand)
+    if dtype is None or (tensor is not None and not tensor.is_floating_point()):
+        return dtype
+    source = torch.float32 if tensor is None else tensor.dtype
+    if dtype not in (source, torch.float64) and (dtype != torch.float32 or source == torch.float64):
+        raise _Unrecognised
+    return dtype
 
 
 def _other_pointwise(node: Node, name: str) -> Call:
@@ -133,8 +166,8 @@ def _relu(node: Node, name: str) -> Call:
 
 @_parses("not and or xor")
 def _logical(node: Node, name: str) -> Call:
-    if node.kwargs or not all(map(is_boolean, node.args)):
-        return _other_pointwise(node, "xor")
+    if node.kwargs or not all(map(is_boolean, node.args)):  # integers hold weights, not a mask
+        return _other_pointwise(node, "bitwise")
     return Call(name, node.args)
 
 
@@ -162,7 +195,7 @@ def _reciprocal(node: Node, name: str) -> Call:
     return Call("div", (1, *_first(node)))
 
 
-@_parses("pow square")
+@_parses("pow square float_power")
 def _power(node: Node, name: str) -> Call:
     base, exponent = _bind(node, "input exponent").values()
     return Call("pow", (base, 2 if name == "square" else exponent))
@@ -171,6 +204,7 @@ def _power(node: Node, name: str) -> Call:
 @_parses("logit")
 def _logit(node: Node, name: str) -> Call:
     x, eps = _bind(node, "input eps").values()
+    eps = fakes.static(example_of(eps)) or eps
     return Call(name, (x,), {"eps": eps})
 
 
@@ -232,6 +266,9 @@ def _constant(node: Node, name: str) -> Call:
     if node.kwargs.get("requires_grad") or tensor_of(number) is not None:
         raise _Unrecognised
     if isinstance(number, Node) and (example_of(number) is not None or number.type):
+        tensor = tensor_of(node)
+        if tensor is None or tensor.ndim:  # a number that is broadcast counts once for each copy
+            raise _Unrecognised
         return Call("scalar", (), {"written": (name, node.args, node.kwargs)})
     if not is_number(number):
         raise _Unrecognised
@@ -241,7 +278,10 @@ def _constant(node: Node, name: str) -> Call:
 @_parses("sum mean amax amin nansum nanmean prod logsumexp any all argmax argmin")
 def _reduction(node: Node, name: str) -> Call:
     x, dim, keepdim, dtype = _bind(node, "input dim keepdim dtype").values()
-    return Call(name, (x,), {"dims": _dims(x, dim), "keepdim": bool(keepdim), "dtype": dtype})
+    if name in ("any", "all") and dim in ((), []):  # unlike a sum, these then reduce nothing
+        raise _Unrecognised
+    params = {"dims": _dims(x, dim), "keepdim": bool(_literal(keepdim))}
+    return Call(name, (x,), params | {"dtype": _widening(x, dtype)})
 
 
 @_parses("norm var std")
@@ -252,18 +292,21 @@ def _spread(node: Node, name: str) -> Call:
     )
     bound = _bind(node, f"input {signature}")
     dims = _dims(bound["input"], None if isinstance(bound["dim"], bool) else bound["dim"])
-    params = {"dims": dims, "keepdim": bool(bound["keepdim"])}
+    is_matrix_norm = spelled_name(node) == "linalg_norm" and len(dims or (0, 0)) == 2
+    if bound.get(order) == "nuc" or (is_matrix_norm and _literal(bound[order]) in (2, -2)):
+        raise _Unrecognised  # these take an SVD
+    params = {"dims": dims, "keepdim": bool(_literal(bound["keepdim"]))}
     return Call(name, _first(node), params | _as_written(node))
 
 
 @_parses("max min")
 def _extremum(node: Node, name: str) -> Call:
     second = node.args[1] if len(node.args) > 1 else node.kwargs.get("other")
-    if isinstance(second, Node):
+    if isinstance(second, Node) and not is_symbolic_number(second):
         return _binary(node, f"{name}imum")
     x, dim, keepdim = _bind(node, "input dim keepdim").values()
     # Unlike amax, these give the whole gradient to one of several ties.
-    params = {"dims": _dims(x, dim), "keepdim": bool(keepdim), "spelled": name}
+    params = {"dims": _dims(x, dim), "keepdim": bool(_literal(keepdim)), "spelled": name}
     return Call(f"a{name}" if dim is None else "tuple", (x,), params)
 
 
@@ -285,11 +328,13 @@ def _item_of_tuple(source: Call, item: Any) -> Call:
 def _rowwise(node: Node, name: str) -> Call:
     is_functional = getattr(node.target, "__module__", "") == "torch.nn.functional"
     bound = _bind(node, "input dim stacklevel dtype" if is_functional else "input dim dtype")
-    if bound["dim"] is None:
+    x, dim, dtype = bound["input"], bound["dim"], bound["dtype"]
+    if dim is None and is_functional and (tensor := tensor_of(x)) is not None:
+        dim = 0 if tensor.ndim in (0, 1, 3) else 1  # torch's deprecated implicit choice
+    if dim is None:
         raise _Unrecognised
-    dtype = bound["dtype"] if isinstance(bound["dtype"], torch.dtype) else None
-    dims = _dims(bound["input"], bound["dim"])
-    return Call(name, (bound["input"],), {"dims": dims, "dtype": dtype})
+    dtype = None if isinstance(dtype, bool) else dtype  # _softmax's half_to_float
+    return Call(name, (x,), {"dims": _dims(x, dim), "dtype": _widening(x, dtype)})
 
 
 @_parses("normalize")
@@ -301,6 +346,8 @@ def _normalize(node: Node, name: str) -> Call:
 @_parses("flip")
 def _flip(node: Node, name: str) -> Call:
     x, dims = _bind(node, "input dims").values()
+    if dims in ((), []):
+        raise _Unrecognised
     return Call(name, (x,), {"dims": _dims(x, dims)})
 
 
@@ -327,11 +374,12 @@ def _permute(node: Node, name: str) -> Call:
     order: Any = list(range(tensor.ndim))
     if name == "permute":
         order = node.kwargs.get("dims", node.args[1:])
-        order = order[0] if isinstance(order[0], (list, tuple)) else order
+        order = _literal(order[0] if isinstance(order[0], (list, tuple)) else order)
     elif name in ("t", "numpy_T"):
         order.reverse()
     else:
         a, b = (-2, -1) if name == "mT" else list(_bind(node, "input dim0 dim1").values())[1:]
+        a, b = _literal([a, b])
         order[a], order[b] = order[b], order[a]
     return Call("permute", _first(node), {"order": tuple(d % tensor.ndim for d in order)})
 
@@ -394,16 +442,19 @@ def _join(node: Node, name: str) -> Call:
     tensors, dim = _bind(node, "tensors dim").values()
     if isinstance(tensors, Node):
         raise _Unrecognised
+    if name == "cat" and (result := tensor_of(node)) is not None:
+        # cat skips a part of shape (0,), whatever the rank of the others.
+        tensors = [part for part in tensors if example_of(part).ndim == result.ndim]
     return Call(name, tuple(tensors), {"dims": _dims(node, dim or 0)})
 
 
 # The arguments after input and target: of torch.nn.functional, then of the ATen operator.
 _LOSSES = {
     "kl_div": ("size_average reduce reduction log_target", "reduction log_target"),
-    "mse_loss": ("size_average reduce reduction", "reduction"),
-    "l1_loss": ("size_average reduce reduction", "reduction"),
+    "mse_loss": ("size_average reduce reduction weight", "reduction"),
+    "l1_loss": ("size_average reduce reduction weight", "reduction"),
     "smooth_l1_loss": ("size_average reduce reduction beta", "reduction beta"),
-    "huber_loss": ("reduction delta", "reduction delta"),
+    "huber_loss": ("reduction delta weight", "reduction delta"),
     "binary_cross_entropy": ("weight size_average reduce reduction", "weight reduction"),
     "binary_cross_entropy_with_logits": (
         "weight size_average reduce reduction pos_weight",
@@ -420,20 +471,42 @@ _LOSSES = {
 }
 
 
+def _reduction_of_loss(bound: dict[str, Any]) -> str:
+    """Takes `reduction` and its deprecated spellings out of the arguments."""
+    averages, reduces, reduction = (
+        _literal(bound.pop(key, None)) for key in ("size_average", "reduce", "reduction")
+    )
+    if averages is not None or reduces is not None:
+        return (
+            "none" if reduces not in (None, True) else "mean" if averages in (None, True) else "sum"
+        )
+    if reduction not in _REDUCTIONS:
+        raise _Unrecognised
+    return _REDUCTIONS[reduction]
+
+
+_REDUCTIONS: dict[Any, str] = {
+    **{name: name for name in ("none", "mean", "sum", "batchmean")},
+    **{None: "mean", "elementwise_mean": "mean", 0: "none", 1: "mean", 2: "sum"},
+}
+
+
 @_parses(" ".join(_LOSSES))
 def _loss(node: Node, name: str) -> Call:
     """Elementwise losses without a reduction are pointwise; all the others are a "loss"."""
     is_functional = getattr(node.target, "__module__", "") == "torch.nn.functional"
     bound = _bind(node, "input target " + _LOSSES[name][not is_functional])
-    if bound.pop("size_average", None) is not None or bound.pop("reduce", None) is not None:
-        raise _Unrecognised
-    reduction = bound.pop("reduction")
-    if isinstance(reduction, Node) or (is_aten(node) and isinstance(example_of(node), tuple)):
-        raise _Unrecognised
-    if not isinstance(reduction, str):
-        reduction = ("none", "mean", "sum")[1 if reduction is None else reduction]
+    reduction = _reduction_of_loss(bound)
     operands = [bound.pop("input"), bound.pop("target")]
-    options = {key: value for key, value in bound.items() if value is not None}
+    options = {
+        key: value if key.endswith("weight") else _literal(value)
+        for key, value in bound.items()
+        if value is not None
+    }
+    # With weights, the mean of these two divides by the sum of the weights.
+    is_reweighted = name in ("mse_loss", "l1_loss") and "weight" in options and reduction == "mean"
+    if is_reweighted or (is_aten(node) and isinstance(example_of(node), tuple)):
+        raise _Unrecognised
     operands += [value for value in options.values() if tensor_of(value) is not None]
     params = {"name": name, "reduction": reduction, "options": options}
     is_pointwise = reduction == "none" and name in kinds.POINTWISE

@@ -18,12 +18,27 @@ def tested_for_nan(node: Node) -> Iterable[object]:
     name = (name_of(node) or "").rstrip("_")
     if name in kinds.NAN_TESTS or "non_finite" in name or node.meta.get(TESTS_NAN):
         return node.all_input_nodes
-    call = parse(node) if name in ("eq", "ne") else None
-    if call:
-        a, b = call.operands
-        is_infinite = isinstance(b, float) and math.isinf(b)
-        return call.operands if a is b or is_infinite else ()
-    return ()
+    call = parse(node) if name in (*kinds.COMPARISONS, "isclose") else None
+    if call is None or len(call.operands) < 2:
+        return node.all_input_nodes if name in ("isclose", "isin") and _has_infinity(node) else ()
+    a, b = (_source(operand) for operand in call.operands[:2])
+    return call.operands if a is b or _is_infinite(a) or _is_infinite(b) else ()
+
+
+def _source(operand: object) -> object:
+    """What the operand is a copy, a view or the negation of."""
+    call = parse(operand) if isinstance(operand, Node) else None
+    if call and call.op in ("cast", "detach", "neg", "expand", "reshape"):
+        return _source(call.operands[0])
+    return call.params["number"] if call and call.op == "const" else operand
+
+
+def _is_infinite(operand: object) -> bool:
+    return isinstance(operand, float) and math.isinf(operand)
+
+
+def _has_infinity(node: Node) -> bool:
+    return any(_is_infinite(_source(argument)) for argument in node.args)
 
 
 def near_a_pole(node: Node) -> Iterable[object]:

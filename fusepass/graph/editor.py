@@ -16,10 +16,17 @@ from fusepass.graph.names import example_of, name_of, tensor_of
 
 _INHERITED_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 HALVES = (torch.float16, torch.bfloat16)
-# node.meta[ORIGIN] tells our nodes from the user's. A SEALED select's first branch is gated.
+# node.meta[ORIGIN] tells our nodes from the user's. A SEALED select's first branch is gated. An
+# ABSORBING select discards an infinity, and so must keep gradients from whatever made it.
+ABSORBING = "absorbing"
 ORIGIN, INSERTED, SEALED = "fusepass.origin", "inserted", "sealed"
-# A key of node.meta["custom"], which survives autograd: compute the node again, never store it.
-TRANSIENT = "fusepass.transient"
+# Keys of node.meta["custom"], which survives autograd: a rule wrote the node; and it is to be
+# computed again, never stored.
+REWRITTEN, TRANSIENT = "fusepass.rewritten", "fusepass.transient"
+
+
+def is_rewritten(node: Node) -> bool:
+    return REWRITTEN in node.meta.get("custom", ())
 
 
 def is_transient(node: Node | None) -> bool:

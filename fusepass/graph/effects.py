@@ -12,8 +12,8 @@ from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
 from fusepass.graph import kinds
-from fusepass.graph.calls import parse
-from fusepass.graph.names import example_of, is_aten, name_of, spelled_name, tensor_of
+from fusepass.graph.calls import is_modelled, is_symbolic_number, parse
+from fusepass.graph.names import canonical, example_of, is_aten, name_of, spelled_name, tensor_of
 
 # Keys of node.meta, for front ends that know what an opaque call does.
 PURE, TESTS_NAN = "fusepass.pure", "fusepass.tests_nan"
@@ -27,9 +27,11 @@ _CHANGES_METADATA = {
     *"resize_ resize_as_ detach_ setattr".split(),
 }
 _WATCHES_GRADIENT = {"register_hook", "retain_grad", "requires_grad_", "grad", "backward"}
-_UPDATES_STATISTICS = {"batch_norm", "instance_norm", "native_batch_norm"}
+# The schemas of these leave out that they write to their running statistics or their noise.
+_WRITES_UNDECLARED = ("batch_norm", "instance_norm", "moving_avg_obs", "rrelu_with_noise")
 # Dynamo's own helpers, none of which writes to a tensor.
 _HARMLESS_MODULES = (*fakes.TRANSFORM_MODULES, "torch.amp", "math")
+_PURE = kinds.PURE | kinds.QUERIES | kinds.LAYERS | {"not_"}
 _MAY_ALIAS = kinds.REARRANGEMENTS | {"cast", "detach", "tuple"}
 
 
@@ -54,35 +56,59 @@ def subgraphs(node: Node) -> Iterator[GraphModule]:
                 yield body
 
 
+def _argument(node: Node, name: str) -> Any:
+    """What a function written in Python gets for one of its parameters."""
+    names = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
+    return dict(zip(names, node.args, strict=False)).get(name, node.kwargs.get(name))
+
+
 def inplace_flag(node: Node) -> bool:
-    if inspect.isfunction(node.target) and len(node.args) > 1:
-        arguments = zip(inspect.signature(node.target).parameters, node.args, strict=False)
-        if dict(arguments).get("inplace"):
-            return True
-    return bool(node.kwargs.get("inplace"))
+    return bool(_argument(node, "inplace"))
 
 
 def written_by(node: Node) -> list[Node]:
-    """The tensors that a node may overwrite. An unknown callee may overwrite all it is given."""
+    """The tensors that a node may overwrite: all it is given, unless its schema or our own list of
+    operations says otherwise.
+    """
     if node.op in ("placeholder", "get_attr", "output"):
         return []
     name = spelled_name(node)
     if name is None:
-        return [] if _is_harmless(node) else node.all_input_nodes
+        return [] if _is_harmless(node) else [*node.all_input_nodes, *_attributes_of(node)]
+    return [n for n in _written_arguments(node, name) if not is_symbolic_number(n)]
+
+
+def _written_arguments(node: Node, name: str) -> list[Node]:
     if node.kwargs.get("out") is not None:
         return nodes_in(node.kwargs["out"])
-    if name in _UPDATES_STATISTICS:
-        return nodes_in((node.args[1:], node.kwargs))
-    if name == "embedding" and (node.kwargs.get("max_norm") or any(node.args[3:4])):
+    if any(part in name for part in _WRITES_UNDECLARED):
+        return [n for n in nodes_in((node.args[1:], node.kwargs)) if not _is_trained(n)]
+    if _argument(node, "max_norm") is not None:
         return node.all_input_nodes
-    if is_aten(node) and (written := fakes.written_arguments(node.target)):
-        return nodes_in([node.args[i] if node.args[i:] else node.kwargs.get(k) for i, k in written])
     bare = name.strip("_")
-    is_underscored = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+    is_underscored = name.endswith("_") and not name.endswith("__")
+    is_underscored = is_underscored and name not in ("and_", "or_", "not_", "is_")
+    written = []
     if is_underscored or bare in AUGMENTED or bare in ("setitem", "setattr") or inplace_flag(node):
-        targets = nodes_in(node.args[:1] or node.kwargs.get("input"))
-        return [n for n in targets if not isinstance(example_of(n), fakes.SYMBOLIC)]
-    return []
+        written = nodes_in(node.args[:1] or node.kwargs.get("input"))
+    if operator := node.target if is_aten(node) else fakes.aten_operator(name):
+        for i, key in fakes.written_arguments(operator) if not is_modelled(name) else ():
+            written += nodes_in(node.args[i] if node.args[i:] else node.kwargs.get(key))
+    elif not written and not is_modelled(name) and canonical(name) not in _PURE:
+        return node.all_input_nodes
+    return list(dict.fromkeys(written))
+
+
+def _is_trained(node: Node) -> bool:
+    return getattr(tensor_of(node), "requires_grad", False)
+
+
+def _attributes_of(node: Node) -> list[Node]:
+    """A module that is called may write to its own buffers, which the graph may also read."""
+    if node.op != "call_module":
+        return []
+    attributes = node.graph.find_nodes(op="get_attr")
+    return [a for a in attributes if str(a.target).startswith(f"{node.target}.")]
 
 
 def _is_harmless(node: Node) -> bool:
@@ -91,7 +117,8 @@ def _is_harmless(node: Node) -> bool:
     if node.op == "call_module":
         module = node.graph.owning_module.get_submodule(str(node.target))  # type: ignore[union-attr]
         is_builtin = type(module).__module__.startswith("torch.nn.modules")
-        return is_builtin and not getattr(module, "inplace", False)
+        flags = (getattr(module, flag, None) for flag in ("inplace", "max_norm"))
+        return is_builtin and not any(flags) and not (module.training and list(module.buffers()))
     if isinstance(node.target, fakes.HigherOrderOperator):
         bodies = list(subgraphs(node))
         return bool(bodies) and not any(Effects(body.graph).writes_inputs for body in bodies)

@@ -9,6 +9,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
+from itertools import takewhile
 
 import torch
 from torch.fx import Graph, Node
@@ -115,7 +116,12 @@ def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
     if bare in AUGMENTED:
         return editor.insert(getattr(operator, f"__{AUGMENTED[bare]}__"), *args)
     if kwargs.pop("out", None) is not None:
-        return editor.insert(node.target, *args, **kwargs) if is_modelled(name) else None
+        result = editor.insert(node.target, *args, **kwargs) if is_modelled(name) else None
+        have, want = tensor_of(result), tensor_of(target)
+        # A reduction accumulates in the dtype of `out`.
+        return (
+            result if have is not None and want is not None and have.dtype == want.dtype else None
+        )
     if inplace_flag(node) and callable(node.target) and is_modelled(name):
         bound = inspect.signature(node.target).bind(*args, **kwargs)
         del bound.arguments["inplace"]
@@ -148,8 +154,16 @@ def _assignment(editor: Editor, target: Node, index: object, value: object) -> N
     if selector.device != tensor.device or selector.ndim == 0:
         return None
     trailing = tensor.ndim - selector.ndim
-    if source is not None and source.ndim > trailing and not fakes.known(source.size(0) == 1):
-        return editor.insert("index_put", target, [mask], value)
+    if source is not None:
+        # Each dim before the trailing ones may stand for the selected rows.
+        leading = source.shape[: max(source.ndim - trailing, 0)]
+        ones = list(takewhile(lambda size: fakes.known(size == 1), leading))
+        for _ in ones:
+            value = editor.insert("squeeze", value, 0)
+        if len(ones) < len(leading):
+            return editor.insert("index_put", target, [mask], value)
+        if source.dtype != tensor.dtype:
+            value = editor.insert("to", value, tensor.dtype)
     for _ in range(trailing):
         mask = editor.insert("unsqueeze", mask, -1)
     if source is None:

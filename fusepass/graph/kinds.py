@@ -12,7 +12,7 @@ COMPARISONS = _names("eq ne gt ge lt le")
 LINEAR = _names("""
     add sub neg add_scaled cast detach where clamp maximum minimum fmax fmin relu relu6 leaky_relu
     hardtanh threshold abs sign sgn floor ceil round trunc frac nan_to_num deg2rad rad2deg copysign
-    floor_divide const_like l1_loss
+    floor_divide bitwise integer_arithmetic l1_loss
 """)
 # Pointwise, with a pole, an edge of the domain or an overflow at finite operands.
 SINGULAR = LOGS | _names("""
@@ -25,6 +25,10 @@ SMOOTH = _names("""
     softplus silu mish elu selu celu softsign hardswish hardsigmoid logaddexp logaddexp2 lerp
     addcmul mse_loss smooth_l1_loss huber_loss binary_cross_entropy
     binary_cross_entropy_with_logits
+""")
+# Their slope is finite wherever their value is, even at an infinite operand.
+FLAT_AT_INFINITY = _names("""
+    exp exp2 expm1 sigmoid logsigmoid softplus tanh atan erf erfc ndtr softmax log_softmax
 """)
 PREDICATES = COMPARISONS | _names("""
     not and or xor isnan isinf isfinite isposinf isneginf signbit isclose
@@ -51,6 +55,16 @@ RANDOM = _names("""
     dropout dropout1d dropout2d dropout3d alpha_dropout native_dropout rrelu bernoulli poisson
     multinomial normal rand_like randn_like randint_like gumbel_softmax uniform exponential
 """)
+# Functions and methods that write to no argument, and have no ATen schema to say so.
+PURE = _names("""
+    dropout1d dropout2d dropout3d tanhshrink softmin gumbel_softmax local_response_norm interpolate
+    upsample upsample_nearest upsample_bilinear grid_sample affine_grid fold lp_pool1d lp_pool2d
+    lp_pool3d max_unpool1d gaussian_nll_loss multilabel_soft_margin_loss linear_cross_entropy
+    multi_head_attention_forward grouped_mm unique unravel_index byte char short cfloat cdouble new
+    ndimension data_ptr tolist register_hook retain_grad is_ is_not contains truth lshift rshift
+    sym_float sym_int sym_max sym_min sym_not sym_ite sym_sum _check _check_is_size from_numpy
+    asarray radd rmul rtruediv rdiv rpow rmod rfloordiv rmatmul rand ror rxor
+""")
 # These read a tensor's metadata, never its elements.
 QUERIES = _names("""
     size sym_size numel sym_numel nelement dim stride sym_stride len is_contiguous empty_like
@@ -59,3 +73,5 @@ QUERIES = _names("""
 NAN_TESTS = _names("""
     isnan isinf isfinite isposinf isneginf nan_to_num nansum nanmean nanmedian nanquantile fmax fmin
 """)
+# Losses whose integer targets are labels. For all others they are numbers.
+CLASSIFICATIONS = _names("cross_entropy nll_loss")

@@ -11,6 +11,7 @@ from fusepass._torch import fakes
 _TORCH_MODULES = {
     "torch",
     "torch._C",
+    "torch._C._fft",
     "torch._C._linalg",
     "torch._C._nn",
     "torch._C._special",

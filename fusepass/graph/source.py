@@ -1,12 +1,15 @@
 """Where a node came from, and how a piece of graph reads as plain PyTorch."""
 
+import contextlib
+import inspect
 import os
 import re
+import traceback
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fusepass._torch import fakes
 from fusepass.findings import Step
@@ -33,6 +36,21 @@ def location(node: Node) -> tuple[str, int]:
     ]
     own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
     return (own or frames or [("<unknown>", 0)])[-1]
+
+
+def attribute_to_caller(graph: Graph, frame: tuple[str, int, str] | None) -> None:
+    """Dynamo records no frames inside torch.nn. If the compiled function is itself one of torch's
+    modules, its work belongs to the line that is calling it.
+    """
+    if frame is None or not frame[0].startswith(_LIBRARIES):
+        return
+    skipped = (*_LIBRARIES, contextlib.__file__)
+    callers = (f for f, _ in traceback.walk_stack(inspect.currentframe()))
+    caller = next((f for f in callers if not f.f_code.co_filename.startswith(skipped)), None)
+    file, line = (caller.f_code.co_filename, caller.f_lineno) if caller else frame[:2]
+    for node in graph.nodes:
+        if node.op != "output" and not node.meta.get("stack_trace"):
+            node.meta["stack_trace"] = f'  File "{file}", line {line}, in {frame[2]}\n'
 
 
 def cone(root: Node, is_inside: Callable[[Node], bool], limit: int) -> list[Node]:

@@ -29,7 +29,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "entr": torch.special.entr,
     "xlog1py": torch.special.xlog1py,
 }
-_ROUNDS = (kinds.SINGULAR | kinds.SMOOTH | kinds.ROWWISE) | {"add", "sub", "sum", "mean"}
+_WRAPS_AROUND = {"add", "sub", "mul", "neg", "abs"}  # on integers
+_ROUNDS = kinds.SINGULAR | kinds.SMOOTH | kinds.ROWWISE | _WRAPS_AROUND | {"sum", "mean"}
+_DTYPES = {*HALVES, torch.float32, torch.float64, torch.bool, torch.uint8}
+_DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 _TRANSFORM_ENTRIES = {"_enter_dual_level", "_jvp_increment_nesting", "_grad_increment_nesting"}
 
 
@@ -115,7 +118,10 @@ class View(Editor):
         opaque = (
             call is None
             or (tensor is None and example_of(node) is not None and call.op != "tuple")
-            or (tensor is not None and tensor.is_complex())
+            or any(
+                t is not None and t.dtype not in _DTYPES
+                for t in map(tensor_of, (node, *call.operands))
+            )
             or node.type in (int, float, bool)
             or self.effects.obstacle(node)
         )
@@ -137,7 +143,32 @@ class View(Editor):
             name: map_aggregate(p, lifted) if isinstance(p, (Node, tuple, list, dict)) else p
             for name, p in call.params.items()
         }
+        tensor = tensor_of(node)
+        if call.op in _WRAPS_AROUND and tensor is not None and not tensor.is_floating_point():
+            return self._intern("integer_arithmetic", args, {"op": call.op}, tensor, False)
+        if call.op in kinds.POINTWISE and tensor is not None:
+            args = self._with_broadcasts_shown(args, tensor)
         return self._canonical(call.op, args, params, node)
+
+    def _with_broadcasts_shown(
+        self, args: tuple[Value, ...], result: torch.Tensor
+    ) -> tuple[Value, ...]:
+        """Rules take a constant for a plain number, so one that enlarges the result is hidden."""
+        shapes = [a.shape or () for a in args if a.op != "const"]
+        is_spanned = all(
+            fakes.known(size == 1)
+            or any(len(s) >= -d and fakes.known(s[d] == size) for s in shapes)
+            for d, size in enumerate(result.shape, -result.ndim)
+        )
+        if not shapes or (is_spanned and max(map(len, shapes)) == result.ndim):
+            return args
+
+        def shown(constant: Value) -> Value:
+            value = self._intern("expand", (constant,), {}, constant.example, False)
+            value.holders, value.node = constant.holders, constant.node
+            return value
+
+        return tuple(shown(a) if a.op == "const" and a.shape else a for a in args)
 
     def _canonical(
         self, op: str, args: tuple[Value, ...], params: dict[str, Any], node: Node
@@ -251,8 +282,8 @@ class View(Editor):
             if not isinstance(item, Value):
                 return item
             node = self.stable(self.holder(item))
-            if name == "logsigmoid" and item.dtype is None:
-                return self.insert(operator.mul, node, 1.0)  # it rejects integers
+            if name in ("logsigmoid", "neg", "sub") and _may_be_an_integer(item):
+                return self.insert(operator.mul, node, 1.0)
             return self._widened(node, item) if name in _ROUNDS else node
 
         if name.startswith("fusepass."):
@@ -283,12 +314,20 @@ class View(Editor):
         self._hold(node, self._intern(op, args, params, result.example, grad_enabled))
         return self[node]
 
+    def disguise(self, result: Value, plain: Value) -> Value:
+        """Let later rules see a value as the plainer one that it differs from only in the sign of a
+        zero or in its last digit.
+        """
+        return self.declare(result, "cast", plain, dtype=result.dtype, restores=result.op)
+
     def alias(self, new: Node, old: Node) -> None:
         """A replacement that computes what the old node did."""
         self._values[new] = self[old]
 
     def substitute(self, old: Node, result: Value) -> Node:
         """Replace a node by a value, in the node's own dtype and layout."""
+        if self[old].differentiable and not result.differentiable:
+            raise Refusal("the result would no longer require a gradient")
         node = self.holder(result)
         is_fresh = self.inserted and node is self.inserted[-1]
         new = self.conform(node, old)
@@ -305,6 +344,12 @@ class View(Editor):
         return new
 
 
+def _may_be_an_integer(value: Value) -> bool:
+    """Where the dtype is unknown, as in TorchScript."""
+    is_real = value.op in (*kinds.LOGS, "log1p", "exp", "expm1", "div", "logsigmoid", "const")
+    return value.dtype is None and not is_real
+
+
 def _is_exact(number: Any) -> bool:
     """Whether every floating dtype holds the number exactly."""
     return number is not None and (math.isinf(number) or (abs(number) <= 256 and number % 1 == 0))
@@ -313,7 +358,10 @@ def _is_exact(number: Any) -> bool:
 def _stored_as(number: Any, tensor: torch.Tensor | None) -> Any:
     if tensor is None or tensor.is_floating_point() or not math.isfinite(number):
         return number
-    return bool(number) if tensor.dtype == torch.bool else int(number)
+    if tensor.dtype == torch.bool:
+        return bool(number)
+    limits = torch.iinfo(tensor.dtype)
+    return (int(number) - limits.min) % (limits.max - limits.min + 1) + limits.min
 
 
 def _cannot_be_nan(value: Value) -> bool:

@@ -9,6 +9,7 @@ _LOOP = re.compile(r"^(\s*)for\(int64_t (x\d+)=")
 _RUNNING_EXTREMUM = re.compile(r"(tmp_acc\d+_vec) = at::vec::(maximum|minimum)\(\1, (tmp\d+)\);")
 _STATEMENT = re.compile(r"^\s*auto (tmp\d+) = (.*);$")
 _SCALAR_LOAD = re.compile(r"(\w+_ptr\d+)\[[^\[\]]*\]")
+_ALIAS = re.compile(r"\b(\w+_ptr\d+) = (\w+_ptr\d+)\b(?!\[)")
 _LIBM_CALL = re.compile(r"std::(log|log2|log10|log1p|exp|expm1|tanh)\(tmp\d+\)$")
 _LONGEST_EXPRESSION = 2000
 
@@ -74,7 +75,9 @@ def _hoist_row_scalars(source: str) -> str:
             operands = [word for word in words if word.startswith("tmp")]
             if variable in words or "at::vec" in value or not invariant.keys() >= set(operands):
                 continue
-            if "_ptr" in value and (not load or operands or _is_written(load[1], body)):
+            if "_ptr" in value and (
+                not load or operands or not _is_only_read(load[1], body, source)
+            ):
                 continue
             spelled = _spelled_out(value, invariant)
             if load or _LIBM_CALL.match(value):
@@ -93,5 +96,12 @@ def _spelled_out(value: str, invariant: dict[str, str]) -> str:
     return re.sub(r"\btmp\w+", lambda operand: invariant[operand[0]], value)
 
 
-def _is_written(pointer: str, body: str) -> bool:
-    return bool(re.search(rf"store\w*\(.*\b{pointer}\b|\b{pointer}\[.*\] [+]?= ", body))
+def _is_only_read(pointer: str, body: str, source: str) -> bool:
+    """Whether each mention in the loop of the pointer, or of any alias of it, is a plain load."""
+    names = {pointer}
+    aliases = [set(pair) for pair in _ALIAS.findall(source)]
+    for _ in aliases:
+        names = names.union(*(pair for pair in aliases if pair & names))
+    name = f"(?:{'|'.join(names)})"
+    loads = rf"(?m)^\s*auto tmp\d+ = (?:{name}\[|[\w:<>, ]+::loadu\({name}\b)"
+    return len(re.findall(loads, body)) == len(re.findall(rf"\b{name}\b", body))

@@ -47,10 +47,10 @@ def exponentials(name: str, x: str, block: Block) -> Code:
     )
 
 
-def weighted(name: str, weights: str, terms: list[tuple[int, str]], block: Block) -> Code:
+def weighted(name: str, weights: str, terms: list[tuple[float, str]], block: Block) -> Code:
     """{name}_sum accumulates the weights' exponentials times a signed sum of shifted logits."""
     inside, drop = (
-        " + ".join(f"{sign:.1f} * {term}_{part}" for sign, term in terms) for part in ("a", "drop")
+        " + ".join(f"{sign!r} * {term}_{part}" for sign, term in terms) for part in ("a", "drop")
     )
     earlier = f"{name}_sum * {weights}_scale + {weights}_earlier * ({drop})"
     return Code(

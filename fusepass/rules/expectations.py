@@ -17,11 +17,14 @@ from functools import partial, reduce
 
 from fusepass._torch import fakes
 from fusepass.graph.editor import HALVES
-from fusepass.graph.maths import detach, eq, exp, log, total, where
+from fusepass.graph.maths import detach, eq, log, total, where
 from fusepass.graph.values import Value
 from fusepass.rules import formulas
 from fusepass.rules.formulas import Shift
 from fusepass.rules.xlogy import reduced
+
+# The sum is not yet divided by Za, and would overflow on logits filled with finfo.min.
+_HEADROOM = 2.0**24
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Logits:
     like: Shift = Shift.SOFTMAX
 
     def value(self) -> Value:
-        x = detach(self.source) if self.frozen else self.source
+        x = detach(self.source) if self.frozen else formulas.as_logits(self.source)
         return x.apply("to", x, x.view.precision) if x.dtype in HALVES else x
 
 
@@ -48,50 +51,23 @@ def _logits(value: Value, op: str) -> Logits | None:
     return Logits(inner.args[0].behind("detach"), not value.differentiable, inner.dims, like)
 
 
-@dataclass(frozen=True)
-class Mixture:
-    """log((softmax(a) + softmax(b)) / 2)"""
-
-    parts: tuple[Logits, Logits]
-
-
-def _term(value: Value) -> Logits | Mixture | None:
-    logarithm = value.behind("detach")
-    return _mixture(logarithm.args[0]) if logarithm.op == "log" else _logits(value, "log_softmax")
-
-
-def _halved(value: Value) -> Value | None:
-    if value.op == "div" and value.args[1].number == 2:
-        return value.args[0].core
-    halves = (
-        [a.core for a, b in (value.args, value.args[::-1]) if b.number == 0.5]
-        if value.op == "mul"
-        else []
-    )
-    return halves[0] if halves else None
-
-
-def _mixture(value: Value) -> Mixture | None:
-    both = _halved(value.core) or value.core
-    parts = [a.core if both is not value.core else _halved(a.core) for a in both.args]
-    found = [logits for part in parts if part and (logits := _logits(part, "softmax"))]
-    return Mixture((found[0], found[1])) if both.op == "add" and len(found) == 2 else None
+def _term(value: Value) -> Logits | None:
+    return _logits(value, "log_softmax")
 
 
 @dataclass(frozen=True)
 class Expectation:
-    """The sum along each row of softmax(weights) times a signed sum of log_softmaxes, minus the
-    mixture if there is one. rows() is for those with none.
-    """
+    """The sum along each row of softmax(weights) times a signed sum of log_softmaxes."""
 
     weights: Logits
     terms: list[tuple[int, Logits]]
-    mixture: Mixture | None = None
 
     def rows(self) -> Value:
         everyone = dict.fromkeys([self.weights, *(logits for _, logits in self.terms)])
         rows = {logits: _Row.shifted(logits) for logits in everyone}
-        inside = _signed_sum([(sign, rows[logits].exponent) for sign, logits in self.terms])
+        inside = _signed_sum(
+            [(sign, rows[logits].exponent * (1 / _HEADROOM)) for sign, logits in self.terms]
+        )
         offset = _signed_sum([(sign, log(rows[logits].normaliser)) for sign, logits in self.terms])
         return rows[self.weights].mean_of(inside) - offset
 
@@ -109,25 +85,9 @@ class _Row:
         shift, e, normaliser = formulas.shifted_exponentials(x, logits.dims, logits.like)
         return cls(x - shift, e, normaliser, list(logits.dims))
 
-    def normalised(self) -> "_Row":
-        """Shifted further, so that e is the softmax itself. The normaliser, now 1, stays for its
-        gradient. Nothing of the earlier pass is reused, so nothing of it is stored.
-        """
-        exponent = self.exponent - log(detach(self.normaliser))
-        e = exp(exponent)
-        return _Row(exponent, e, total(e, self.dims, keepdim=True), self.dims)
-
     def mean_of(self, values: Value) -> Value:
         weighted = self.e * where(eq(self.e, 0), 0.0, values)
-        return total(weighted, self.dims, keepdim=True) / self.normaliser
-
-
-def divergences_from_mixture(a: Logits, b: Logits) -> list[Value]:
-    """The rows of KL(p || m) and of KL(q || m) for m = (p + q) / 2, with no gradient through m."""
-    p, q = (_Row.shifted(logits).normalised() for logits in (a, b))
-    mixture = (detach(p.e) + detach(q.e)) * 0.5
-    log_mixture = log(where(eq(mixture, 0), 1.0, mixture))
-    return [row.mean_of(row.exponent - log_mixture) - log(row.normaliser) for row in (p, q)]
+        return total(weighted, self.dims, keepdim=True) / self.normaliser * _HEADROOM
 
 
 def _signed_sum(terms: list[tuple[int, Value]]) -> Value:
@@ -135,17 +95,20 @@ def _signed_sum(terms: list[tuple[int, Value]]) -> Value:
 
 
 def _expectation(
-    weights: Logits | None, terms: list[tuple[int, Logits | Mixture | None]]
+    weights: Logits | None, terms: list[tuple[int, Logits | None]]
 ) -> Expectation | None:
     plain = [(sign, term) for sign, term in terms if isinstance(term, Logits)]
-    mixtures = [term for sign, term in terms if isinstance(term, Mixture) and sign < 0]
-    if weights is None or not plain or len(terms) > 2 or len(plain) + len(mixtures) < len(terms):
+    if weights is None or not plain or len(terms) > 2 or len(plain) < len(terms):
         return None
-    for logits in [*(logits for _, logits in plain), *(p for m in mixtures for p in m.parts)]:
+    for _, logits in plain:
         shapes = (logits.source.shape or (), weights.source.shape or ())
-        if logits.dims != weights.dims or not fakes.same_sizes(*shapes):
+        if (
+            logits.source.bounds.hides_a_pole
+            or logits.dims != weights.dims
+            or not fakes.same_sizes(*shapes)
+        ):
             return None
-    return Expectation(weights, plain, *mixtures)
+    return Expectation(weights, plain)
 
 
 @dataclass(frozen=True)
@@ -182,13 +145,13 @@ def _of_kl_div(loss: Value) -> Expectation | None:
     return _expectation(teacher, [(1, teacher), (-1, _term(lq))])
 
 
-def _log_ratio(value: Value) -> list[tuple[int, Logits | Mixture | None]]:
+def _log_ratio(value: Value) -> list[tuple[int, Logits | None]]:
     """The terms of a sum of logarithms, or of log(p / q)."""
     ratio = value.args[0].core if value.op == "log" else value
     if ratio is value or ratio.op != "div":
         return [(sign, _term(term)) for sign, term in value.terms()]
     p, q = ratio.args
-    return [(1, _logits(p, "softmax")), (-1, _logits(q, "softmax") or _mixture(q))]
+    return [(1, _logits(p, "softmax")), (-1, _logits(q, "softmax"))]
 
 
 def of_elements(summand: Value) -> RowSum | None:

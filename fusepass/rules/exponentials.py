@@ -6,6 +6,7 @@ from functools import reduce
 
 import torch
 
+from fusepass._torch import fakes
 from fusepass.graph import kinds
 from fusepass.graph.maths import (
     absolute,
@@ -137,11 +138,13 @@ def _rest_or_ones(scaled: Scaled) -> Value:
 
 
 def _full_size(scaled: Scaled, like: Value) -> Scaled:
-    """Give both parts the shape of the expression, which a broadcast weight may have set."""
-    if scaled.rest is None:
-        return scaled
-    ones = like.apply("ones_like", scaled.rest) * like.apply("ones_like", scaled.shift)
-    return Scaled(*(like.apply("expand_as", part, ones) for part in (scaled.shift, scaled.rest)))
+    """Give both parts the shape of the expression, which a weight or a constant may have set."""
+
+    def expanded(part: Value) -> Value:
+        is_full = part.shape is not None and fakes.same_sizes(part.shape, like.shape or ())
+        return part if is_full else like.apply("expand_as", part, like)
+
+    return Scaled(expanded(scaled.shift), scaled.rest and expanded(scaled.rest))
 
 
 def _level(term: Scaled) -> Value:
@@ -152,12 +155,12 @@ def _level(term: Scaled) -> Value:
     return where(eq(term.rest, 0), -math.inf, detach(term.shift) + size)
 
 
-def _relative(term: Scaled, shift: Value) -> Value:
+def relative(term: Scaled, shift: Value | float) -> Value:
     """The term divided by exp(shift). A zero weight does not meet an overflow."""
-    exponent = term.shift - shift
+    exponent = formulas.as_logits(term.shift) - shift
     if term.rest is None:
         return exp(exponent)
-    limit = math.log(torch.finfo(shift.dtype or torch.float32).max) - 1e-3
+    limit = math.log(torch.finfo(exponent.dtype or torch.float32).max) - 1e-3
     return term.rest * exp(where(eq(term.rest, 0) & (exponent > limit), -math.inf, exponent))
 
 
@@ -176,17 +179,17 @@ def _addition(value: Value) -> Scaled:
         a, b = (formulas.stable_expm1(term.shift - shift) for term in present)
     else:
         a, b = (
-            _relative(term, shift) if term else arg * exp(-shift)
+            relative(term, shift) if term else arg * exp(-shift)
             for arg, term in zip(value.args, terms, strict=True)
         )
     return Scaled(shift, value.apply(value.op, a, b))
 
 
 def _reduction(value: Value) -> Scaled:
-    term, dims = rescale(value.args[0]), list(value.dims)
+    term, dims = _full_size(rescale(value.args[0]), value.args[0]), list(value.dims)
     shift = formulas.usable_shift(formulas.row_maximum(_level(term), value.dims), term.shift)
     keepdim = value.params["keepdim"]
-    rest = value.apply(value.op, _relative(term, shift), dims, keepdim=keepdim)
+    rest = value.apply(value.op, relative(term, shift), dims, keepdim=keepdim)
     if not keepdim:
         shift = value.apply("squeeze", shift, *([dims] if dims else []))
     return Scaled(shift, rest)

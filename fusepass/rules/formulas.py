@@ -1,9 +1,13 @@
 """Stable formulas that several rules emit. Both branches of a select see harmless arguments."""
 
 import math
+from collections.abc import Callable
 from enum import Enum, auto
 
+import torch
+
 from fusepass._torch import fakes
+from fusepass.graph.editor import ABSORBING, ORIGIN, Refusal
 from fusepass.graph.maths import (
     absolute,
     amax,
@@ -24,9 +28,58 @@ _NATS = {"log2": math.log(2), "log10": math.log(10)}
 _UNDERFLOW = -104  # exp() of less is 0 in float32
 
 
+def positive_zero(value: Value) -> Value:
+    """The value, with +0 for -0. A logarithm and a difference never give -0.
+
+    Inductor would drop a plain `+ 0.0`.
+    """
+    return value.view.disguise(0.0 - negated(value), value)
+
+
 def in_base(logarithm: Value, natural: Value) -> Value:
-    """A natural logarithm in the base of the one it replaces."""
-    return natural * (1 / _NATS[logarithm.op]) if logarithm.op in _NATS else natural
+    """A natural logarithm in the base of the one it replaces.
+
+    log2(8) is exactly 3 and log(8) / log(2) need not be, so the original stays where it is right.
+    """
+    if logarithm.op not in _NATS:
+        return natural
+    scaled = natural * (1 / _NATS[logarithm.op])
+    original = logarithm.apply(logarithm.op, detach(logarithm.args[0]))
+    difference = original - detach(scaled)
+    rounding = 4 * torch.finfo(scaled.dtype or torch.float32).eps
+    is_right = absolute(difference) < absolute(detach(scaled)) * rounding
+    return natural.view.disguise(scaled + where(is_right, difference, 0.0), scaled)
+
+
+def absorbing(dead: Value, fill: Value | float, value: Value) -> Value:
+    """where(dead, fill, value), for elements at which an infinity would have made a NaN.
+
+    What lies behind is guarded as well, or the repair is withheld: a finite loss with a NaN
+    gradient is worse than a NaN loss.
+    """
+    if value.bounds.hides_a_pole:
+        raise Refusal(
+            "a logarithm lies behind an operation that a mask cannot be carried through, so the "
+            "value would be repaired while its gradient stayed NaN",
+            "take the logarithm after that operation",
+        )
+    result = where(dead, fill, value)
+    value.view.inserted[-1].meta[ORIGIN] = ABSORBING
+    return result
+
+
+def sheltered(value: Value, dead: Callable[[], Value]) -> Value:
+    """The value, which sends no gradient back where it is dead, if a zero one could become NaN."""
+    is_exposed = value.bounds.is_fragile or value.bounds.hides_a_pole
+    return absorbing(dead(), detach(value), value) if is_exposed else value
+
+
+def as_logits(x: Value) -> Value:
+    return (
+        sheltered(x, lambda: eq(x, -math.inf))
+        if x.bounds.is_fragile and not x.bounds.hides_a_pole
+        else x
+    )
 
 
 def negated(x: Value) -> Value:
@@ -87,7 +140,7 @@ def shifted_exponentials(x: Value, dims: Dims, like: Shift) -> tuple[Value, Valu
     shift = row_maximum(x, dims)
     if like != Shift.SOFTMAX:
         shift = usable_shift(shift, *([x] if like == Shift.NONE else []))
-    e = exp(x - shift)
+    e = exp(as_logits(x) - shift)
     return shift, e, total(e, list(dims), keepdim=True)
 
 

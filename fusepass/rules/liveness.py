@@ -3,6 +3,7 @@
 Masks are recipes. Nodes are emitted only for those that end up guarding something.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ def can_carry(node: Node, call: Call) -> bool:
         return tensor_of(node) is not None or call.params["dims"] is not None
     if call.op == "loss":
         return call.params["reduction"] == "none" and tensor_of(node) is not None
-    is_movement = call.op in kinds.JOINS or call.op in ("permute", "expand", "slice", "gather")
+    is_movement = call.op in kinds.JOINS or call.op in kinds.REARRANGEMENTS
     return is_movement and tensor_of(node) is not None
 
 
@@ -146,13 +147,27 @@ def _carry(editor: Editor, mask: Node, node: Node, call: Call, index: int) -> No
         return insert(
             operator.gt, insert("scatter_add", counts, dims[0], call.params["index"], hits), 0
         )
+    if op == "index":
+        # The same lookup in a table of positions says where each element came from.
+        counts = insert("flatten", insert(torch.zeros_like, operand, dtype=torch.int64))
+        positions = insert(operator.sub, insert("cumsum", insert(torch.ones_like, counts), 0), 1)
+        sources = editor.repeat(node, {operand: insert("reshape_as", positions, operand)})
+        hits = insert("flatten", insert("to", full, torch.int64))
+        counts = insert("scatter_add", counts, 0, insert("flatten", sources), hits)
+        return insert("reshape_as", insert(operator.gt, counts, 0), operand)
     if op == "loss":
         rank, own = tensor_of(operand).ndim, tensor_of(node).ndim  # type: ignore[union-attr]
         return insert("unsqueeze", full, min(1, own)) if rank > own else insert("any", full)
     if op in kinds.ROWWISE:
+        rows = full
         for dim in dims:
-            full = insert("any", full, dim, keepdim=True)
-        return full
+            rows = insert("any", rows, dim, keepdim=True)
+        if op not in ("softmax", "log_softmax"):
+            return rows
+        # A logit of -inf has no part in the other results of its row.
+        present = insert(operator.ne, editor.unchanged(operand, node), -math.inf)
+        rows = insert(operator.and_, rows, present)
+        return rows if op == "softmax" else insert(operator.or_, rows, full)
     if not call.params["keepdim"]:
         for dim in sorted(dims, key=lambda d: (d < 0, abs(d))):
             full = insert("unsqueeze", full, dim)

@@ -1,9 +1,12 @@
 """Compositions of log and exp that overflow, underflow or cancel."""
 
+import math
+
 from fusepass.graph.editor import Refusal
 from fusepass.graph.maths import (
-    clamp,
+    absolute,
     detach,
+    eq,
     exp,
     expm1,
     log,
@@ -18,14 +21,21 @@ from fusepass.graph.names import name_of
 from fusepass.graph.values import Value
 from fusepass.patterns import ACCURACY, REPAIR, A, Pattern, X, Y, rule
 from fusepass.rules import formulas
-from fusepass.rules.exponentials import ingredients, rescale
-from fusepass.rules.formulas import in_base, negated
+from fusepass.rules.exponentials import Scaled, ingredients, relative, rescale
+from fusepass.rules.formulas import in_base, negated, positive_zero
 
 NO_EPSILON = "F.logsigmoid is finite everywhere and needs no epsilon"
 
 
 def logs(argument: Pattern) -> tuple[Pattern, ...]:
     return log(argument), log2(argument), log10(argument)
+
+
+def _signed(root: Value, negative: Value) -> Value:
+    """Where a negative result underflows, log(1 - 0) is +0 and log1p(-0) is -0."""
+    if root.op != "log1p":
+        return positive_zero(negative)
+    return root.view.disguise(-(0 - negative), negative)
 
 
 def _check_uncompensated(rounded: Value, *partners: str) -> None:
@@ -50,13 +60,13 @@ def log_sigmoid(x: Value, root: Value) -> Value:
 )
 def log_one_minus_sigmoid(x: Value, root: Value) -> Value:
     """log(1 - sigmoid(x)) was -inf above about x = 17, where the truth is -x."""
-    return in_base(root, logsigmoid(negated(x)))
+    return in_base(root, _signed(root, logsigmoid(negated(x))))
 
 
 @rule("logexp.softplus", REPAIR, *logs(1 + exp(X)), log1p(exp(X)))
 def softplus(x: Value, root: Value) -> Value:
     """log(1 + exp(x)) was inf above x = 88.7, where the truth is x."""
-    return in_base(root, -logsigmoid(negated(x)))
+    return in_base(root, positive_zero(-logsigmoid(negated(x))))
 
 
 @rule("logexp.softplus_of_sum", REPAIR, *logs(1 + X), log1p(X))
@@ -66,17 +76,23 @@ def softplus_of_sum(x: Value, root: Value) -> Value | None:
     if not kinds or kinds & {"softmax", "sigmoid", "weight"} or x.bounds.low < 0:
         return None
     scaled = rescale(x)
-    shift = formulas.usable_shift(clamp(detach(scaled.shift), 0))
-    small = exp(scaled.shift - shift) * (scaled.rest or 1)
-    is_large = shift > 0
-    large = shift + log(exp(-shift) + small)
-    return in_base(root, where(is_large, large, log1p(small)))
+    shift, rest = scaled.shift, scaled.rest
+    # Taking the shift out cancels digits against a small rest, so it is done only if it must be.
+    is_large = (
+        shift > 87
+        if rest is None
+        else ((shift > 87) | (shift + log(detach(rest)) > 80)) & (rest > 0)
+    )
+    level = shift if rest is None else shift + log(where(is_large, rest, 1.0))
+    small = relative(Scaled(where(is_large, 0.0, shift), rest), 0)
+    return in_base(root, where(is_large, -logsigmoid(-level), log1p(small)))
 
 
 @rule("logexp.sigmoid", REPAIR, exp(X) / (1 + exp(X)), exp(X) / (exp(X) + exp(Y)))
 def exponential_share(x: Value, y: Value | None = None) -> Value:
     """exp(x) / (1 + exp(x)) and exp(x) / (exp(x) + exp(y)) were NaN above x = 88.7."""
-    return formulas.stable_sigmoid(x if y is None else x - y)
+    odds = x if y is None else x - y
+    return formulas.stable_sigmoid(formulas.sheltered(odds, lambda: eq(absolute(odds), math.inf)))
 
 
 @rule("logexp.logistic", REPAIR, A / (1 + exp(X)))
@@ -89,7 +105,7 @@ def logistic(a: Value, x: Value) -> Value:
 @rule("logexp.log1mexp", REPAIR, *logs(-expm1(X)), *logs(1 - exp(X)), log1p(-exp(X)))
 def log1mexp(x: Value, root: Value) -> Value:
     """log(1 - exp(x)) was -inf just below x = 0, and lost all its digits below x = -17."""
-    return in_base(root, formulas.log1mexp(x))
+    return in_base(root, _signed(root, formulas.log1mexp(x)))
 
 
 @rule("logexp.log_expm1", REPAIR, *logs(expm1(X)), *logs(exp(X) - 1))
@@ -108,14 +124,14 @@ def log_of_exponentials(x: Value, root: Value) -> Value | None:
     kinds = ingredients(x)
     if kinds not in ({"exp"}, {"sigmoid"}, {"exp", "add"}, {"exp", "add", "weight"}):
         return None
-    return in_base(root, rescale(x).logarithm())
+    return in_base(root, positive_zero(rescale(x).logarithm()))
 
 
 @rule("logexp.log1p", ACCURACY, *logs((1 + X).called("a")), *logs((1 - Y).called("a")))
 def log_one_plus(a: Value, root: Value, x: Value | None = None, y: Value | None = None) -> Value:
     """log(1 + x) lost the digits of a small x; it is now log1p(x)."""
     _check_uncompensated(a, "sub")
-    return in_base(root, log1p(x if y is None else -y))
+    return in_base(root, positive_zero(log1p(x if y is None else -y)))
 
 
 @rule("logexp.expm1", ACCURACY, exp(X).called("a") - 1, 1 - exp(X).called("a"))
@@ -123,7 +139,7 @@ def exp_minus_one(a: Value, x: Value, root: Value) -> Value:
     """exp(x) - 1 lost the digits of a small x; it is now expm1(x)."""
     _check_uncompensated(a, "log")
     result = formulas.stable_expm1(x)
-    return result if root.args[0].core is a else -result
+    return positive_zero(result if root.args[0].core is a else -result)
 
 
 RULES = (

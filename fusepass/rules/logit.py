@@ -9,6 +9,7 @@ from fusepass.graph.editor import Refusal
 from fusepass.graph.maths import absolute, gate, log, log1p, ne
 from fusepass.graph.values import Value
 from fusepass.patterns import EXACT, REPAIR, A, B, X, any_of, rule
+from fusepass.rules.formulas import positive_zero
 
 HINT = "clamp the probability instead, as fusepass.logit(p, eps) does"
 
@@ -62,7 +63,7 @@ def difference(x: Value) -> Value:
 @rule("logit.reciprocal", REPAIR, log(1 / X - 1), hint=HINT)
 def reciprocal(x: Value) -> Value:
     """The gradient of log(1 / p - 1) overflowed below p = 5e-20 and lost digits near p = 1."""
-    return -_log_odds(_flat_at_infinity(x))
+    return positive_zero(-_log_odds(_flat_at_infinity(x)))
 
 
 @rule("logit.two_clamps", EXACT, log(A / B))

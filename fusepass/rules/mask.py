@@ -158,8 +158,9 @@ class _Twins:
     def _unreduced_loss(self, node: Node, call: Call, twins: dict[Node, Any]) -> Node:
         name, options = call.params["name"], dict(call.params["options"])
         x, target = (twins.get(n, n) for n in call.operands[:2])
-        if not example_of(target).is_floating_point():
+        if _has_labels(call):
             ignored = options.get("ignore_index", -100)
+            target = self.insert("long", target)
             target = self.insert(torch.where, self._mask(target), target, ignored)
             options["reduction"] = call.params["reduction"]
         elif name == "binary_cross_entropy":  # it rejects values outside [0, 1]
@@ -175,7 +176,7 @@ class _Twins:
         assert call is not None
         if call.op == "loss":
             twin = self._unreduced_loss(node, call, self._twins_of(node, call))
-            if not example_of(call.operands[1]).is_floating_point():
+            if _has_labels(call):
                 return self.view.conform(twin, node)  # ignore_index has done the masking
             op, keepdim = call.params["reduction"], False
             dims = tuple(range(-_rank(twin), 0))
@@ -232,6 +233,11 @@ class _Twins:
             if tensor_of(self.dense.get(n, n)) is not None
         }
         return self.view.conform(self.view.repeat(node, twins), node)
+
+
+def _has_labels(loss: Call) -> bool:
+    is_integer = not example_of(loss.operands[1]).is_floating_point()
+    return is_integer and loss.params["name"] in kinds.CLASSIFICATIONS
 
 
 def _rank(node: Node) -> int:

@@ -6,9 +6,10 @@ from functools import reduce
 
 from fusepass.graph import kinds
 from fusepass.graph.bounds import is_nonzero, is_positive, is_singular
-from fusepass.graph.maths import eq, where
+from fusepass.graph.maths import eq
 from fusepass.graph.values import Value
 from fusepass.patterns import without_epsilon
+from fusepass.rules.formulas import absorbing, sheltered
 
 _SEEN_THROUGH = (*kinds.REARRANGEMENTS, "neg", "detach")
 
@@ -76,13 +77,15 @@ def _is_negated(term: Value) -> bool:
 def neutral(term: Value, dead: Value) -> Value:
     """The term, but 0 where `dead` holds, with no gradient there."""
     if term.op == "log1p":
-        return term.apply(term.op, where(dead, 0.0, term.args[0]))
+        return term.apply(term.op, absorbing(dead, 0.0, term.args[0]))
     if term.op not in kinds.LOGS:
-        return where(dead, 0.0, term)
+        return absorbing(dead, 0.0, term)
     y = term.args[0].core
     if y.op == "div" and y.args[1].op not in ("const", "scalar") and y.args[0].op != "const":
-        return term.apply(term.op, where(dead, 1.0, y.args[0]) / where(dead, 1.0, y.args[1]))
-    return term.apply(term.op, where(dead, 1.0, y))
+        return term.apply(
+            term.op, absorbing(dead, 1.0, y.args[0]) / absorbing(dead, 1.0, y.args[1])
+        )
+    return term.apply(term.op, absorbing(dead, 1.0, y))
 
 
 def _is_defined(term: Value) -> Value:
@@ -91,14 +94,24 @@ def _is_defined(term: Value) -> Value:
     return eq(term, term) | _at_pole(term, True) if term.op in kinds.LOGS else eq(term, term)
 
 
-def vanishing(factor: Value, zero: Value) -> Value:
-    """A logarithmic factor that is 0 where it was infinite and another factor is `zero`."""
+def vanishing(factor: Value, zero: Value) -> tuple[Value, Value]:
+    """A logarithmic factor that is 0 where it was infinite and another factor is `zero`, and the
+    mask of those places.
+    """
     signed = list(factor.terms())
     poles = {t: pole for _, t in signed if (pole := _at_pole(t, not _is_negated(t))) is not None}
+    if not poles:
+        return factor, zero & ~zero
     dead = zero & reduce(operator.or_, poles.values())
     if len(poles) > 1:  # the pole of one term must not hide a real NaN in another
         dead = reduce(operator.and_, map(_is_defined, poles), dead)
-    return _resummed(factor, {term: neutral(term, dead) for term in poles})
+    return _resummed(factor, {term: neutral(term, dead) for term in poles}), dead
+
+
+def vanishing_product(weight: Value, logarithm: Value) -> tuple[Value, Value]:
+    """Both factors of weight * logarithm, such that 0 * -inf is 0 and sends no gradient back."""
+    finite, dead = vanishing(logarithm, eq(weight, 0))
+    return sheltered(weight, lambda: dead), finite
 
 
 def _resummed(value: Value, neutralised: dict[Value, Value]) -> Value:

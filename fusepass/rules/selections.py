@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import fakes
 from fusepass.graph import kinds
@@ -238,7 +239,7 @@ def _tensor_role(node: Node, call: Call, selection: Selection) -> Role:
         raise Refusal(f"{name} on rows this wide is cheaper on the selected rows alone")
     dims = call.params.get("dims") or ()
     rank = result.ndim if call.op == "stack" or not compact else compact[0].ndim
-    if call.op == "loss":
+    if "reduction" in call.params:
         return _loss_role(call, selection)
     if -rank in dims:
         if call.op in ("sum", "mean", "any", "all"):
@@ -249,14 +250,32 @@ def _tensor_role(node: Node, call: Call, selection: Selection) -> Role:
     return Role.ROWWISE
 
 
+def _lines_up(operand: object, rank: int, selection: Selection) -> bool:
+    """Whether broadcasting to this rank pairs each selected row with itself alone."""
+    tensor = tensor_of(operand)
+    if tensor is None or selection.is_compact(operand):
+        return tensor is None or tensor.ndim == rank
+    return tensor.ndim < rank or (tensor.ndim == rank and fakes.known(tensor.size(0) == 1))
+
+
 def _loss_role(call: Call, selection: Selection) -> Role:
     x, target, *weights = call.operands
     is_paired = selection.is_compact(x) and selection.is_compact(target)
-    is_classes = call.params["name"] in ("cross_entropy", "nll_loss")
-    fits = is_paired and example_of(x).ndim >= (2 if is_classes else example_of(target).ndim)
-    if not fits or any(example_of(w).requires_grad for w in weights):
+    rank = example_of(x).ndim
+    if call.params["name"] in kinds.CLASSIFICATIONS:
+        fits = rank >= 2 and not any(map(selection.is_compact, weights))
+    else:
+        fits = all(_lines_up(n, rank, selection) for n in (target, *weights))
+    if not is_paired or not fits or any(example_of(w).requires_grad for w in weights):
         raise _coupled(call.params["name"])
     return Role.ROWWISE if call.params["reduction"] == "none" else Role.REDUCE
+
+
+def _may_squeeze_rows(node: Node) -> bool:
+    """Tracing takes the number of rows not to be 1. Eager drops that dim when it is."""
+    dims = tree_leaves((node.args[1:], node.kwargs))
+    rank = example_of(node.all_input_nodes[0]).ndim
+    return not dims or not all(isinstance(d, int) and d % rank for d in dims)
 
 
 def _keeps_rows(node: Node, call: Call, selection: Selection, result: torch.Tensor) -> bool:
@@ -264,13 +283,7 @@ def _keeps_rows(node: Node, call: Call, selection: Selection, result: torch.Tens
     if call.op == "const":
         return True
     if call.op in kinds.POINTWISE:
-        tensors = [(n, t) for n in call.operands if (t := tensor_of(n)) is not None]
-        return all(
-            t.ndim == result.ndim
-            if selection.is_compact(n)
-            else t.ndim < result.ndim or fakes.known(t.size(0) == 1)
-            for n, t in tensors
-        )
+        return all(_lines_up(n, result.ndim, selection) for n in call.operands)
     if call.op == "index" and name_of(node) == "getitem" and selection.is_compact(node.args[1]):
         return not selection.is_compact(node.args[0])  # a lookup in a table
     if not all(map(selection.is_compact, call.operands)):
@@ -278,6 +291,8 @@ def _keeps_rows(node: Node, call: Call, selection: Selection, result: torch.Tens
     if call.op == "gather":
         return selection.is_compact(call.params["index"])
     if call.op == "reshape":
+        if name_of(node) == "squeeze" and _may_squeeze_rows(node):
+            return False
         return all(isinstance(size, int) for size in result.shape[1:])
     if call.op == "permute":
         return call.params["order"][0] == 0

@@ -47,7 +47,7 @@ def _half(value: Value) -> tuple[Rule, Hashable, bool] | None:
     if value.op == "where" and (args[1].op == "const") != (args[2].op == "const"):
         side = args[2].op == "const"
         kept, fill = (args[1], args[2]) if side else (args[2], args[1])
-        return BY_MASK, (args[0], kept, fill.number), side
+        return BY_MASK, (args[0], kept, repr(fill.number * 1.0)), side
     if value.op == "relu":
         x, side = args[0], True
     elif value.op in ("maximum", "minimum") and 0 in (args[0].number, args[1].number):

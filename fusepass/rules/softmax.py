@@ -1,8 +1,10 @@
 """Softmax, log_softmax and logsumexp written out by hand."""
 
+import math
+
 from fusepass._torch import fakes
 from fusepass.graph.editor import Refusal
-from fusepass.graph.maths import exp, log, log2, log10, log_softmax, mean, softmax
+from fusepass.graph.maths import exp, gate, log, log2, log10, log_softmax, mean, ne, softmax
 from fusepass.graph.values import Value
 from fusepass.patterns import (
     ACCURACY,
@@ -133,7 +135,9 @@ def minus_logsumexp(x: Value, b: Value) -> Value | None:
 
 
 def _logsumexp(x: Value, reduction: Value, like: Shift) -> Value:
-    shift, _, normaliser = formulas.shifted_exponentials(x, reduction.dims, like)
+    # The slope of a row of -inf is NaN, and a later exp() would make its value finite.
+    present = gate(ne(x, -math.inf), x) if like == Shift.LOGSUMEXP else x
+    shift, _, normaliser = formulas.shifted_exponentials(present, reduction.dims, like)
     result, keepdim = shift + log(normaliser), reduction.params["keepdim"]
     if not keepdim:
         result = x.apply("squeeze", result, *([list(reduction.dims)] if reduction.dims else []))
@@ -152,7 +156,13 @@ def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
     if not is_same_top or top.dims != found[1].dims or not fakes.same_sizes(a.shape, b.shape):
         return None
     # The two uses of the maximum cancel in the gradient only if both carry one or neither does.
-    if a.differentiable != found[0].args[1].differentiable:
+    shift = found[0].args[1]
+    if a.differentiable != shift.differentiable:
+        return None
+    # max() and amax() share the gradient among ties differently.
+    if a.differentiable and ("item" in top.params) != (
+        "item" in shift.behind("expand", "reshape").params
+    ):
         return None
     result = _logsumexp(z, found[1], Shift.LOGSUMEXP)
     is_reshaped = not fakes.same_sizes(result.shape or (), root.shape)

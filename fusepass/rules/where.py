@@ -11,16 +11,15 @@ guards. A node is repeated for a bounded number of exits, so the graph grows by 
 
 from collections import defaultdict
 from dataclasses import dataclass
-from enum import IntEnum
 
 import torch
 from torch.fx import Node
 
 from fusepass.context import Context
 from fusepass.graph import kinds
-from fusepass.graph.bounds import is_risky, is_singular
+from fusepass.graph.bounds import Risk, is_singular, risk_of
 from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import ORIGIN, SEALED, Refusal
+from fusepass.graph.editor import ABSORBING, ORIGIN, SEALED, Refusal
 from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import name_of
 from fusepass.graph.values import Value
@@ -44,12 +43,6 @@ RULES = (BRANCH, RETURNED)
 
 _MOST_EXITS = 8
 _MOST_LITERALS = 8
-
-
-class Risk(IntEnum):
-    NONE = 0
-    INPUT = 1  # only if an operand is not finite
-    SINGULAR = 2
 
 
 @dataclass
@@ -114,9 +107,9 @@ class _Pass:
             is_reportable = (hides and _is_obstacle(node, call)) or (call and is_singular(value))
             return _Facts(value, None, reached=Risk.SINGULAR if is_reportable else Risk.NONE)
         facts = _Facts(value, call)
-        if view.computes(node) and is_risky(value):
-            facts.own = Risk.SINGULAR if is_singular(value) else Risk.INPUT
-        elif call.op == "loss" and value.args[0].bounds.doubt:
+        if view.computes(node):
+            facts.own = risk_of(value)
+        if call.op == "loss" and value.args[0].bounds.doubt:
             facts.own = Risk.INPUT
         shields = []
         for index, operand in self._sources(node, call):
@@ -141,7 +134,8 @@ class _Pass:
         origin = node.meta.get(ORIGIN)
         if origin == SEALED and index == 1:
             return mask
-        if origin and (behind is None or behind.reached < Risk.SINGULAR):
+        least = Risk.INFINITE if origin == ABSORBING else Risk.SINGULAR
+        if origin and (behind is None or behind.reached < least):
             return mask
         literal = self._literal(node, call, index)
         if mask and mask.literal == literal:
@@ -219,13 +213,23 @@ class _Pass:
         returned = [node for node in output.all_input_nodes if node in self.facts]
         for node in returned if len(returned) > 1 else ():
             value = self.facts[node].value.behind(*kinds.REARRANGEMENTS, "neg", "sum", "mean")
-            if is_singular(value) and value.op != "exp" and not self.facts[node].shielded_by:
+            is_ordinary = value.op == "exp" or _is_a_mean(value)
+            if is_singular(value) and not is_ordinary and not self.facts[node].shielded_by:
                 refusal = Refusal(
                     f"this {value.op} is one of several outputs. If it is never backpropagated, a "
                     "compiled backward still multiplies its slope by zero, and 0 * inf is NaN",
                     "return it detached if it is only logged",
                 )
                 self.context.missed(RETURNED, node, refusal)
+
+
+def _is_a_mean(value: Value) -> bool:
+    """A division by a count. Where that is 0 the value is NaN too, and the user sees it."""
+    return (
+        value.op == "div"
+        and not value.args[1].differentiable
+        and (not value.args[1].shape or value.args[1].behind("reshape", "cast").op == "sum")
+    )
 
 
 def _is_shielded(facts: _Facts, mask: Live | None) -> bool:

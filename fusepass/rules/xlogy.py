@@ -1,7 +1,7 @@
 """x * log(y), guarded, bare or built in, and its relatives in log space."""
 
-import math
 import operator
+from functools import cache, reduce
 from typing import Any
 
 from fusepass.graph import kinds, maths
@@ -23,6 +23,7 @@ from fusepass.patterns import (
 )
 from fusepass.rules import products
 from fusepass.rules.exponentials import log_probabilities
+from fusepass.rules.formulas import sheltered
 
 _AT_ZERO = {"eq": operator.eq, "gt": operator.gt, "ge": operator.ge}
 _PRODUCTS = any_of("mul", "neg", "div", "where")
@@ -50,6 +51,13 @@ def _guarded_side(select: Value, partners: list[Value]) -> tuple[Value, Value, V
     return (condition, branch, a) if a.op == "const" else (~condition, branch, b)
 
 
+def _users_select(condition: Value, *branches: Value | float) -> Value:
+    """The user's own guard, written again. All that lies behind it is still theirs to discard."""
+    result = where(condition, *branches)
+    condition.view.inserted[-1].meta[ORIGIN] = None
+    return result
+
+
 @rule("xlogy.guarded", REPAIR, *any_of("mul", "where"), changes_values=False)
 def guarded(root: Value) -> Value | None:
     """The gradient through the logarithm was NaN where the guard discards it; it is now 0."""
@@ -62,12 +70,14 @@ def guarded(root: Value) -> Value | None:
             f: products.neutral(f, dead) if f.op in kinds.LOGS else gate(~dead, f)
             for f in product.factors()
         }
-        return where(dead, fill, product.rebuilt(substitutes))
+        return _users_select(dead, fill, product.rebuilt(substitutes))
     factors = root.factors()
     for factor in factors:
         found = _guarded_side(factor, factors) if factor.op == "where" else None
-        if found and found[1].op in kinds.LOGS and found[2].number == 0:
-            return root.rebuilt({factor: products.neutral(found[1], found[0])})
+        if found and found[1].op in kinds.LOGS and repr(found[2].number * 1.0) == "0.0":
+            dead, logarithm, _ = found
+            finite = logarithm.apply(logarithm.op, _users_select(dead, 1.0, logarithm.args[0]))
+            return root.rebuilt({factor: finite})
     return None
 
 
@@ -95,7 +105,10 @@ def _repair_product(product: Value, in_log_space: bool) -> Value | None:
     if not logs or not others or has_explicit_log == in_log_space:
         return None
     zero = products.any_zero(others)
-    return product.rebuilt({f: products.vanishing(f, zero) for f in logs})
+    repaired = {f: products.vanishing(f, zero) for f in logs}
+    dead = cache(lambda: reduce(operator.or_, (dead for _, dead in repaired.values())))
+    substitutes = {f: sheltered(f, dead) for f in factors if f not in logs}
+    return product.rebuilt(substitutes | {f: finite for f, (finite, _) in repaired.items()})
 
 
 def _repair(root: Value, in_log_space: bool) -> Value | None:
@@ -107,7 +120,9 @@ def _repair(root: Value, in_log_space: bool) -> Value | None:
     repaired = [_repair_product(branch, in_log_space) for branch in branches]
     if not any(repaired):
         return None
-    return where(condition, *(new or old for new, old in zip(repaired, branches, strict=True)))
+    return _users_select(
+        condition, *(new or old for new, old in zip(repaired, branches, strict=True))
+    )
 
 
 @rule("xlogy.bare", REPAIR, *_PRODUCTS)
@@ -140,7 +155,7 @@ def padding(x: Value, y: Value, root: Value) -> Value | None:
     is_summed = all(name_of(user) in ("sum", "mean") for user in root.view.cursor.users)
     if not (y.bounds.is_mask and is_input and is_summed):
         return None
-    return products.vanishing(x, eq(y, 0)) * y
+    return products.vanishing(x, eq(y, 0))[0] * y
 
 
 def _is_tensor(value: Value) -> bool:
@@ -179,14 +194,13 @@ def kl_div(root: Value) -> Value | None:
         return None
     lq, target = (arg.core for arg in root.args)
     if root.params["options"].get("log_target"):
-        p = exp(target)
-        return reduced(root, p * products.vanishing(target - lq, eq(p, 0)))
-    zero = eq(target, 0)
+        return reduced(root, operator.mul(*products.vanishing_product(exp(target), target - lq)))
     if target.op == "softmax":
-        return reduced(root, target * products.vanishing(log_probabilities(target) - lq, zero))
+        ratio = log_probabilities(target) - lq
+        return reduced(root, operator.mul(*products.vanishing_product(target, ratio)))
+    p, finite = products.vanishing_product(target, lq)
     # The built-in, as in eager: it turns a zero gradient into 0 even for a negative target.
-    own = maths.xlogy(target, where(zero, 1.0, target))
-    return reduced(root, own - target * products.vanishing(lq, zero))
+    return reduced(root, maths.xlogy(p, where(eq(p, 0), 1.0, p)) - p * finite)
 
 
 @rule("xlogy.cross_entropy", REPAIR, Pattern("loss"))
@@ -200,8 +214,7 @@ def soft_cross_entropy(root: Value) -> Value | None:
     if not logits.shape or options.get("ignore_index", -100) >= 0:
         return None
     classes = min(1, len(logits.shape) - 1)
-    lp = log_softmax(logits, classes)
-    terms = where(eq(target, 0) & eq(lp, -math.inf), 0.0, lp) * target
+    terms = operator.mul(*products.vanishing_product(target, log_softmax(logits, classes)))
     if weight := options.get("weight"):
         shape = [-1] + [1] * (len(logits.shape) - classes - 1)
         terms = terms * root.apply("reshape", weight, shape)

@@ -1,12 +1,5 @@
-"""Hypothesis strategies for small programs made of idioms, look-alikes and awkward plumbing.
-
-A program is Python source over 4 x 4 tensors. Every step's result has that shape too.
-"""
-
-from dataclasses import dataclass
-
-import torch
-from hypothesis import strategies as st
+# ruff: noqa: E501
+"""The steps that programs are made of. Each is Python source over 4 x 4 tensors."""
 
 # Eager's logit has another gradient at NaN in its scalar tail, hence the repeat().
 # {a} and {b} are earlier values, {m} and {n} masks, {d} a dim, and {v} the step's result.
@@ -35,7 +28,7 @@ log({a} / (1 - {a}))
 log({a}) - log(1 - {a})
 log({a} / (1 - {b}))
 torch.logit({a}.repeat(1, 8), 0.125)[:, :4]
-(c := {a}.clamp(0.125, 0.875)).div(1 - c).log()
+(p := {a}.clamp(0.125, 0.875)).div(1 - p).log()
 {a}.relu() * 3 - (-{a}).relu()
 {a}.clamp(min=0) + {b} * {a}.clamp(max=0)
 where({m}, {a}, 0) - 2 * where(~{m}, {a}, 0)
@@ -57,6 +50,17 @@ log(exp({a}) + exp({b}))
 log(1 - exp({a}))
 log(exp({a}) - 1)
 log(1 + {a})
+log(1 - {a})
+torch.log2({a} + 1)
+torch.log2({a}.softmax({d}))
+log1p({c} * exp({a}))
+log(1 + exp({a}).sum({d}, keepdim=True))
+log(1 / {a} - 1)
+1 - exp({a})
+{a}.amax({d}, keepdim=True) + log(exp({a} - {a}.amax({d}, keepdim=True)).sum({d}, keepdim=True))
+log(where({m}, exp({a}), torch.zeros_like({b})).sum({d}, keepdim=True))
+F.kl_div(torch.logaddexp({a}, {b}), {a}, reduction="none", log_target=True)
+F.kl_div(log(({a}.softmax(1) + {b}.softmax(1)) / 2), {a}.softmax(1), reduction="sum") + F.kl_div(log(({a}.softmax(1) + {b}.softmax(1)) / 2), {b}.softmax(1), reduction="sum")
 exp({a}) - 1
 where({m}, {a}.sqrt(), {b})
 where({m}, {a}, {a} / {b})
@@ -80,8 +84,11 @@ sigmoid({a})
 {a}.detach()
 {a}.double()
 {a}.float()
-torch.nan_to_num({a}, 0.5, 2.0, -2.0)
-where({a}.isnan(), 0.25, {b})
+{a}.softmax({d})
+{a}.log_softmax({d})
+where({m}, {a}, {a}.detach())
+{a} - buffer
+{v} = {a} * 2; buffer.mul_(0.5).add_(1)
 {v} = {a}.clone(); {v}[{m}] = 0
 {v} = log({a}) * 1.5; {v}.masked_fill_({m}, 1.0)
 {v} = {a} * 2; t = log({v}.detach()); {v}.add_(1); {v} = {v} * t
@@ -107,44 +114,103 @@ MASKED = """
 {b} * {a}[{m}].mean()
 {b} + {a}[{m}].sum() / ({a}[{m}].numel() + 1)
 {b} + {a}[{m}].flip(0).sum()
+{a}[{m}.any(1)].squeeze().sum(0)
+{a}[{m}.all(1)].squeeze().sum(0)
+r = {m}[:, 0]; {v} = F.{loss}({a}[r], {b}[r], reduction={reduction})
+r = {m}[:, 0]; {v} = F.{loss}({a}[:, :1][r], {b}[:, 0][r], reduction={reduction})
+r = {m}[:, 0]; {v} = F.cross_entropy({a}[r], k[:, 0][r] % 4, reduction={reduction})
 """
-STEPS = [line for text in (IDIOMS, PLUMBING, MASKED) for line in text.strip().split("\n")]
-MASKS = ["(x > 0)", "(y != 0)", "(x < 0.6)", "(x > 500)"]
-ORDINARY = [0.25, 0.5, 0.75, 1.5, 3.0, -0.375, -2.0]
-SPECIAL = [0.0, 0.0, 1.0, -1.0, 2.0**-30, 120.0, -120.0, -torch.inf, torch.inf, torch.nan]
-
-
-@dataclass(frozen=True)
-class Program:
-    source: str
-    inputs: list[list[float]]
-
-    def function(self):
-        names = {name: getattr(torch, name) for name in "where log log1p exp sigmoid".split()}
-        names |= {"torch": torch, "F": torch.nn.functional, "__name__": __name__}
-        exec(self.source, names)
-        return names["program"]
-
-    def tensors(self):
-        return [torch.tensor(numbers).view(4, 4) for numbers in self.inputs]
-
-
-@st.composite
-def programs(draw, steps=STEPS):
-    # Drawn one by one, the choices would give many near copies of each program.
-    random = draw(st.randoms(use_true_random=True))
-    values, lines = ["x", "y"], []
-    for index in range(draw(st.integers(1, 3))):
-        operands, step = [*values, values[-1]], random.choice(steps)
-        step = step if "{v}" in step else "{v} = " + step
-        names = {"a": operands, "b": operands, "m": MASKS, "n": MASKS, "d": [0, 1]}
-        chosen = {name: random.choice(options) for name, options in names.items()}
-        lines += step.format(v=f"v{index}", **chosen).split("|")
-        values.append(f"v{index}")
-    # Every step reaches the output: an unused one would be dropped before any rule saw it.
-    text = "\n".join(lines)
-    unused = [v for i, v in enumerate(values[2:]) if v not in text.partition(f"v{i + 1} =")[2]]
-    lines.append(f"return {' + '.join(unused)}")
-    numbers = ORDINARY + random.sample(SPECIAL, random.randint(0, 3))
-    inputs = [random.choices(numbers, k=16) for _ in range(2)]
-    return Program("def program(x, y):\n    " + "\n    ".join(lines), inputs)
+# A value that is tested for NaN is not repaired, so one of these ends its program.
+TESTS = """
+torch.nan_to_num({a}, 0.5, 2.0, -2.0)
+where({a}.isnan(), 0.25, {b})
+where({a} == torch.tensor(-torch.inf), 0.25, {a})
+where({a} < torch.inf, {a}, 0.25)
+"""
+# Expressions that nobody chose. Each {e} is another one, or an operand.
+GRAMMAR = """
+log({e})
+log({e})
+exp({e})
+exp({e})
+sigmoid({e})
+log1p({e})
+torch.log2({e})
+torch.expm1({e})
+torch.tanh({e})
+torch.sqrt({e})
+torch.abs({e})
+torch.floor({e})
+(-{e})
+({e} ** {c})
+({e} + {e})
+({e} - {e})
+({e} * {e})
+({e} * {e})
+({e} / {e})
+(1 + {e})
+(1 - {e})
+(1 / {e})
+({c} * {e})
+torch.maximum({e}, {e})
+torch.logaddexp({e}, {e})
+where({m}, {e}, {e})
+where({m}, {e}, 0)
+{e}.clamp(min={c})
+{e}.detach()
+{e}.sum({d}, keepdim=True)
+{e}.mean({d})
+{e}.amax({d}, keepdim=True)
+{e}.logsumexp({d}, keepdim=True)
+{e}.softmax({d})
+{e}.log_softmax({d})
+{e}.cumsum({d})
+{e}[k[0] % 4]
+"""
+# What an operand {} may be turned into.
+DISGUISES = """
+{}.detach()
+{}.detach()
+{}[:, :1]
+{}[0]
+{}[1, 2]
+{}.t()
+{}.double()
+{}.bfloat16()
+torch.full_like({}, 2)
+k
+k.to(torch.uint8)
+(k + 2**30)
+(k & 6)
+(k > 2)
+buffer
+"""
+# What comes before and after an idiom, to see whether a repair of it is whole.
+BEFORE = """
+{a}
+{a}.abs().sqrt()
+{a}.abs() ** 0.25
+log({a}.abs())
+exp(log({a}.abs()))
+{a} * y[3, 3]
+{a} / y[3, 3]
+torch.logaddexp({a}, {a} - 1)
+torch.stack([{a}, {a} * 2]).logsumexp(0)
+log({a}.abs())[[0, 1, 2, 3]]
+log({a}.abs()).roll(4, 1)
+"""
+AFTER = "{a}", "{a}", "{a}.abs().sqrt()", "{a}.square().sum() ** 0.5", "exp(-{a}.abs())"
+MASKS = "(x > 0)", "(y != 0)", "(x < 0.6)", "(x > 500)", "(k > 2)"
+VIEWS = "{}", "{}", "{}", "{}[:3]", "{}.reshape(-1)", "{}.t()"
+CHOICES = {
+    "m": MASKS,
+    "n": MASKS,
+    "d": (0, 1),
+    "c": (0.5, 2, 3, -1, 1e-8, 0.125),
+    "loss": ("mse_loss", "l1_loss", "smooth_l1_loss"),
+    "reduction": ('"mean"', '"sum"', '"elementwise_mean"'),
+}
+IDIOMS, PLUMBING, MASKED, TESTS, GRAMMAR, DISGUISES, BEFORE = (
+    text.strip().split("\n")
+    for text in (IDIOMS, PLUMBING, MASKED, TESTS, GRAMMAR, DISGUISES, BEFORE)
+)

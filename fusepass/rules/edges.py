@@ -1,0 +1,139 @@
+"""Finite values with an infinite slope, such as sqrt(0).
+
+In a graph where a value has been repaired, such a slope would leave the loss finite and its
+gradient NaN, so there it counts as 0. Elsewhere the commonest ones are reported.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch.fx import Node
+
+from fusepass.context import Context
+from fusepass.graph import kinds
+from fusepass.graph.bounds import is_singular
+from fusepass.graph.calls import parse
+from fusepass.graph.editor import ORIGIN, Refusal
+from fusepass.graph.maths import absolute, detach, eq, gate, ne, where
+from fusepass.graph.names import name_of
+from fusepass.graph.values import Value
+from fusepass.patterns import REPAIR, Rule
+
+EDGE = Rule(
+    "where.edge",
+    REPAIR,
+    "Beside a repaired value, the infinite slope of a root at 0, of acos at 1 or of an empty "
+    "logsumexp would have left the gradient NaN; it now counts as 0.",
+    changes_values=False,
+)
+NORM_AT_ZERO = Rule(
+    "where.norm_at_zero",
+    REPAIR,
+    "Reports a length written as the square root of a sum of squares. Never rewrites.",
+)
+ACOS_AT_ONE = Rule(
+    "where.acos_at_one",
+    REPAIR,
+    "Reports acos or asin of a value clamped to [-1, 1]. Never rewrites.",
+)
+RULES = (EDGE, NORM_AT_ZERO, ACOS_AT_ONE)
+_LOG_SUMS = ("logsumexp", "logcumsumexp", "logaddexp", "logaddexp2")
+
+
+def flatten_edges(context: Context) -> None:
+    names = (*_LOG_SUMS, "sqrt", "pow", "float_power", "acos", "asin", "acosh", "hypot")
+    if not any(name_of(node) in names for node in context.graph.nodes):
+        return
+    view = context.view()
+    for node in list(context.graph.nodes):
+        value = view[node]
+        if not (node.users and value.differentiable and view.computes(node) and _has_edge(value)):
+            continue
+        view.cursor, first_new = node, len(view.inserted)
+        view.precision = value.dtype and torch.promote_types(value.dtype, torch.float32)
+        if context.has_repaired_a_value and context.allows(EDGE):
+            with context.attempt(EDGE, node):
+                new = view.substitute(node, _flattened(node, value))
+                context.rewrote(EDGE, node, new, view.inserted[first_new:])
+        elif (hazard := _hazard(node, value)) and context.allows(hazard[0]):
+            context.missed(hazard[0], node, hazard[1])
+
+
+def _has_edge(value: Value) -> bool:
+    if value.op in _LOG_SUMS:
+        return any(arg.bounds.doubt for arg in value.args)
+    if value.op == "pow":
+        exponent = value.args[1].number
+        return is_singular(value) and value.args[0].differentiable and 0 < (exponent or 0.5) < 1
+    return value.op in ("sqrt", "acos", "asin", "acosh", "hypot") and is_singular(value)
+
+
+def _edge(value: Value) -> Value:
+    x, y = value.args[0], value.args[-1]
+    if value.op in ("acos", "asin", "acosh"):
+        return eq(absolute(x), 1)
+    if value.op == "hypot":
+        return eq(x, 0) & eq(y, 0)
+    return eq(x, 0) & (y > 0) & (y < 1) if value.op == "pow" and y.number is None else eq(x, 0)
+
+
+def _flattened(node: Node, value: Value) -> Value:
+    view, call = value.view, parse(node)
+    assert call is not None
+    sources = {
+        n: arg for n, arg in zip(call.operands, value.args, strict=True) if arg.differentiable
+    }
+    if value.op in _LOG_SUMS:
+        gates = {n: view.holder(gate(ne(x, -math.inf), x)) for n, x in sources.items()}
+        return view[view.repeat(node, gates)]
+    live = ~_edge(value)
+    result = view[view.repeat(node, {n: view.holder(gate(live, x)) for n, x in sources.items()})]
+    for x in sources.values():
+        # This is 0, with a slope of 0. An upstream gradient that is inf or NaN still shows.
+        result = result - where(live, 0.0, (detach(x) - x) * live)
+    return result
+
+
+def _hazard(node: Node, value: Value) -> tuple[Rule, Refusal] | None:
+    if node.meta.get(ORIGIN) or all(name_of(u) in ("where", "masked_fill") for u in node.users):
+        return None
+    x = value.args[0].core
+    is_root = value.op == "sqrt" or (value.op == "pow" and value.args[1].number == 0.5)
+    if is_root and _is_a_sum_of_squares(x):
+        return NORM_AT_ZERO, Refusal(
+            "the gradient of this square root is NaN where the whole vector is 0",
+            "torch.linalg.vector_norm takes it to be 0 there; or add an epsilon under the root",
+        )
+    reaches_edge = x.bounds.low == -1 or x.bounds.high == 1
+    if value.op in ("acos", "asin") and reaches_edge and _passes_a_slope_at_its_bound(x):
+        return ACOS_AT_ONE, Refusal(
+            f"the slope of {value.op} is infinite at -1 and 1, and the clamp lets both through",
+            "clamp to [-1 + 1e-6, 1 - 1e-6], or take the angle with torch.atan2",
+        )
+    return None
+
+
+def _is_a_sum_of_squares(value: Value) -> bool:
+    """Scaled and rearranged in any way, and with no epsilon."""
+    factors = [f.behind(*kinds.REARRANGEMENTS) for f in value.factors() if f.differentiable]
+    return (
+        len(factors) == 1
+        and factors[0].op in ("sum", "mean", "add", "var")
+        and (factors[0].bounds.low == 0)
+    )
+
+
+def _passes_a_slope_at_its_bound(value: Value) -> bool:
+    if value.op == "clamp":
+        return _has_slope_at_bound(value.params["spelled"])
+    return value.op in ("minimum", "maximum")
+
+
+@cache
+def _has_slope_at_bound(clamp: str) -> bool:
+    """It differs between versions of torch."""
+    with torch.inference_mode(False), torch.enable_grad():
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+            x = torch.ones((), device="cpu", requires_grad=True)
+            return bool(torch.autograd.grad(getattr(x, clamp)(1.0), x)[0])

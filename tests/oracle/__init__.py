@@ -1,0 +1,1 @@
+"""Generated programs, and a judge of them that shares no code with fusepass."""

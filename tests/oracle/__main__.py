@@ -1,0 +1,35 @@
+"""The long run: python -m oracle [--inductor] FIRST_SEED COUNT, from the folder of the tests."""
+
+import argparse
+import warnings
+
+import torch
+
+from oracle import shards
+from oracle.programs import generate
+
+BATCH = 25
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("first", type=int)
+parser.add_argument("count", type=int)
+parser.add_argument("--inductor", action="store_true")
+options = parser.parse_args()
+warnings.filterwarnings("error", "fusepass")
+torch.set_num_threads(1)
+failures, end = 0, options.first + options.count
+for start in range(options.first, end, BATCH):
+    torch.compiler.reset()
+    programs = [generate(seed) for seed in range(start, min(start + BATCH, end))]
+    for batch in [programs] if options.inductor else [[program] for program in programs]:
+        try:
+            found = list(
+                shards.through_inductor(batch) if options.inductor else shards.as_graphs(*batch)
+            )
+        except Exception as error:
+            found = [f"{batch[0]}\nthis program or its batch raised {error!r:.600}"]
+        failures += bool(found)
+        for breach in found if options.inductor else found[:1]:
+            print(f"{breach}\n", flush=True)
+print(f"{options.count} programs from seed {options.first}: {failures} failures")
+raise SystemExit(bool(failures))

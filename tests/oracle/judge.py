@@ -1,0 +1,147 @@
+"""Holds a program's results to the contract, element by element.
+
+There is one allowance, and it is measured: what the same program gives when every operation is
+disturbed by a rounding error. A result that this leaves with no digits can be anything.
+"""
+
+import warnings
+from contextlib import ExitStack
+from functools import cached_property
+
+import torch
+
+from oracle.programs import backward
+from oracle.references import Jitter, Limits, NothingFromNothing, RealNaNs, Wide
+
+JITTERS = 12
+F32, F64 = torch.float32, torch.float64
+
+
+def collect(outputs, arguments):
+    """By name: the outputs, the buffer as it is left, and the gradients."""
+    x, y, _, buffer = arguments
+    results = {f"output {i}": out.detach() for i, out in enumerate(outputs)} | {"buffer": buffer}
+    for name, leaf in (("dx", x), ("dy", y)):
+        results[name] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+    return results
+
+
+def run(fn, arguments, forward=(), backward_modes=()):
+    with ExitStack() as stack, warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        for mode in forward:
+            stack.enter_context(mode)
+        outputs = fn(*arguments)
+    with ExitStack() as stack:
+        for mode in backward_modes:
+            stack.enter_context(mode)
+        backward(outputs)
+    return collect(outputs, arguments)
+
+
+def same_kind(a, b):
+    """Both finite, both NaN, or the same infinity."""
+    return (a.isfinite() & b.isfinite()) | (a.isnan() & b.isnan()) | (a == b)
+
+
+class Judge:
+    def __init__(self, program):
+        self.program, self.fn = program, program.function()
+        self.eager = run(self.fn, program.arguments())
+        self.narrowest = torch.finfo(torch.bfloat16 if "bfloat16" in program.source else F32)
+
+    def _wide(self, forward=(), backward_modes=()):
+        return run(self.fn, self.program.arguments(F64), [Wide(), *forward], backward_modes)
+
+    @cached_property
+    def exact(self):
+        return self._wide()
+
+    @cached_property
+    def limits(self):
+        """In float64, and in the program's own dtypes, where more of its zeros are exact."""
+        narrow = run(self.fn, self.program.arguments(), [Limits()], [NothingFromNothing()])
+        return self._wide([Limits()], [NothingFromNothing()]), narrow
+
+    @cached_property
+    def real_nans(self):
+        with torch.no_grad(), RealNaNs(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            outputs = self.fn(*(t.detach() for t in self.program.arguments()))
+        return {f"output {i}": out.isnan() for i, out in enumerate(outputs)}
+
+    @cached_property
+    def noise(self):
+        centre = self.limits[0]
+        spread = {name: torch.zeros_like(t, dtype=F64) for name, t in centre.items()}
+        for seed in range(JITTERS):
+            jitter = Jitter(self.narrowest.eps, seed)
+            moved = self._wide([Limits(), jitter], [jitter, NothingFromNothing()])
+            for name, t in centre.items():
+                distance = (moved[name].double() - t.double()).abs().nan_to_num(0, 0)
+                spread[name] = spread[name].max(
+                    distance.where(same_kind(moved[name], t), torch.inf)
+                )
+        return spread
+
+    def breaches(self, got, strict=False, stock=None):
+        """`stock` gives stock Inductor's results, which conform wherever they differ from eager."""
+        for name, eager in self.eager.items():
+            ours = got[name]
+            if (ours.dtype, ours.shape) != (eager.dtype, eager.shape):
+                yield f"{name} is {ours.dtype} {list(ours.shape)}, not {eager.dtype} {list(eager.shape)}"
+                continue
+            ours, eager = ours.double(), eager.double()
+            if _identical(ours, eager).all():
+                continue
+            for problem, wrong in self._faults(name, ours, eager, strict):
+                if stock and wrong.any():
+                    theirs = stock()[name].double()
+                    is_near = (ours - theirs).abs() <= 4 * self.noise[name] + self._rounding(theirs)
+                    wrong = wrong & ~_identical(ours, theirs) & ~(is_near & (ours != 0))
+                if wrong.any():
+                    i = tuple(wrong.nonzero()[0].tolist())
+                    numbers = f"eager {eager[i]:.8g}, float64 {self.exact[name][i]:.8g}"
+                    yield f"{name}{list(i)} = {ours[i]:.8g} {problem}; {numbers}, limit {self.limits[0][name][i]:.8g}"
+        if self.program.has_one_hazard and not strict:
+            yield from self._half_repairs(got)
+
+    def _rounding(self, x):
+        return 4 * self.narrowest.eps * x.abs() + self.narrowest.tiny
+
+    def _faults(self, name, ours, eager, strict):
+        was, now, exact = eager.isfinite(), ours.isfinite(), self.exact[name].double()
+        truths = [exact] if strict else [exact, *(each[name].double() for each in self.limits)]
+
+        def is_right(noise):
+            slack = (2 * (eager - exact).abs()).nan_to_num(0, 0)
+            near = [(ours - t).abs() <= self._rounding(ours) + noise for t in (eager, *truths)]
+            return torch.stack([*near, (ours - exact).abs() <= slack]).any(0)
+
+        has_digits = torch.ones_like(now)
+        right = is_right(0)
+        if (now & ~right).any() or (was & ~now).any():
+            right, has_digits = is_right(4 * self.noise[name]), self.noise[name].isfinite()
+        yield "is further from the truth than eager", was & now & ~right & has_digits
+        yield "is a repair to the wrong number", ~was & now & ~right & has_digits
+        is_accident = torch.stack([same_kind(ours, t) for t in truths]).any(0) & (not strict)
+        yield "was finite", was & ~now & ~is_accident & has_digits
+        yield "is repaired although numerics is strict", ~was & now & strict
+        if name.startswith("output"):
+            yield (
+                "hides a real NaN",
+                self.real_nans[name] & eager.isnan() & exact.isnan() & ~ours.isnan(),
+            )
+            yield "was an infinity", eager.isinf() & (eager == exact) & ~now & (ours != eager)
+            flipped = (ours.signbit() != eager.signbit()) & (ours.signbit() != exact.signbit())
+            yield "has the wrong sign", (ours == 0) & (eager == 0) & flipped
+
+    def _half_repairs(self, got):
+        if got["output 0"].isfinite().all() and not self.eager["output 0"].isfinite().all():
+            for name in ("dx", "dy"):
+                if not got[name].isfinite().all():
+                    yield f"the output is repaired, and {name} is not finite"
+
+
+def _identical(a, b):
+    return ((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan())

@@ -1,0 +1,94 @@
+"""Runs programs through fusepass, and yields what the judge objects to."""
+
+import warnings
+from functools import cache
+
+import torch
+
+import fusepass
+from fusepass.context import Surroundings
+from fusepass.options import Options
+from fusepass.rewriting import rewrite_module
+from oracle.judge import Judge, collect, run
+from oracle.programs import backward
+
+
+class BothNumerics:
+    """A Dynamo backend that rewrites one trace both ways, since tracing takes most of the time."""
+
+    def __init__(self):
+        self.numerics, self.rules = "stable", set()
+
+    def __call__(self, gm, inputs):
+        variants = {}
+        for numerics in ("stable", "strict"):
+            outcome = rewrite_module(gm, Options(numerics), Surroundings())
+            self.rules |= {rewrite.rule for rewrite in outcome.findings.rewrites}
+            variants[numerics] = torch.fx.GraphModule(gm, gm.graph).forward
+            outcome.undo()
+        return lambda *args: variants[self.numerics](*args)
+
+
+def as_graphs(program):
+    """The rewritten graph runs eagerly, in both numerics."""
+    judge, backend = Judge(program), BothNumerics()
+    compiled = torch.compile(judge.fn, backend=backend.__call__, dynamic=program.seed % 8 == 0)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for backend.numerics in ("stable", "strict"):
+            got = run(compiled, program.arguments())
+            for breach in judge.breaches(got, strict=backend.numerics == "strict"):
+                yield f"{program}\n{backend.numerics}: {breach} {sorted(backend.rules)}"
+
+
+def _observed(functions, programs, compile):
+    """For each program: its results as they are after the backward, and all else that one sees."""
+
+    def together(arguments):
+        return [fn(*own) for fn, own in zip(functions, arguments, strict=True)]
+
+    arguments = [program.arguments() for program in programs]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        outputs = compile(together)(arguments)
+    tensors = [[*given, *returned] for given, returned in zip(arguments, outputs, strict=True)]
+    before = [[t.detach().clone() for t in own] for own in tensors]
+    backward([out for returned in outputs for out in returned])
+    for given, returned, own, copies in zip(arguments, outputs, tensors, before, strict=True):
+        storages = [t.untyped_storage().data_ptr() for t in own]
+        yield (
+            collect(returned, given),
+            {
+                "what the backward overwrote": [
+                    i
+                    for i, (t, copy) in enumerate(zip(own, copies, strict=True))
+                    if not ((t == copy) | (t.isnan() & copy.isnan())).all()
+                ],
+                "aliasing": [storages.index(storage) for storage in storages],
+                "strides": [
+                    [s for s, n in zip(t.stride(), t.shape, strict=True) if n > 1] for t in own
+                ],
+                "requires_grad": [t.requires_grad for t in own],
+            },
+        )
+
+
+def through_inductor(programs, backend=fusepass.backend):
+    """Many programs in one graph, since each run of the C++ compiler takes seconds."""
+    torch.compiler.reset()
+    judges = [Judge(program) for program in programs]
+    functions = [judge.fn for judge in judges]
+    eager = _observed(functions, programs, lambda fn: fn)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        ours = list(_observed(functions, programs, lambda fn: torch.compile(fn, backend=backend)))
+    for judge, (got, seen), (_, expected) in zip(judges, ours, eager, strict=True):
+
+        @cache
+        def stock(judge=judge):
+            torch.compiler.reset()
+            return next(_observed([judge.fn], [judge.program], torch.compile))
+
+        for breach in judge.breaches(got, stock=lambda stock=stock: stock()[0]):
+            yield f"{judge.program}\nInductor: {breach}"
+        for fact, want in expected.items():
+            if seen[fact] != want and seen[fact] != stock()[1][fact]:
+                yield f"{judge.program}\nInductor: {fact} is {seen[fact]}, not {want}"
