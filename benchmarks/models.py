@@ -1,5 +1,6 @@
-"""distilgpt2 under fusepass and under stock Inductor. It downloads the model.
+"""Whole models under fusepass and under stock Inductor. All but the first download distilgpt2.
 
+python benchmarks/models.py networks  the time of a step of attention, a decoder and a CNN
 python benchmarks/models.py parity    outputs, gradients and graph breaks
 python benchmarks/models.py step      the time of a training step
 python benchmarks/models.py compile   cold compile time, also of a graph full of idioms
@@ -14,6 +15,7 @@ import time
 
 import measure
 import torch
+from networks import networks
 from torch._dynamo.utils import counters
 from workloads import FORWARD, LOSSES, WORK, Case
 
@@ -77,6 +79,19 @@ def step():
     report("training step, ms", measure.interleaved_medians(steps, "cpu", seconds=60))
 
 
+def network_steps(device="cpu"):
+    ratios = []
+    for name, network in networks(device).items():
+        torch.compiler.reset()
+        steps = {backend: network.step(backend) for backend in BACKENDS}
+        torch.testing.assert_close(*(step() for step in steps.values()), rtol=1e-3, atol=1e-4)
+        times = measure.interleaved_medians(steps, device, seconds=10)
+        report(f"{name}, ms", times)
+        ratios.append(times["inductor"] / times["fusepass"])
+    if min(ratios) < 0.97:
+        sys.exit(f"A model runs at {min(ratios):.2f}x the speed of stock.")
+
+
 def idioms_step(backend):
     names = [*FORWARD, *LOSSES]
     inputs = [Case(name, (64, 512), train=True).inputs() for name in names]
@@ -119,7 +134,13 @@ def report(title, times):
 
 
 if __name__ == "__main__":
-    commands = {"parity": parity, "step": step, "compile": compile_times, "cold": cold}
+    commands = {
+        "networks": network_steps,
+        "parity": parity,
+        "step": step,
+        "compile": compile_times,
+        "cold": cold,
+    }
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     commands[sys.argv[1]](*sys.argv[2:])

@@ -97,7 +97,8 @@ unlike(
 unlike(
     "xlogy.row_loss", crossed=lambda x, y: F.kl_div(x.log_softmax(0), y.softmax(1), reduction="sum")
 )
-unlike("xlogy.jensen_shannon", lopsided=lopsided_mixture)
+unlike("xlogy.row_loss", mixture=lopsided_mixture)
+unlike("where.edge", nothing_repaired=lambda x, y: x.sqrt() * y)
 unlike("logit.ratio", "the 1e-06 makes", epsilon=lambda x, y: log(x / (1 - x + 1e-6)))
 unlike(
     "logit.ratio",
@@ -175,7 +176,9 @@ unlike(
     dropout=lambda x, y: where(y > 0.5, F.dropout(x.log(), 0.5), 0),
 )
 unlike("where.norm_at_zero", "whole vector is 0", length=lambda x, y: (x * x).sum(-1).sqrt())
-unlike("where.acos_at_one", "infinite at -1 and 1", angle=lambda x, y: x.clamp(-1, 1).acos())
+unlike(
+    "where.acos_at_one", "infinite at -1 and 1", angle=lambda x, y: x.minimum(torch.ones(())).acos()
+)
 unlike("where.returned", "several outputs", logged=lambda x, y: (x.sum(), y.log()))
 unlike("mask.reduce", "leaves the graph", escapes=lambda x, y: x[y > 0.5].log())
 unlike("mask.reduce", "heavy work", matmul=lambda x, y: (x[y[:, 0] > 0.5] @ y).sum())

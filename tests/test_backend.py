@@ -12,8 +12,10 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass import rewriting, rules
-from fusepass._torch import inductor, patching
+from fusepass import context, rewriting, rules
+from fusepass._torch import inductor
+from fusepass._torch.patching import Patch
+from fusepass.kernels import loops
 from fusepass.options import split_options
 
 X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 3, 0.5, 4]]).repeat(1, 10)
@@ -79,7 +81,7 @@ def test_dynamic_shapes_compile_once(device):
 def test_mode_and_options_reach_inductor(monkeypatch):
     seen = []
     monkeypatch.setattr(
-        inductor, "compile_graph", lambda gm, _, c, __: seen.append(c) or gm.forward
+        inductor, "compile_graph", lambda gm, _, c, *__: seen.append(c) or gm.forward
     )
     torch.compile(chain, backend="fusepass", mode="reduce-overhead")(X, Y)
     torch.compile(chain, backend="fusepass", options={"cpp_wrapper": True})(X, Y)
@@ -202,24 +204,56 @@ def test_a_failing_rule_is_skipped_with_one_warning(monkeypatch):
     assert record.rules == {"xlogy.guarded"}
 
 
-def test_a_rewrite_that_does_not_compile_is_undone(monkeypatch):
-    def picky(gm, *_):
-        if "1.0" in gm.code:
+def test_a_graph_that_does_not_compile_goes_to_stock_inductor(monkeypatch):
+    def picky(gm, inputs, config, *_):
+        if config["post_grad_custom_post_pass"] is not None:
             raise RuntimeError("cannot lower this")
         return gm.forward
 
     monkeypatch.setattr(inductor, "compile_graph", picky)
-    with pytest.warns(RuntimeWarning, match="compiled a graph unchanged"):
-        got = evaluate(torch.compile(chain, backend="fusepass"), [X, Y])
-    assert_matches(got, evaluate(chain, [X, Y]))
+    for fn in (chain, lambda x, y: x + y):
+        context._warned.clear()
+        with pytest.warns(RuntimeWarning, match="left a graph to stock Inductor"):
+            got = evaluate(torch.compile(fn, backend="fusepass"), [X, Y])
+        assert_matches(got, evaluate(fn, [X, Y]))
 
 
-def test_a_missing_hook_turns_its_feature_off(monkeypatch):
-    monkeypatch.setattr(patching, "features", {})
-    hooks = {"torch:argsort": pytest.fail, "torch._inductor.config:gone": pytest.fail}
-    with pytest.warns(RuntimeWarning, match="'sorting' is off") as caught:
-        assert not patching.install("sorting", hooks) and not patching.install("sorting", hooks)
-    assert len(caught) == 1 and torch.argsort(torch.tensor([2, 1])).tolist() == [1, 0]
+def test_a_backward_that_does_not_compile_goes_to_stock_inductor(monkeypatch):
+    compiled = torch.compile(
+        lambda x: x.exp() * 3, backend="fusepass", options={"fx_graph_cache": False}
+    )
+    x = X.clone().requires_grad_()
+    y = compiled(x)
+    monkeypatch.setattr(loops, "tune", lambda source: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="left a graph to stock Inductor"):
+        y.sum().backward()
+    assert_matches([x.grad], [X.exp() * 3])
+
+
+def test_disabled_it_is_stock_inductor(monkeypatch):
+    seen = []
+    monkeypatch.setenv("FUSEPASS_DISABLE", "1")
+    monkeypatch.setattr(inductor, "compile_graph", lambda gm, _, c: seen.append(c) or gm.forward)
+    fn = torch.compile(lambda x, y: (x * y.log())[x < 1].sum(), backend="fusepass")
+    assert fn(X, Y).isnan() and seen == [{}, {}]
+
+
+@pytest.mark.parametrize(
+    "hook, problem",
+    [
+        ({"torch._inductor.config:gone": pytest.fail}, "gone"),
+        (
+            {"torch.nn.functional:relu": lambda _, input: 0},
+            r"takes \(input, inplace\), not \(input\)",
+        ),
+        ({"torch.nn.functional:relu": lambda _, x, *rest: 0}, r"not \(x\)"),
+    ],
+)
+def test_a_patch_that_does_not_fit_stands_down(hook, problem):
+    patch = Patch("example", {"torch.nn.functional:softsign": lambda _, input: 0, **hook})
+    with pytest.warns(RuntimeWarning, match=f"'example' is off: .*{problem}") as caught:
+        assert not patch.install() and not patch.install()
+    assert len(caught) == 1 and torch.nn.functional.softsign(torch.tensor(1.0)) == 0.5
 
 
 def test_silent_unless_logging_is_on(capfd, monkeypatch):

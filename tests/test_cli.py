@@ -6,6 +6,7 @@ import pytest
 from helpers import ROOT, python
 
 from fusepass import cli
+from fusepass._torch import environment
 from fusepass.rules import RULES
 
 
@@ -76,4 +77,5 @@ def test_doctor_finds_every_hook(capsys):
     assert cli.main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert all(topic in output for topic in ("torch", "C++ compiler", "vector ISA", "Triton"))
-    assert "mask capture          active" in output and "a hook is missing" not in output
+    assert "mask capture          active" in output and "CppScheduling.define_kernel" in output
+    assert all(patch.install() for patch in environment.PATCHES)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import linecache
 import re
 from html.parser import HTMLParser
 
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import ROOT, assert_matches, evaluate
+from helpers import ROOT, assert_matches, evaluate, is_finite
 from idioms import IDIOMS
 from torch import nn
 
@@ -210,3 +211,72 @@ def test_an_unwritable_dump_folder_gives_one_warning(tmp_path):
         for fn in (losses, lambda p, q: p * q.log()):
             assert torch.compile(fn, backend="fusepass", options=options)(P, Q).isfinite().all()
     assert sum("fusepass" in str(warning.message) for warning in caught) == 1
+
+
+@uncompiled
+def test_verify_objects_to_a_half_repair():
+    def loss(p, q):
+        return (p * q.log()).sum() + (p * 1e3).exp().clamp(max=2).sum()
+
+    result = fusepass.verify(loss)(*leaves())
+    assert not result.ok and "although the output was repaired" in result.checks[1].breach
+
+
+def test_verify_accepts_what_stock_does_to_halves():
+    def model(x, w):
+        return (nn.functional.silu(x @ w) * 0.7 @ w).float().softmax(-1).log()
+
+    assert fusepass.verify(model)(
+        torch.randn(16, 32).bfloat16(), torch.randn(32, 32).bfloat16() / 2
+    ).ok
+
+
+@uncompiled
+def test_breaks_that_leave_no_graph_are_reported():
+    def looped(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+        return x
+
+    def at_once(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    for fn, offset in ((looped, 2), (at_once, 1)):
+        (found,) = fusepass.explain(fn)(P).graph_breaks
+        assert (found.file, found.line) == (__file__, fn.__code__.co_firstlineno + offset)
+
+
+@uncompiled
+def test_a_module_of_torch_is_reported_at_the_line_that_calls_it():
+    (entry,) = fusepass.explain(nn.KLDivLoss(reduction="sum"))(Q.log(), P).rewrites
+    assert entry.file == __file__ and "KLDivLoss" in linecache.getline(entry.file, entry.line)
+
+
+@uncompiled
+def test_a_recompilation_adds_no_rewrites():
+    def step(x):
+        y = x.sigmoid().log()
+        torch._dynamo.graph_break()
+        return y
+
+    report = fusepass.explain(lambda x: (step(x), step(x[:7])))(P)
+    assert report.graphs > 2 and [entry.count for entry in report.rewrites] == [1]
+
+
+@uncompiled
+@pytest.mark.parametrize(
+    "rule, fn",
+    [
+        ("where.norm_at_zero", lambda x: (x * x + 1e-6).sum(-1).sqrt()),
+        ("where.norm_at_zero", lambda x: ((x * x).sum(-1) / 3).sqrt()),
+        ("where.norm_at_zero", lambda x: (2 * x.square().mean(-1))[None] ** 0.5),
+        ("where.acos_at_one", lambda x: (x + 1).clamp(-1, 1).acos()),
+        ("where.acos_at_one", lambda x: (x + 1).minimum(torch.ones(())).acos()),
+        ("where.returned", lambda x: ((x * (x >= 0)).sum() / (x >= 0).sum(), x * 2)),
+    ],
+)
+def test_a_hazard_is_reported_if_and_only_if_it_is_one(rule, fn):
+    x = torch.zeros(2, 3, requires_grad=True)
+    is_reported = rule in {miss.rule for miss in fusepass.explain(fn)(x).misses}
+    assert is_reported != is_finite(evaluate(fn, [x]))

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from oracle import shards, steps
-from oracle.programs import Program, generate
+from oracle.programs import Program, generate, in_one_graph
 
 from fusepass import rules
 
@@ -19,7 +19,7 @@ def test_generated_programs_keep_the_contract(shard):
 
 
 def test_generated_programs_keep_it_through_inductor():
-    found = list(shards.through_inductor([generate(seed) for seed in range(20000, 20025)]))
+    found = list(shards.through_inductor([in_one_graph(seed) for seed in range(20000, 20025)]))
     assert not found, "\n\n".join(found)
 
 

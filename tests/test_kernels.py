@@ -10,7 +10,7 @@ from helpers import INF, NAN, ROOT, assert_matches, evaluate, python
 
 import fusepass
 from fusepass import kernels
-from fusepass.kernels import huge_pages
+from fusepass.kernels import huge_pages, loops
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 RUNNABLE = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(CAPABILITY, [])
@@ -65,6 +65,42 @@ def test_a_row_loss_has_one_pass_after_its_maxima_and_one_backward():
         not in forward.partition("for(int64_t x1")[2].partition("for(int64_t x0")[0]
     )
     assert "fusepass::log" not in backward
+
+
+@on_x86
+def test_every_edit_of_the_loops_fires():
+    def fn(z, long, keep):
+        shifted = z - z.amax(-1, keepdim=True)
+        return (shifted.exp() * keep).softmax(-1), z.log_softmax(-1), long.exp().sum(), z > 0
+
+    z = torch.randn(64, 5003)
+    source = "".join(k.source for k in fusepass.explain(fn)(z, torch.rand(1 << 18), z > 1).kernels)
+    edits = ["BlockSum<", "prefetch<", "load_mask<", "store_mask(", "= fusepass::maximum("]
+    edits += ["const auto row_scalar", "(new float["]
+    assert [edit for edit in edits if edit not in source] == []
+
+
+@pytest.mark.parametrize(
+    "write, is_hoisted",
+    [
+        ("tmp1.store(out_ptr2 + x1);", True),
+        ("tmp1.store(out_ptr0 + x1);", False),
+        ("atomic_add(&out_ptr0[x1], tmp0);", False),
+        ("tmp1.store(in_out_ptr0 + x1);", False),
+        ("out_ptr1[x0] *= 2;", False),
+    ],
+)
+def test_a_load_leaves_its_loop_only_if_nothing_there_writes_its_buffer(write, is_hoisted):
+    source = f"""
+    auto out_ptr0 = in_out_ptr0;
+    auto out_ptr1 = in_out_ptr0;
+    for(int64_t x1=0; x1<64; x1+=16)
+    {{
+        auto tmp0 = out_ptr0[x0];
+        auto tmp1 = at::vec::Vectorized<float>(tmp0);
+        {write}
+    }}"""
+    assert ("row_scalar" in loops.tune(source)) == is_hoisted
 
 
 def test_long_sums_keep_their_accuracy():

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT, python
 
 CACHED = """
@@ -63,6 +64,21 @@ assert source() == before
 
 def test_plain_torch_compile_generates_the_same_source_before_and_after():
     assert python("-c", ISOLATED).returncode == 0
+
+
+IMPORTED = """
+import torch, fusepass, fusepass.cli
+from fusepass._torch.environment import PATCHES
+
+assert not any(patch.is_tried for patch in PATCHES)
+torch.compile(lambda x: x, backend={})
+print([patch.feature for patch in PATCHES if patch.is_tried])
+"""
+
+
+@pytest.mark.parametrize("backend", ["'fusepass'", "fusepass.backend"])
+def test_nothing_is_patched_until_the_backend_is_named(backend):
+    assert python("-c", IMPORTED.format(backend)).stdout == "['mask capture']\n"
 
 
 def test_importing_leaves_torchscript_machinery_alone():

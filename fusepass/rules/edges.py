@@ -15,10 +15,11 @@ from fusepass.graph import kinds
 from fusepass.graph.bounds import is_singular
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import ORIGIN, Refusal
-from fusepass.graph.maths import absolute, detach, eq, gate, ne, where
+from fusepass.graph.maths import absolute, eq, gate, ne
 from fusepass.graph.names import name_of
 from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, Rule
+from fusepass.rules.formulas import with_no_slope
 
 EDGE = Rule(
     "where.edge",
@@ -90,8 +91,7 @@ def _flattened(node: Node, value: Value) -> Value:
     live = ~_edge(value)
     result = view[view.repeat(node, {n: view.holder(gate(live, x)) for n, x in sources.items()})]
     for x in sources.values():
-        # This is 0, with a slope of 0. An upstream gradient that is inf or NaN still shows.
-        result = result - where(live, 0.0, (detach(x) - x) * live)
+        result = with_no_slope(result, live, x)
     return result
 
 
@@ -116,7 +116,8 @@ def _hazard(node: Node, value: Value) -> tuple[Rule, Refusal] | None:
 
 def _is_a_sum_of_squares(value: Value) -> bool:
     """Scaled and rearranged in any way, and with no epsilon."""
-    factors = [f.behind(*kinds.REARRANGEMENTS) for f in value.factors() if f.differentiable]
+    product = value.behind(*kinds.REARRANGEMENTS)
+    factors = [f.behind(*kinds.REARRANGEMENTS) for f in product.factors() if f.differentiable]
     return (
         len(factors) == 1
         and factors[0].op in ("sum", "mean", "add", "var")

@@ -74,6 +74,13 @@ def sheltered(value: Value, dead: Callable[[], Value]) -> Value:
     return absorbing(dead(), detach(value), value) if is_exposed else value
 
 
+def with_no_slope(result: Value, live: Value, x: Value) -> Value:
+    """For a result computed from gate(live, x). Where x is not live its slope is 0, and yet an
+    upstream gradient that is inf or NaN still shows.
+    """
+    return result - where(live, 0.0, (detach(x) - x) * live) if x.differentiable else result
+
+
 def as_logits(x: Value) -> Value:
     return (
         sheltered(x, lambda: eq(x, -math.inf))

@@ -9,7 +9,7 @@ from fusepass.graph.editor import Refusal
 from fusepass.graph.maths import absolute, gate, log, log1p, ne
 from fusepass.graph.values import Value
 from fusepass.patterns import EXACT, REPAIR, A, B, X, any_of, rule
-from fusepass.rules.formulas import positive_zero
+from fusepass.rules.formulas import positive_zero, with_no_slope
 
 HINT = "clamp the probability instead, as fusepass.logit(p, eps) does"
 
@@ -26,9 +26,11 @@ def _log_odds(p: Value) -> Value:
 
 
 def _flat_at_infinity(p: Value) -> Value:
-    """The slope of these spellings is 0 there, and that of the ratio is NaN."""
-    is_bounded = -math.inf < p.bounds.low and p.bounds.high < math.inf
-    return p if is_bounded or not p.differentiable else gate(ne(absolute(p), math.inf), p)
+    """The log-odds. The slope of these spellings is 0 there, and that of the ratio is NaN."""
+    if not p.differentiable or (-math.inf < p.bounds.low and p.bounds.high < math.inf):
+        return _log_odds(p)
+    live = ne(absolute(p), math.inf)
+    return with_no_slope(_log_odds(gate(live, p)), live, p)
 
 
 def _clamped(value: Value) -> Value | None:
@@ -57,13 +59,13 @@ def difference(x: Value) -> Value:
 
     Not exact: at p = 0 and p = 1 the gradient was inf and may now be NaN.
     """
-    return _log_odds(_flat_at_infinity(x))
+    return _flat_at_infinity(x)
 
 
 @rule("logit.reciprocal", REPAIR, log(1 / X - 1), hint=HINT)
 def reciprocal(x: Value) -> Value:
     """The gradient of log(1 / p - 1) overflowed below p = 5e-20 and lost digits near p = 1."""
-    return positive_zero(-_log_odds(_flat_at_infinity(x)))
+    return positive_zero(-_flat_at_infinity(x))
 
 
 @rule("logit.two_clamps", EXACT, log(A / B))

@@ -57,3 +57,9 @@ idioms(
     lambda v: v.norm(dim=-1),
     through_reduction=lambda v: where((v != 0).any(-1), v.pow(2).sum(-1).sqrt(), 0),
 )
+idioms(
+    "where.edge",
+    points(0, 0.25, 4),
+    lambda p: only(p > 0, lambda a: a.sqrt() * log(a), p),
+    root_times_log=lambda p: p.sqrt() * log(p),
+)

@@ -174,13 +174,13 @@ def js_ratios(t, s):
 
 
 idioms(
-    "xlogy.jensen_shannon",
+    "xlogy.bare",
     [TEACHER, STUDENT],
     jensen_shannon,
     elementwise=js_elementwise,
-    kl_div=js_kl_div,
     ratios=js_ratios,
 )
+idioms("xlogy.kl_div", [TEACHER, STUDENT], jensen_shannon, jensen_shannon=js_kl_div)
 idioms(
     "xlogy.cross_entropy",
     [STUDENT, TEACHER.softmax(-1)],

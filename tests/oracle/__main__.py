@@ -6,7 +6,7 @@ import warnings
 import torch
 
 from oracle import shards
-from oracle.programs import generate
+from oracle.programs import generate, in_one_graph
 
 BATCH = 25
 
@@ -20,7 +20,10 @@ torch.set_num_threads(1)
 failures, end = 0, options.first + options.count
 for start in range(options.first, end, BATCH):
     torch.compiler.reset()
-    programs = [generate(seed) for seed in range(start, min(start + BATCH, end))]
+    programs = [
+        (in_one_graph if options.inductor else generate)(seed)
+        for seed in range(start, min(start + BATCH, end))
+    ]
     for batch in [programs] if options.inductor else [[program] for program in programs]:
         try:
             found = list(

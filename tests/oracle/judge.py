@@ -1,7 +1,8 @@
 """Holds a program's results to the contract, element by element.
 
 There is one allowance, and it is measured: what the same program gives when every operation is
-disturbed by a rounding error. A result that this leaves with no digits can be anything.
+disturbed by a rounding error. A result that this leaves with no digits can be anything. And a
+repair cannot be checked where float64 itself leaves its range; `idioms/` has those cases.
 """
 
 import warnings
@@ -11,7 +12,15 @@ from functools import cached_property
 import torch
 
 from oracle.programs import backward
-from oracle.references import Jitter, Limits, NothingFromNothing, RealNaNs, Wide
+from oracle.references import (
+    FrozenMaxima,
+    Jitter,
+    Limits,
+    NothingFromNothing,
+    OutOfRange,
+    RealNaNs,
+    Wide,
+)
 
 JITTERS = 12
 F32, F64 = torch.float32, torch.float64
@@ -59,9 +68,27 @@ class Judge:
 
     @cached_property
     def limits(self):
-        """In float64, and in the program's own dtypes, where more of its zeros are exact."""
-        narrow = run(self.fn, self.program.arguments(), [Limits()], [NothingFromNothing()])
-        return self._wide([Limits()], [NothingFromNothing()]), narrow
+        """In float64; in the program's own dtypes, where more of its zeros are exact; and with
+        infinite inputs approached from afar.
+        """
+        narrow = run(
+            self.fn, self.program.arguments(), [Limits(), EmptyMaxima()], [NothingFromNothing()]
+        )
+        return self._limit(), narrow, self._limit(afar=True)
+
+    def _limit(self, modes=(), jitter=(), afar=False):
+        arguments = self.program.arguments(F64)
+        for x in arguments[:2] if afar else ():
+            x.data.nan_to_num_(torch.nan, 300, -300)
+        forward = [Wide(), Limits(), *modes, *jitter]
+        return run(self.fn, arguments, forward, [*jitter, NothingFromNothing()])
+
+    @cached_property
+    def is_beyond_float64(self):
+        watch = OutOfRange()
+        self._limit([watch], afar=True)
+        self._wide([watch])
+        return watch.happened
 
     @cached_property
     def real_nans(self):
@@ -72,16 +99,18 @@ class Judge:
 
     @cached_property
     def noise(self):
-        centre = self.limits[0]
-        spread = {name: torch.zeros_like(t, dtype=F64) for name, t in centre.items()}
-        for seed in range(JITTERS):
-            jitter = Jitter(self.narrowest.eps, seed)
-            moved = self._wide([Limits(), jitter], [jitter, NothingFromNothing()])
-            for name, t in centre.items():
-                distance = (moved[name].double() - t.double()).abs().nan_to_num(0, 0)
-                spread[name] = spread[name].max(
-                    distance.where(same_kind(moved[name], t), torch.inf)
-                )
+        variants = [{}]
+        variants += [{"afar": True}] * any(x.isinf().any() for x in self.program.inputs)
+        variants += [{"modes": [FrozenMaxima()]}] * ("amax" in self.program.source)
+        spread = {name: torch.zeros_like(t, dtype=F64) for name, t in self.eager.items()}
+        for variant in variants:
+            centre = self._limit(**variant)
+            for seed in range(JITTERS):
+                moved = self._limit(jitter=[Jitter(self.narrowest.eps, seed)], **variant)
+                for name, t in centre.items():
+                    distance = (moved[name].double() - t.double()).abs().nan_to_num(0, 0)
+                    distance = distance.where(same_kind(moved[name], t), torch.inf)
+                    spread[name] = spread[name].max(distance)
         return spread
 
     def breaches(self, got, strict=False, stock=None):
@@ -89,7 +118,7 @@ class Judge:
         for name, eager in self.eager.items():
             ours = got[name]
             if (ours.dtype, ours.shape) != (eager.dtype, eager.shape):
-                yield f"{name} is {ours.dtype} {list(ours.shape)}, not {eager.dtype} {list(eager.shape)}"
+                yield f"{name} is {ours.dtype, ours.shape}, not {eager.dtype, eager.shape}"
                 continue
             ours, eager = ours.double(), eager.double()
             if _identical(ours, eager).all():
@@ -102,7 +131,7 @@ class Judge:
                 if wrong.any():
                     i = tuple(wrong.nonzero()[0].tolist())
                     numbers = f"eager {eager[i]:.8g}, float64 {self.exact[name][i]:.8g}"
-                    yield f"{name}{list(i)} = {ours[i]:.8g} {problem}; {numbers}, limit {self.limits[0][name][i]:.8g}"
+                    yield f"{name}{list(i)} = {ours[i]:.8g} {problem}; {numbers}"
         if self.program.has_one_hazard and not strict:
             yield from self._half_repairs(got)
 
@@ -123,7 +152,10 @@ class Judge:
         if (now & ~right).any() or (was & ~now).any():
             right, has_digits = is_right(4 * self.noise[name]), self.noise[name].isfinite()
         yield "is further from the truth than eager", was & now & ~right & has_digits
-        yield "is a repair to the wrong number", ~was & now & ~right & has_digits
+        wrong = ~was & now & ~right & has_digits
+        if wrong.any() and self.is_beyond_float64:
+            wrong &= exact.isfinite()
+        yield "is a repair to the wrong number", wrong
         is_accident = torch.stack([same_kind(ours, t) for t in truths]).any(0) & (not strict)
         yield "was finite", was & ~now & ~is_accident & has_digits
         yield "is repaired although numerics is strict", ~was & now & strict
@@ -132,7 +164,8 @@ class Judge:
                 "hides a real NaN",
                 self.real_nans[name] & eager.isnan() & exact.isnan() & ~ours.isnan(),
             )
-            yield "was an infinity", eager.isinf() & (eager == exact) & ~now & (ours != eager)
+            changed = eager.isinf() & (eager == exact) & ~now & (ours != eager)
+            yield "was an infinity", changed & (changed.any() and not self.is_beyond_float64)
             flipped = (ours.signbit() != eager.signbit()) & (ours.signbit() != exact.signbit())
             yield "has the wrong sign", (ours == 0) & (eager == 0) & flipped
 

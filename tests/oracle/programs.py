@@ -12,6 +12,7 @@ from oracle import steps
 ORDINARY = [0.25, 0.5, 0.75, 1.5, 3.0, 7.0, -0.375, -2.0, 0.3, -1.7]
 SPECIAL = [0.0, 0.0, -0.0, 1.0, -1.0, 2.0**-30, 120.0, -120.0, -torch.inf, torch.inf, torch.nan]
 SPECIAL += [torch.finfo(torch.float32).min]
+_COUPLED = r"cumsum|flip|squeeze|\.t\(\)|\] - .*mean|\[:, :1\]"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Program:
 
 
 def weights_for(output):
-    return (torch.arange(output.numel()) % 5 / 4 + 0.5).view(output.shape).to(output)
+    return (torch.arange(output.numel()) % 5 * 0.27 + 0.45).view(output.shape).to(output)
 
 
 def backward(outputs):
@@ -48,11 +49,11 @@ def backward(outputs):
     torch.autograd.backward(roots, [weights_for(root) for root in roots])
 
 
-def generate(seed, idioms=steps.IDIOMS):
+def generate(seed, idioms=steps.IDIOMS, masked=steps.MASKED):
     draw = random.Random(seed)
     while True:
         make = draw.choices([_chain, _sandwich], [5, 1])[0]
-        lines, returned, inputs = make(draw, idioms)
+        lines, returned, inputs = make(draw, idioms, masked)
         body = "\n    ".join([*lines, f"return [{', '.join(returned)}]"])
         program = Program(
             seed, f"def program(x, y, k, buffer):\n    {body}", inputs, make is _sandwich
@@ -66,6 +67,11 @@ def generate(seed, idioms=steps.IDIOMS):
                 return program
         except (RuntimeError, TypeError, IndexError, ValueError, AttributeError):
             continue
+
+
+def in_one_graph(seed):
+    """For batches: without the selections that are known to break the graph."""
+    return generate(seed, masked=[s for s in steps.MASKED if not re.search(_COUPLED, s)])
 
 
 def _inputs(draw, numbers):
@@ -98,10 +104,10 @@ def _expression(draw, depth):
     return re.sub("{e}", lambda _: _expression(draw, depth - 1), draw.choice(steps.GRAMMAR))
 
 
-def _chain(draw, idioms):
+def _chain(draw, idioms, masked):
     values, lines = ["x", "y"], []
     for index in range(draw.randint(1, 3)):
-        kinds = [idioms, steps.PLUMBING, steps.MASKED, [_expression(draw, draw.randint(2, 4))]]
+        kinds = [idioms, steps.PLUMBING, masked, [_expression(draw, draw.randint(2, 4))]]
         step = draw.choice(draw.choices(kinds, [10, 4, 3, 5])[0])
         operands = {name: draw.choice([*values, values[-1]]) for name in "ab"}
         values.append(f"v{index}")
@@ -121,7 +127,7 @@ def _chain(draw, idioms):
     return lines, [draw.choice(steps.VIEWS).format(v) for v in unused], inputs
 
 
-def _sandwich(draw, idioms):
+def _sandwich(draw, idioms, _masked):
     """One idiom amid other maths, on inputs that are harmless but for one element."""
     lines = _filled(draw, draw.choice(steps.BEFORE), "p", {"a": "x"}, 0)
     lines += _filled(draw, draw.choice(steps.BEFORE), "q", {"a": "y"}, 0)

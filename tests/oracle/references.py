@@ -132,6 +132,24 @@ class RealNaNs(TorchDispatchMode):
         return where(result.isnan(), again, result)
 
 
+class OutOfRange(TorchDispatchMode):
+    """Notices when float64 itself overflows, underflows or saturates, and so knows no better."""
+
+    happened = False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name in ("exp", "expm1", "sigmoid", "_softmax"):
+            is_lost = (
+                (result == 0) & (name != "expm1")
+                | result.isinf()
+                | (result == 1) & (name == "sigmoid")
+            )
+            is_lost |= (result == 1) & (args[0] != 0) & (name == "exp")
+            self.happened |= bool((is_lost & (args[0] > -torch.inf)).any())
+        return result
+
+
 class Jitter(TorchDispatchMode):
     """Moves the operands and the result of all arithmetic, the backward's too, as rounding might.
 
@@ -144,12 +162,14 @@ class Jitter(TorchDispatchMode):
         super().__init__()
         self.epsilon, self.generator = epsilon, torch.Generator().manual_seed(seed)
 
-    def moved(self, x):
+    def is_short(self, x):
+        return ((x * 64).frac() == 0) & (x.abs() * self.epsilon < 1 / 64)
+
+    def moved(self, x, may_be_exact=True):
         if not x.is_floating_point():
             return x
         noise = torch.rand(x.shape, generator=self.generator, dtype=x.dtype) * 2 - 1
-        is_short = ((x * 64).frac() == 0) & (x.abs() * self.epsilon < 1 / 64)
-        return where(is_short, x, x * (1 + noise * self.epsilon))
+        return where(self.is_short(x) & may_be_exact, x, x * (1 + noise * self.epsilon))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
@@ -160,4 +180,28 @@ class Jitter(TorchDispatchMode):
             return result
         if not isinstance(result, Tensor) or not result.is_floating_point():
             return result
-        return self.moved(func(*tree_map_only(Tensor, self.moved, args), **(kwargs or {})))
+        # A 1 that has swallowed something smaller only looks exact.
+        may_be_exact = name not in ("sigmoid", "tanh", "_softmax")
+        for x in args if torch.Tag.pointwise in func.tags else ():
+            if isinstance(x, Tensor) and x.is_floating_point():
+                may_be_exact = self.is_short(x) & may_be_exact
+        result = func(*tree_map_only(Tensor, self.moved, args), **(kwargs or {}))
+        return self.moved(result, may_be_exact)
+
+
+class FrozenMaxima(TorchFunctionMode):
+    """A softmax's gradient through its shift is 0, but it cancels a rounding error. torch.softmax
+    does without that, and so may a rewrite.
+    """
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result.detach() + 0 * result.nan_to_num() if _name(func) == "amax" else result
+
+
+class EmptyMaxima(TorchFunctionMode):
+    """A row of -inf is not shifted, as in torch.logsumexp."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result.masked_fill(result == -torch.inf, 0) if _name(func) == "amax" else result

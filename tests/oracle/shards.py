@@ -43,8 +43,9 @@ def as_graphs(program):
 def _observed(functions, programs, compile):
     """For each program: its results as they are after the backward, and all else that one sees."""
 
-    def together(arguments):
-        return [fn(*own) for fn, own in zip(functions, arguments, strict=True)]
+    # Not a loop, since a graph break in one would leave every program to be compiled alone.
+    calls = ", ".join(f"f{i}(*arguments[{i}])" for i in range(len(functions)))
+    together = eval(f"lambda arguments: [{calls}]", {f"f{i}": f for i, f in enumerate(functions)})
 
     arguments = [program.arguments() for program in programs]
     with warnings.catch_warnings():
@@ -78,8 +79,7 @@ def through_inductor(programs, backend=fusepass.backend):
     judges = [Judge(program) for program in programs]
     functions = [judge.fn for judge in judges]
     eager = _observed(functions, programs, lambda fn: fn)
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        ours = list(_observed(functions, programs, lambda fn: torch.compile(fn, backend=backend)))
+    ours = list(_observed(functions, programs, lambda fn: torch.compile(fn, backend=backend)))
     for judge, (got, seen), (_, expected) in zip(judges, ours, eager, strict=True):
 
         @cache

@@ -1,0 +1,88 @@
+"""Our edits after autograd leave aliasing alone, and Inductor's own passes their work."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_matches, evaluate
+from idioms import noise
+from torch._dynamo.utils import counters
+
+from fusepass._torch import inductor
+
+X, Y = noise(8, 200, seed=1), noise(8, 200, seed=2)
+
+
+def test_views_of_results_and_inputs_survive_the_backward():
+    def fn(a, b, c, d):
+        gated = torch.where(d > 0, d, d.detach())
+        return a.softmax(-1)[:3], b.softmax(-1).view(-1), gated.view(-1), c * gated.t().t()
+
+    inputs = [X.clone().requires_grad_() for _ in range(4)]
+    outputs = torch.compile(fn, backend="fusepass")(*inputs)
+    torch.autograd.backward(outputs, [torch.rand_like(out) for out in outputs])
+    assert_matches([*outputs, *inputs], [*fn(X, X, X, X), X, X, X, X])
+    assert outputs[2].data_ptr() != inputs[3].data_ptr()
+
+
+def test_the_backward_reads_a_buffer_as_it_was():
+    def fn(s, t, centre, offset):
+        loss = -((t - centre).softmax(-1) * s.log_softmax(-1)).sum(-1).mean()
+        loss = loss + torch.log(torch.sigmoid(s + offset)).mean()
+        centre.mul_(0.1).add_(t.mean(0) * 3)
+        offset.neg_()
+        return loss
+
+    def with_buffers(f):
+        return lambda s: f(s, Y, Y[0].clone(), Y[1].clone())
+
+    got = evaluate(with_buffers(torch.compile(fn, backend="fusepass")), [X])
+    assert_matches(got, evaluate(with_buffers(fn), [X]))
+
+
+def test_attention_is_fused_as_often_as_by_stock():
+    def attention(q, k, v, keep):
+        scores = q @ k.transpose(-2, -1)
+        plain = (scores / math.sqrt(8)).softmax(-1) @ v
+        scaled = (k @ q.transpose(-2, -1)).mul(0.3).softmax(-1) @ v
+        return plain, scaled, (q @ v.transpose(-2, -1) / 3.0 + keep).softmax(-1) @ k
+
+    inputs, fused = [noise(2, 2, 8, 8, seed=seed) for seed in range(4)], []
+    for backend in ("inductor", "fusepass"):
+        counters.clear()
+        got = torch.compile(attention, backend=backend, options={"fx_graph_cache": False})(*inputs)
+        fused.append(counters["inductor"]["fuse_attention"])
+    assert fused[0] == fused[1] > 0
+    assert_matches(got, attention(*inputs), atol=1e-5)
+
+
+def test_a_huge_scale_is_safe_where_products_are_contracted():
+    def fn(x):
+        z = x * 1e14
+        e = torch.exp(z)
+        return -(z.softmax(-1) * z.log_softmax(-1)).sum(-1), e / e.sum(-1, keepdim=True)
+
+    options = {"cpp.enable_floating_point_contract_flag": "fast"}
+    got = torch.compile(fn, backend="fusepass", options=options)(X)
+    assert_matches(got, [torch.zeros(8), F.one_hot(X.argmax(-1), 200)])
+
+
+@pytest.mark.skipif(
+    inductor.InferenceAwarePass.__name__ == "CustomGraphPass", reason="this torch has no such pass"
+)
+def test_an_inference_aware_pass_is_told():
+    told = []
+
+    class Listening(inductor.InferenceAwarePass):
+        def __call__(self, graph, is_inference):
+            told.append(is_inference)
+
+        def uuid(self):
+            return None
+
+    options = dict.fromkeys(
+        ["post_grad_custom_pre_pass", "post_grad_custom_post_pass"], Listening()
+    )
+    torch.compile(lambda x: x.view(-1, 2), backend="fusepass", options=options)(X)
+    assert told == [True, True]

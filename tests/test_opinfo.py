@@ -1,0 +1,94 @@
+"""torch's own samples of every operation that we model, in the places where rules read them.
+
+OPINFO_SAMPLES is the most samples of each operation.
+"""
+
+import os
+import warnings
+from functools import cache
+
+import pytest
+import torch
+from helpers import assert_matches, evaluate
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fusepass.graph.calls import is_modelled
+
+SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 1))
+SHARDS = 4
+ALSO = {"cross_entropy", "embedding", "embedding_bag", "batch_norm", "instance_norm"}
+
+
+@cache
+def operations():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    def is_ours(op):
+        name = op.name.replace("linalg.", "linalg_").rpartition(".")[2]
+        is_plain = not op.name.startswith(("masked.", "sparse."))
+        return is_plain and (is_modelled(name) or name in ALSO)
+
+    return [op for op in op_db if is_ours(op) and op.supports_dtype(torch.float32, "cpu")]
+
+
+def uses(op, sample):
+    """The operation behind a guard, on a selection, and between the halves of an idiom."""
+
+    def call(x):
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda t: t.detach().clone(), (sample.args, sample.kwargs)
+        )
+        first = [x, *sample.input[1:]] if isinstance(sample.input, list) else x
+        return tree_leaves(op.op(first, *args, **kwargs))[0]
+
+    def guarded(x):
+        out = call(x * x.exp().sqrt() / x.detach().exp().sqrt())
+        keep = torch.arange(out.numel()).view(out.shape) % 3 == 0
+        return torch.where(keep, out, torch.zeros_like(out))
+
+    def between(x):
+        y = x.detach().clone()
+        p = torch.sigmoid(y)
+        return call(y), torch.log(p), torch.log(call(torch.exp(x / 4)))
+
+    def selected(x):
+        return call(torch.cat([x, x * 0 + 0.5])[torch.arange(2 * len(x)) < len(x)]).sum()
+
+    return guarded, between, selected
+
+
+def disagreement(fn, x):
+    try:
+        want = evaluate(fn, [x])
+    except (RuntimeError, TypeError, IndexError, ValueError, AttributeError):
+        return None  # this use makes no sense for this sample
+    torch.compiler.reset()
+    got = evaluate(torch.compile(fn, backend="fusepass"), [x])
+    try:
+        assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in want]
+        # What eager leaves not finite may be repaired.
+        got = [g.where(w.isfinite(), w) for g, w in zip(got, want, strict=True)]
+        assert_matches(got, want, rtol=1e-3, atol=1e-4)
+    except AssertionError as error:
+        return " ".join(str(error).split())
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_opinfo_samples_agree_with_eager(shard, monkeypatch):
+    monkeypatch.setattr("fusepass._torch.inductor.compile_graph", lambda gm, *_: gm.forward)
+    found, tried = [], 0
+    for op in operations()[shard::SHARDS]:
+        torch.manual_seed(0)
+        samples = list(op.sample_inputs("cpu", torch.float32))
+        samples = [s for s in samples if any(map(torch.is_tensor, tree_leaves(s.input)[:1]))]
+        # Later samples have the rarer arguments.
+        for sample in samples[::-1][:SAMPLES]:
+            for fn in uses(op, sample):
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", UserWarning)
+                    problem = disagreement(fn, tree_leaves(sample.input)[0])
+                found += (
+                    [f"{op.name}, {fn.__name__}, {sample.summary()}: {problem}"] if problem else []
+                )
+                tried += 1
+    assert tried > 100 and not found, "\n".join(found)
