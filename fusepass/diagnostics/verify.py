@@ -185,6 +185,9 @@ def compare(
     allowed = unit * (got.abs() + typical + underflow) + 4 * _median(
         eager_error[was_finite & is_known]
     )
+    # A gradient that is truly 0, as that of a bias before a batch norm, is noise and nothing else.
+    worst = _largest(eager_error[was_finite & is_known])
+    allowed += 16 * worst * (worst > _largest(exact.abs()[is_known]))
     # Where eager fails outright, the same formula may have few digits left in float64 too.
     doubt = torch.where(was_finite, 2 * eager_error, _FLOAT64_DOUBT * exact.abs())
     is_close = (error <= allowed + doubt) & is_known
@@ -216,7 +219,7 @@ def compare(
         name,
         int((~was_finite & is_finite).sum()),
         int((~is_finite).sum()),
-        _largest(eager_error[was_finite & is_known]),
+        worst,
         _largest(error[is_finite & is_known]),
         breach,
     )

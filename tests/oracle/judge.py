@@ -13,6 +13,7 @@ import torch
 
 from oracle.programs import backward
 from oracle.references import (
+    EmptyMaxima,
     FrozenMaxima,
     Jitter,
     Limits,
