@@ -4,9 +4,9 @@ import time
 
 import torch
 
-from fusepass.context import Surroundings
+from fusepass.engine.rewriting import rewrite_module
 from fusepass.options import Options
-from fusepass.rewriting import rewrite_module
+from fusepass.rules.context import Surroundings
 
 
 def idioms(x, repeats):

@@ -2,12 +2,16 @@
 
 from fusepass import jit
 from fusepass.compiler import backend
+from fusepass.compiler import subscriptions as _subscriptions
 from fusepass.decompositions import decomposition_table
+from fusepass.diagnostics.dumps import dumper_for as _dumper_for
 from fusepass.diagnostics.explain import explain
-from fusepass.diagnostics.report import Report
 from fusepass.diagnostics.verify import verify
-from fusepass.export import aoti_package, rewrite
+from fusepass.frontends.export import aoti_package, rewrite
 from fusepass.ops import logit, sieve, xlogy
+from fusepass.reporting.report import Report
+
+_subscriptions.append(_dumper_for)
 
 __all__ = [
     "Report",

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 
 import torch
 
-from fusepass._torch import environment, redirect
-from fusepass.compiler import backend
-from fusepass.diagnostics import recording, text
-from fusepass.launcher import Program, UsageError
-from fusepass.options import split_options
+from fusepass._torch import dynamo
+from fusepass.command import doctor, redirect
+from fusepass.command.launcher import Program, UsageError
+from fusepass.compiler import backend, subscriptions
+from fusepass.diagnostics import recording
+from fusepass.engine.settings import split_options
+from fusepass.reporting import text
 from fusepass.rules import RULES
 
 
@@ -46,9 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "rules":
             print(rules_table() if arguments.markdown else rules_listing())
         elif arguments.command == "doctor":
-            print("\n".join(f"{name:22}{value}" for name, value in environment.describe().items()))
+            print("\n".join(f"{name:22}{value}" for name, value in doctor.describe().items()))
             print("\nWhat each feature wraps in torch, when fusepass is first used:")
-            for patch in environment.PATCHES:
+            for patch in doctor.PATCHES:
                 hooks = ", ".join(path.partition(":")[2] for path in patch.wrappers)
                 print(textwrap.fill(f"{patch.feature:22}{hooks}", 100, subsequent_indent=" " * 22))
             _require_compiler()
@@ -76,7 +78,7 @@ def rules_table() -> str:
 
 
 def _require_compiler() -> None:
-    if environment.cpp_compiler() is None and not torch.cuda.is_available():
+    if doctor.cpp_compiler() is None and not torch.cuda.is_available():
         raise UsageError("found no working C++ compiler; install g++ or clang++, or set CXX")
 
 
@@ -95,7 +97,7 @@ def _run(arguments: argparse.Namespace) -> int:
     sys.argv = command
     sys.path[:1] = [os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))]
     recorder = recording.Recorder(wants_code=False)
-    recording.listeners.append(recorder)
+    subscriptions.append(lambda options: None if dynamo.is_side_compile() else recorder)
     redirect.inductor_to(backend)
     program = Program(command[0], is_module)
     for target in arguments.compile:

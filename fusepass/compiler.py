@@ -1,30 +1,51 @@
 """The torch.compile backend: rewrite Dynamo's graph, then hand it to Inductor."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
-from fusepass._torch import dynamo, inductor, mask_capture
-from fusepass.context import Surroundings, warn_once
-from fusepass.diagnostics import dumps, recording
-from fusepass.diagnostics.report import GraphBreak
-from fusepass.diagnostics.splits import Ends
-from fusepass.findings import Findings
+from fusepass import inductor_lowerings
+from fusepass._torch import dynamo, inductor
+from fusepass.engine import mask_capture
+from fusepass.engine.rewriting import rewrite_module
+from fusepass.engine.settings import split_options
 from fusepass.graph import source
 from fusepass.inductor_lowerings import inductor_config, stock_config
-from fusepass.options import Options, is_disabled_by_environment, split_options
-from fusepass.rewriting import rewrite_module
+from fusepass.kernels.listing import kernels_in
+from fusepass.log import headline, warn_once
+from fusepass.options import Given, Options, is_disabled_by_environment
+from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord, Miss
+from fusepass.rules.context import Surroundings
+
+# Every patch of torch. Each goes in when its feature is first needed.
+PATCHES = (mask_capture.MASK_CAPTURE, *inductor_lowerings.PATCHES, dynamo.SIDE_COMPILES)
+Compiled = Callable[..., Any]
+Finish = Callable[[Compiled], Compiled]
+
+
+class Listener(Protocol):
+    wants_code: bool
+
+    def begin(self, module: GraphModule, record: GraphRecord) -> Finish:
+        """Gets a graph as traced. What it returns is called once the record is filled in."""
+
+    def add_miss(self, miss: Miss) -> None: ...
+    def add_graph_break(self, graph_break: GraphBreak) -> None: ...
+
+
+# Each is asked, for every graph, who wants to hear of a compile with these options.
+subscriptions: list[Callable[[Options], Listener | None]] = []
 
 
 class Backend:
     """Called by Dynamo once for each graph. Pass it as `torch.compile(fn, backend=...)`."""
 
-    def __init__(self, recorder: recording.Recorder | None = None) -> None:
-        self._recorder = recorder
+    def __init__(self, listener: Listener | None = None) -> None:
+        self._listener = listener
         self._used_cuda_graphs = False
 
     @property
@@ -47,37 +68,38 @@ class Backend:
         inputs: Sequence[Any],
         *,
         mode: str | None = None,
-        options: Mapping[str, Any] | None = None,
+        options: Given = None,
         name: str | None = None,
-    ) -> Callable[..., Any]:
+    ) -> Compiled:
         ours, rest = split_options(options)
         patches = inductor.checked_options(mode, rest)
         self._used_cuda_graphs |= inductor.uses_cuda_graphs(patches)
         if ours.disable:
             return inductor.compile_graph(gm, inputs, patches)
         source.attribute_to_caller(gm.graph, dynamo.frame_identity())
-        recorders = self.prepared._recorders(ours)
-        record = recording.describe(gm) if recorders else recording.GraphRecord()
-        ends = Ends.of(gm, record.graph_break) if recorders else None
-        compiled = _compile(gm, inputs, ours, patches, record, recorders)
-        for recorder in recorders:
-            compiled = recorder.add(record, ends, compiled) if ends else compiled
+        listeners = self.prepared._listeners(ours)
+        place = dynamo.graph_break(gm)
+        record = GraphRecord(
+            dynamo.frame_name(), dynamo.frame_identity(), GraphBreak(*place) if place else None
+        )
+        record.before = _as_text(gm) if listeners else ""
+        finishes = [listener.begin(gm, record) for listener in listeners]
+        compiled = _compile(gm, inputs, ours, patches, record, listeners)
+        for finish in finishes:
+            compiled = finish(compiled)
         return compiled
 
-    def _recorders(self, options: Options) -> list[recording.Recorder]:
-        recorders = [self._recorder] if self._recorder else list(recording.listeners)
-        return [*recorders, dumps.dumper_for(options.dump_dir)] if options.dump_dir else recorders
+    def _listeners(self, options: Options) -> list[Listener]:
+        return list(filter(None, [self._listener, *(ask(options) for ask in subscriptions)]))
 
-    def captures_masks(self, options: Mapping[str, Any] | None) -> bool:
+    def captures_masks(self, options: Given) -> bool:
         ours = _usable(options)
         return ours is not None and "mask" not in ours.exclude
 
-    def note_graph_break(
-        self, place: tuple[str, int, str] | None, options: Mapping[str, Any] | None
-    ) -> None:
+    def note_graph_break(self, place: tuple[str, int, str] | None, options: Given) -> None:
         if place and (ours := _usable(options)):
-            for recorder in self._recorders(ours):
-                recorder.add_graph_break(GraphBreak(*place))
+            for listener in self._listeners(ours):
+                listener.add_graph_break(GraphBreak(*place))
 
     def reset(self) -> None:
         """Called by torch.compiler.reset()."""
@@ -88,7 +110,7 @@ class Backend:
         return "fusepass.backend"
 
 
-def _usable(options: Mapping[str, Any] | None) -> Options | None:
+def _usable(options: Given) -> Options | None:
     try:
         ours = split_options(options)[0]
     except (TypeError, ValueError):
@@ -101,30 +123,33 @@ def _compile(
     inputs: Sequence[Any],
     options: Options,
     patches: dict[str, Any],
-    record: recording.GraphRecord,
-    recorders: list[recording.Recorder],
-) -> Callable[..., Any]:
+    record: GraphRecord,
+    listeners: list[Listener],
+) -> Compiled:
     outcome = rewrite_module(gm, options, Surroundings(torch.is_grad_enabled()))
-    on_code = record.add_code if any(recorder.wants_code for recorder in recorders) else None
 
     stock = stock_config(patches)
 
+    def add_code(phase: str, module_source: str) -> None:
+        record.kernels += kernels_in(module_source, phase)
+
     def fall_back(error: Exception) -> dict[str, Any]:
-        problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+        problem = headline(error)
         warn_once("compile", f"left a graph to stock Inductor, as ours failed with {problem}")
         return stock
 
-    def hand_over(findings: Findings, config: dict[str, Any]) -> Callable[..., Any]:
+    def hand_over(findings: Findings, config: dict[str, Any]) -> Compiled:
         try:
             mask_capture.release_leftovers(gm)
         except RestartAnalysis:
             # The next trace breaks the graph at these masks, and never sees why.
-            for recorder, miss in product(recorders, findings.misses):
+            for listener, miss in product(listeners, findings.misses):
                 if miss.family == "mask":
-                    recorder.add_miss(miss)
+                    listener.add_miss(miss)
             raise
         record.findings, record.kernels = findings, []
-        record.after = recording.as_text(gm) if recorders else ""
+        record.after = _as_text(gm) if listeners else ""
+        on_code = add_code if any(listener.wants_code for listener in listeners) else None
         return inductor.compile_graph(gm, inputs, config, on_code, fall_back)
 
     try:
@@ -136,6 +161,10 @@ def _compile(
         compiled = hand_over(Findings(misses=outcome.findings.misses), stock)
         fall_back(error)
         return compiled
+
+
+def _as_text(module: GraphModule) -> str:
+    return str(module.print_readable(print_output=False))
 
 
 backend = Backend()

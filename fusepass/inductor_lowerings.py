@@ -17,22 +17,22 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
-from fusepass._torch import cpp_codegen, inductor, row_fusion, triton_codegen
-from fusepass.aten_passes import joint, online
+from fusepass._torch import inductor
+from fusepass.codegen import cpp, joint, online, row_fusion, triton
 from fusepass.options import Options
+
+PATCHES = (cpp.VECTOR_MATHS, cpp.HUGE_PAGES, row_fusion.ROW_FUSION, triton.ONLINE_SUMS)
 
 
 def inductor_config(options: Options, patches: dict[str, Any]) -> dict[str, Any]:
     """The user's Inductor options, with our passes chained to any of their own."""
     if options.disable:
         return patches
-    for patch in (cpp_codegen.VECTOR_MATHS, cpp_codegen.HUGE_PAGES, row_fusion.ROW_FUSION):
+    for patch in PATCHES:
         patch.install()
     hooks = {
         "joint_custom_post_pass": joint.simplify,
-        "post_grad_custom_pre_pass": _make_rows_online
-        if triton_codegen.ONLINE_SUMS.install()
-        else None,
+        "post_grad_custom_pre_pass": _make_rows_online if triton.ONLINE_SUMS.install() else None,
         "post_grad_custom_post_pass": None,  # its presence is what switches our C++ on
     }
     theirs = stock_config(patches)
@@ -93,7 +93,7 @@ def _online_sum(x: Any, y: Any, own: float, other: float) -> Any:
             inner_fn=lambda row, column: tuple(load([*row[:-1], *column]) for load in loaders),
             ranges=[*rows, sympy.S.One],
             reduction_ranges=[length],
-            reduction_type=triton_codegen.reduction_type(own, other),
+            reduction_type=triton.reduction_type(own, other),
             src_dtype=x.get_dtype(),
             reduction_hint=ir.ReductionHint.INNER,
         )
@@ -103,5 +103,5 @@ def _online_sum(x: Any, y: Any, own: float, other: float) -> Any:
 
 
 def _make_rows_online(graph: Graph) -> None:
-    if triton_codegen.has_plain_reductions():
-        online.replace_row_sums(graph, triton_codegen.fills_the_device)
+    if triton.has_plain_reductions():
+        online.replace_row_sums(graph, triton.fills_the_device)

@@ -1,17 +1,19 @@
 """The same rules for TorchScript. Its machinery is imported on first use, as it is deprecated."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
 from fusepass.compiler import backend
-from fusepass.context import Surroundings, warn_once
-from fusepass.diagnostics.recording import findings_report
-from fusepass.findings import Findings
-from fusepass.options import rewriting_options, split_options
-from fusepass.rewriting import rewrite_module
+from fusepass.engine.rewriting import rewrite_module
+from fusepass.engine.settings import rewriting_options, split_options
+from fusepass.log import warn_once
+from fusepass.options import Given
+from fusepass.reporting.findings import Findings
+from fusepass.reporting.report import findings_report
+from fusepass.rules.context import Surroundings
 
 __all__ = ["compile", "rewrite"]
 
@@ -29,13 +31,13 @@ def _check(caller: str, scripted: Any) -> None:
         )
 
 
-def rewrite(scripted: Any, options: Mapping[str, Any] | None = None) -> Any:
+def rewrite(scripted: Any, options: Given = None) -> Any:
     """A copy of a scripted, traced or loaded module or function, with the idioms rewritten in
     plain ATen operations. Its `fusepass_report` attribute is the Report.
     """
     _check("fusepass.jit.rewrite", scripted)
     settings = rewriting_options("fusepass.jit.rewrite", options)
-    from fusepass._torch import torchscript
+    from fusepass.frontends import torchscript
 
     findings = Findings()
 
@@ -50,14 +52,14 @@ def rewrite(scripted: Any, options: Mapping[str, Any] | None = None) -> Any:
     return result
 
 
-def compile(scripted: Any, options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+def compile(scripted: Any, options: Given = None) -> Callable[..., Any]:
     """A callable that runs a ScriptModule or ScriptFunction on fusepass's fused kernels.
 
     It shares the module's parameters, so it can be trained. `options` are those of torch.compile.
     """
     _check("fusepass.jit.compile", scripted)
     split_options(options)
-    from fusepass._torch import script_to_python
+    from fusepass.frontends import script_to_python
 
     try:
         return script_to_python.through_python(

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fusepass.rules import FAMILIES, RULES, WITHDRAWN
-
+Given = Mapping[str, Any] | None  # as passed to torch.compile
 PREFIX = "fusepass."
 _FLAGS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
@@ -24,12 +23,12 @@ class Options:
         return self.numerics == "strict"
 
 
-def split_options(options: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
+def parse_options(options: Given) -> tuple[Options, dict[str, Any]]:
     """Ours, and the rest for Inductor. A key in `options` overrides its environment variable."""
     if not isinstance(options, (Mapping, type(None))):
         raise TypeError(f"options must be a dict, got {type(options).__name__}")
     rest = dict(options or {})
-    values = {}
+    values: dict[str, Any] = {}
     for name, check in _CHECKS.items():
         variable = f"FUSEPASS_{name.upper()}"
         if PREFIX + name in rest:
@@ -47,44 +46,26 @@ def is_disabled_by_environment() -> bool:
     return _FLAGS.get(os.environ.get("FUSEPASS_DISABLE", "").lower(), False)
 
 
-def rewriting_options(caller: str, options: Mapping[str, Any] | None) -> Options:
-    """For entries that do not compile, and so have no use for Inductor's options."""
-    ours, rest = split_options(options)
-    if rest:
-        raise ValueError(
-            f"{caller}: unknown option {next(iter(rest))!r}; "
-            "accepted are fusepass.numerics and fusepass.exclude"
-        )
-    return ours
-
-
-def _numerics(value: Any, label: str) -> Any:
+def _numerics(value: object, label: str) -> object:
     if value not in ("stable", "strict"):
         raise ValueError(f"{label} must be 'stable' or 'strict', got {value!r}")
     return value
 
 
-def _exclude(value: Any, label: str) -> Any:
+def _exclude(value: object, label: str) -> tuple[str, ...]:
     names = value.replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(names, (list, tuple, set, frozenset)):
         raise TypeError(f"{label} must be a list of families or rule names, got {value!r}")
-    rules = [rule.name for rule in RULES]
-    for name in names:
-        if name not in (*FAMILIES, *rules, *WITHDRAWN):
-            raise ValueError(
-                f"{label} names {name!r}, which is no family or rule. "
-                f"Families: {', '.join(FAMILIES)}. Rules: {', '.join(rules)}"
-            )
-    return tuple(sorted(set(names)))
+    return tuple(sorted(set(map(str, names))))
 
 
-def _dump_dir(value: Any, label: str) -> Any:
+def _dump_dir(value: object, label: str) -> str | None:
     if value is not None and not isinstance(value, (str, os.PathLike)):
         raise TypeError(f"{label} must be a path or None, got {value!r}")
     return os.fspath(value) if value else None
 
 
-def _flag(value: Any, label: str) -> Any:
+def _flag(value: object, label: str) -> bool:
     if str(value).lower() not in _FLAGS:
         raise ValueError(f"{label} must be true or false (or 1 or 0), got {value!r}")
     return _FLAGS[str(value).lower()]

@@ -3,16 +3,19 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
 from fusepass.graph.editor import Refusal
 from fusepass.graph.maths import Expression
+from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 
+# How a rewrite is reported.
 EXACT, ACCURACY, REPAIR = "exact", "accuracy", "repair"
 LARGEST_EPSILON = 1e-3
-_COMMUTATIVE = {"add", "mul", "eq", "and", "or"}
+_COMMUTATIVE = {Op.ADD, Op.MUL, Op.EQ, Op.AND, Op.OR}
 
 
 @dataclass(eq=False)
@@ -21,12 +24,12 @@ class Pattern(Expression):
     None any operands. A name binds the value; a name used twice must bind the same value.
     """
 
-    op: str | None = None
-    args: tuple[Any, ...] | None = None
+    op: Op | None = None
+    args: tuple["Pattern | float", ...] | None = None
     name: str | None = None
 
-    def apply(self, name: str, *args: Any, **kwargs: Any) -> "Pattern":
-        return Pattern(name, args)
+    def apply(self, op: Op | str, *args: Any, **kwargs: Any) -> "Pattern":
+        return Pattern(op if isinstance(op, Op) else Op[op.upper()], args)
 
     def called(self, name: str) -> "Pattern":
         return Pattern(self.op, self.args, name)
@@ -41,7 +44,7 @@ class Match:
     epsilon: float | None = None  # set when the pattern fits only by ignoring this constant
 
 
-def matches(pattern: Any, value: Value, match: Match) -> Iterator[Match]:
+def matches(pattern: "Pattern | float", value: Value, match: Match) -> Iterator[Match]:
     value = value.core
     if not isinstance(pattern, Pattern):
         if value.number == pattern:
@@ -72,7 +75,7 @@ def _operands(pattern: Pattern, value: Value, match: Match) -> Iterator[Match]:
 def without_epsilon(value: Value) -> tuple[Value, float] | None:
     """(v, eps) if the value is v + eps."""
     value = value.core
-    if value.op == "add":
+    if value.op is Op.ADD:
         for rest, small in (value.args, value.args[::-1]):
             if small.number and 0 < small.number <= LARGEST_EPSILON:
                 return rest, small.number
@@ -81,6 +84,15 @@ def without_epsilon(value: Value) -> tuple[Value, float] | None:
 
 def epsilon_in_the_way(epsilon: float, hint: str) -> Refusal:
     return Refusal(f"the {epsilon:g} makes this a different function, so it stays as written", hint)
+
+
+class Changes(IntEnum):
+    """What a rule may change. It decides where the rule is refused, and whether strict skips it."""
+
+    SPEED = 0
+    DIGITS = 1  # finite results come closer to the truth
+    GRADIENTS = 2  # gradients that were not finite become finite
+    VALUES = 3  # values do, too
 
 
 @dataclass(frozen=True)
@@ -97,12 +109,22 @@ class Rule:
     patterns: Sequence[Pattern] = ()
     replace: Callable[..., Value | None] | None = None
     hint: str = ""  # what to write instead, shown when an epsilon is in the way
-    changes_values: bool = True  # False if only gradients are repaired
+    changes_values: bool = True  # False if a repair is of gradients alone
     transient: bool = False  # True if only the reductions that it emits are worth storing
 
     @property
     def family(self) -> str:
         return self.name.partition(".")[0]
+
+    @property
+    def changes(self) -> Changes:
+        repairs = Changes.VALUES if self.changes_values else Changes.GRADIENTS
+        return {EXACT: Changes.SPEED, ACCURACY: Changes.DIGITS, REPAIR: repairs}[self.effect]
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether every NaN and inf stays where eager has it."""
+        return self.changes <= Changes.DIGITS
 
     @cached_property
     def _parameters(self) -> set[str]:
@@ -136,6 +158,6 @@ def rule(
     return declare
 
 
-def any_of(*ops: str) -> list[Pattern]:
+def any_of(*ops: Op) -> list[Pattern]:
     """Patterns for rules that take their root apart themselves."""
     return [Pattern(op) for op in ops]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusepass
-from fusepass import context
+from fusepass import log
 from fusepass._torch import inductor
 
 DEVICES = os.environ.get("TEST_DEVICES", "cpu cuda" if torch.cuda.is_available() else "cpu").split()
@@ -35,6 +35,6 @@ def graphs(monkeypatch):
 def clean_slate(monkeypatch):
     for name in [name for name in os.environ if name.startswith("FUSEPASS_")]:
         monkeypatch.delenv(name)
-    context._warned.clear()
+    log._warned.clear()
     torch.manual_seed(0)
     torch.compiler.reset()

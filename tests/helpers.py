@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from fusepass.context import Surroundings
-from fusepass.options import split_options
-from fusepass.rewriting import rewrite_module
+from fusepass.engine.rewriting import rewrite_module
+from fusepass.engine.settings import split_options
+from fusepass.rules.context import Surroundings
 
 INF, NAN = float("inf"), float("nan")
 ROOT = Path(__file__).parent.parent

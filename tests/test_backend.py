@@ -12,11 +12,12 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass import context, rewriting, rules
+from fusepass import log, rules
 from fusepass._torch import inductor
 from fusepass._torch.patching import Patch
-from fusepass.kernels import loops
-from fusepass.options import split_options
+from fusepass.engine import rewriting
+from fusepass.engine.settings import split_options
+from fusepass.kernels import tuning
 
 X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 3, 0.5, 4]]).repeat(1, 10)
 
@@ -212,7 +213,7 @@ def test_a_graph_that_does_not_compile_goes_to_stock_inductor(monkeypatch):
 
     monkeypatch.setattr(inductor, "compile_graph", picky)
     for fn in (chain, lambda x, y: x + y):
-        context._warned.clear()
+        log._warned.clear()
         with pytest.warns(RuntimeWarning, match="left a graph to stock Inductor"):
             got = evaluate(torch.compile(fn, backend="fusepass"), [X, Y])
         assert_matches(got, evaluate(fn, [X, Y]))
@@ -224,7 +225,7 @@ def test_a_backward_that_does_not_compile_goes_to_stock_inductor(monkeypatch):
     )
     x = X.clone().requires_grad_()
     y = compiled(x)
-    monkeypatch.setattr(loops, "tune", lambda source: 1 / 0)
+    monkeypatch.setattr(tuning, "tune", lambda source: 1 / 0)
     with pytest.warns(RuntimeWarning, match="left a graph to stock Inductor"):
         y.sum().backward()
     assert_matches([x.grad], [X.exp() * 3])

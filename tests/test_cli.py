@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT, python
 
 from fusepass import cli
-from fusepass._torch import environment
+from fusepass.compiler import PATCHES
 from fusepass.rules import RULES
 
 
@@ -78,4 +78,4 @@ def test_doctor_finds_every_hook(capsys):
     output = capsys.readouterr().out
     assert all(topic in output for topic in ("torch", "C++ compiler", "vector ISA", "Triton"))
     assert "mask capture          active" in output and "CppScheduling.define_kernel" in output
-    assert all(patch.install() for patch in environment.PATCHES)
+    assert all(patch.install() for patch in PATCHES)

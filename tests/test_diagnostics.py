@@ -15,7 +15,7 @@ from torch import nn
 
 import fusepass
 from fusepass import rules
-from fusepass.findings import Miss, Rewrite
+from fusepass.reporting.findings import Miss, Rewrite
 
 P, Q = torch.tensor([[0.0, 0, 0.25, 0.75], [0, 0.5, 0.25, 0.25]]).repeat(1, 10)
 uncompiled = pytest.mark.usefixtures("graphs")

@@ -45,9 +45,6 @@ def test_generated_programs_catch_a_wrong_rule(monkeypatch):
     ],
 )
 def test_the_judge_can_object(objection, x, wrong, monkeypatch):
-    from fusepass.graph import view
-
-    monkeypatch.setitem(view._FUNCTIONS, "softplus", torch.nn.functional.softplus)
     with_rule(monkeypatch, "logexp.softplus", wrong)
     source = "def program(x, y, k, buffer):\n    return [log(1 + exp(x))]"
     program = Program(1, source, (torch.full((4, 4), float(x)), X, X.long(), X))

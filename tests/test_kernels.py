@@ -10,7 +10,7 @@ from helpers import INF, NAN, ROOT, assert_matches, evaluate, python
 
 import fusepass
 from fusepass import kernels
-from fusepass.kernels import huge_pages, loops
+from fusepass.kernels import huge_pages, tuning
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 RUNNABLE = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(CAPABILITY, [])
@@ -100,7 +100,7 @@ def test_a_load_leaves_its_loop_only_if_nothing_there_writes_its_buffer(write, i
         auto tmp1 = at::vec::Vectorized<float>(tmp0);
         {write}
     }}"""
-    assert ("row_scalar" in loops.tune(source)) == is_hoisted
+    assert ("row_scalar" in tuning.tune(source)) == is_hoisted
 
 
 def test_long_sums_keep_their_accuracy():

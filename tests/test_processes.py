@@ -68,7 +68,7 @@ def test_plain_torch_compile_generates_the_same_source_before_and_after():
 
 IMPORTED = """
 import torch, fusepass, fusepass.cli
-from fusepass._torch.environment import PATCHES
+from fusepass.command.doctor import PATCHES
 
 assert not any(patch.is_tried for patch in PATCHES)
 torch.compile(lambda x: x, backend={})
@@ -82,7 +82,7 @@ def test_nothing_is_patched_until_the_backend_is_named(backend):
 
 
 def test_importing_leaves_torchscript_machinery_alone():
-    code = "import sys, fusepass; print(sorted(m for m in sys.modules if 'fusepass._torch' in m))"
+    code = "import sys, fusepass; print(sorted(m for m in sys.modules if 'fusepass.' in m))"
     loaded = python("-W", "error::DeprecationWarning:fusepass", "-c", code).stdout
     assert "inductor" in loaded and "torchscript" not in loaded
 

@@ -1,1 +1,1 @@
-"""Every patch of torch and every version difference. All are inert for other backends."""
+"""torch's private names, the patch helper and differences between versions. Nothing of ours."""

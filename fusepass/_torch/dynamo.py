@@ -70,6 +70,10 @@ def version_preserved(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
+def is_side_compile() -> bool:
+    return bool(_entries_before)
+
+
 def _entry_count(code: CodeType) -> int:
     return len(eval_frame._debug_get_cache_entry_list(code))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
-from fusepass.context import warn_once
+from fusepass.log import warn_once
 
 Original = Callable[..., Any]
 

@@ -3,22 +3,24 @@
 import itertools
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from fusepass.context import warn_once
-from fusepass.diagnostics import page
-from fusepass.diagnostics.recording import GraphRecord, Recorder
-from fusepass.diagnostics.report import GraphBreak
+from fusepass.compiler import Compiled
+from fusepass.diagnostics.recording import Recorder
 from fusepass.diagnostics.splits import Ends
-from fusepass.findings import Miss
+from fusepass.log import warn_once
+from fusepass.options import Options
+from fusepass.reporting import page
+from fusepass.reporting.findings import GraphBreak, GraphRecord, Miss
+from fusepass.reporting.report import report_of
 
 _dumpers: dict[tuple[str, int], "Dumper"] = {}
 
 
-def dumper_for(folder: str) -> "Dumper":
-    key = (os.path.abspath(folder), os.getpid())
+def dumper_for(options: Options) -> "Dumper | None":
+    if options.dump_dir is None:
+        return None
+    key = (os.path.abspath(options.dump_dir), os.getpid())
     if key not in _dumpers:
         _dumpers[key] = Dumper(Path(key[0]))
     return _dumpers[key]
@@ -30,16 +32,15 @@ class Dumper(Recorder):
         self._root = root
         self.folder: Path | None = None
 
-    def add(
-        self, record: GraphRecord, ends: Ends, compiled: Callable[..., Any]
-    ) -> Callable[..., Any]:
+    def add(self, record: GraphRecord, ends: Ends, compiled: Compiled) -> Compiled:
         watched = super().add(record, ends, compiled)
         stem = _stem(len(self.records) - 1, record)
+        breaks = [record.graph_break] if record.graph_break else []
         files = {
             f"{stem}_before.py": record.before,
             f"{stem}_after.py": record.after,
             f"{stem}.diff": page.diff(record),
-            f"{stem}.json": record.report().to_json(),
+            f"{stem}.json": report_of([record], [], breaks).to_json(),
         }
         files |= {page.kernel_file(stem, i, k): k.source for i, k in enumerate(record.kernels)}
         self._write(files)

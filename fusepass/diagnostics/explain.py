@@ -1,6 +1,6 @@
 """fusepass.explain: compile once on the side, and report."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,22 +10,21 @@ from fusepass._torch import dynamo, inductor
 from fusepass.compiler import Backend
 from fusepass.diagnostics import state
 from fusepass.diagnostics.recording import Recorder
-from fusepass.diagnostics.report import Report
-from fusepass.options import split_options
+from fusepass.engine.settings import split_options
+from fusepass.options import Given
+from fusepass.reporting.report import Report
 
 Function = Callable[..., Any]
 
 
-def check_arguments(caller: str, fn: Any, options: Mapping[str, Any] | None) -> None:
+def check_arguments(caller: str, fn: Any, options: Given) -> None:
     if not callable(fn):
         raise TypeError(f"{caller}: fn must be a function or an nn.Module, got {type(fn).__name__}")
     inductor.checked_options(None, split_options(options)[1])
 
 
 @contextmanager
-def compiled_aside(
-    fn: Function, options: Mapping[str, Any] | None, recorder: Recorder
-) -> Iterator[Function]:
+def compiled_aside(fn: Function, options: Given, recorder: Recorder) -> Iterator[Function]:
     """A compile that neither uses nor disturbs the user's own."""
     with dynamo.side_compile():
         yield torch.compile(
@@ -33,7 +32,7 @@ def compiled_aside(
         )
 
 
-def explain(fn: Function, options: Mapping[str, Any] | None = None) -> Callable[..., Report]:
+def explain(fn: Function, options: Given = None) -> Callable[..., Report]:
     """explain(fn)(*args, **kwargs) calls fn once under fusepass and returns a Report.
 
     `options` are those of torch.compile. Tensors, gradients and random state are left as they were.

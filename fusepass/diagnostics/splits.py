@@ -8,20 +8,20 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fusepass.diagnostics.report import GraphBreak
-from fusepass.findings import Miss
-from fusepass.graph import kinds, source
+from fusepass.graph import source, table
 from fusepass.graph.calls import parse
 from fusepass.graph.names import name_of
+from fusepass.graph.table import Op
+from fusepass.reporting.findings import GraphBreak, Miss
 
 # The rule that a result of the first operation would match if the second consumed it.
 _HALVES = {
-    **{(op, "where"): "where.branch" for op in kinds.SINGULAR},
-    **{(op, "mul"): "xlogy.bare" for op in (*kinds.LOGS, "log1p")},
-    **{("exp", op): "softmax.unshifted" for op in ("sum", "div")},
-    **{("softmax", op): "softmax.log_of_softmax" for op in kinds.LOGS},
-    **{("sigmoid", op): "logexp.log_sigmoid" for op in kinds.LOGS},
-    ("log_softmax", "mul"): "xlogy.log_space",
+    **{(op, Op.WHERE): "where.branch" for op in table.SINGULAR},
+    **{(op, Op.MUL): "xlogy.bare" for op in (*table.LOGS, Op.LOG1P)},
+    **{(Op.EXP, op): "softmax.unshifted" for op in (Op.SUM, Op.DIV)},
+    **{(Op.SOFTMAX, op): "softmax.log_of_softmax" for op in table.LOGS},
+    **{(Op.SIGMOID, op): "logexp.log_sigmoid" for op in table.LOGS},
+    (Op.LOG_SOFTMAX, Op.MUL): "xlogy.log_space",
 }
 
 
@@ -29,8 +29,8 @@ _HALVES = {
 class Ends:
     """The operation behind each output of a graph, and the consumers of each input."""
 
-    producers: list[str | None]
-    consumers: list[list[tuple[str, str, int]]]
+    producers: list[Op]
+    consumers: list[list[tuple[Op, str, int]]]
     graph_break: GraphBreak | None
 
     @classmethod
@@ -48,21 +48,16 @@ class Ends:
         )
 
 
-def _operation(node: Node) -> str:
-    call = parse(node)
-    return (
-        call.op
-        if call
-        else {"setitem": "where", "masked_fill_": "where"}.get(name_of(node) or "", "")
-    )
+def _operation(node: Node) -> Op:
+    is_masked_write = name_of(node) in ("setitem", "masked_fill_")
+    return Op.WHERE if is_masked_write else call.op if (call := parse(node)) else Op.OPAQUE
 
 
-def _producer(node: Any) -> str | None:
+def _producer(node: object) -> Op:
     if not isinstance(node, Node):
-        return None
-    is_product = _operation(node) == "mul"
-    has_log = is_product and any(_operation(n) in kinds.LOGS for n in node.all_input_nodes)
-    return "xlogy" if has_log else _operation(node)
+        return Op.OPAQUE
+    has_log = any(_operation(n) in table.LOGS for n in node.all_input_nodes)
+    return Op.XLOGY if has_log and _operation(node) is Op.MUL else _operation(node)
 
 
 class SplitFinder:
@@ -94,7 +89,7 @@ class SplitFinder:
                 self._origins[tensor] = (producer, ends.graph_break)
 
 
-def _miss(rule: str, file: str, line: int, producer: str, cut: GraphBreak) -> Miss:
+def _miss(rule: str, file: str, line: int, producer: Op, cut: GraphBreak) -> Miss:
     reason = f"the graph break at line {cut.line} ({cut.reason}) separates this from its {producer}"
     hint = "move what breaks the graph before or after the whole expression"
     return Miss(rule, rule.partition(".")[0], file, line, reason, hint)

@@ -1,7 +1,7 @@
 """fusepass.verify: hold a compile to the contract on the user's own inputs."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass.diagnostics import state, text
+from fusepass.diagnostics import state
 from fusepass.diagnostics.explain import Function, check_arguments, compiled_aside
 from fusepass.diagnostics.float64 import InFloat64
 from fusepass.diagnostics.recording import Recorder
-from fusepass.diagnostics.report import Report
-from fusepass.options import split_options
+from fusepass.engine.settings import split_options
+from fusepass.options import Given
+from fusepass.reporting import text
+from fusepass.reporting.report import Report
 
 # "Within rounding": this many units of the dtype's epsilon, for float32 and wider, then for halves.
 _ROUNDINGS, _HALF_ROUNDINGS = 64, 4
@@ -64,7 +66,7 @@ class Verification:
         printer.text(str(self))
 
 
-def verify(fn: Function, options: Mapping[str, Any] | None = None) -> Callable[..., Verification]:
+def verify(fn: Function, options: Given = None) -> Callable[..., Verification]:
     """verify(fn)(*args, **kwargs) runs fn in eager, under fusepass and in float64, and compares
     every output and gradient. Tensors, gradients and random state are left as they were.
     """

@@ -1,24 +1,19 @@
 """What can be proved about a value's elements, so that harmless code is left alone."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 
 import torch
 
 from fusepass._torch import fakes
-from fusepass.graph import kinds
-from fusepass.graph.names import name_of
-from fusepass.graph.values import Value
+from fusepass.graph import table
+from fusepass.graph.names import op_of
+from fusepass.graph.table import Kind, Op, Slope
+from fusepass.graph.values import Bounds, Doubt, Value
 
 INF = math.inf
 _FURTHEST_LOG = 32  # operations
-
-
-class Doubt(IntEnum):
-    NONE = 0  # taken to be finite: constants, parameters, the outputs of layers
-    FILLED = 1  # may hold an infinite constant, as masked attention scores do
-    ANY = 2  # may hold NaN or inf: the graph's inputs, and singular operations
 
 
 class Risk(IntEnum):
@@ -30,49 +25,29 @@ class Risk(IntEnum):
     SINGULAR = 3  # at finite operands, too
 
 
-@dataclass(frozen=True)
-class Bounds:
-    """low and high bound the elements that are not NaN."""
-
-    low: float = -INF
-    high: float = INF
-    doubt: Doubt = Doubt.NONE
-    is_mask: bool = False  # provably cast from bool
-    is_fragile: bool = False  # an infinity on the way here turns a zero gradient into NaN
-    hides_a_pole: bool = False  # a logarithm on the way here lies behind an unknown operation
-
-
 def is_positive(value: Value) -> bool:
     dtype = value.dtype if value.dtype and value.dtype.is_floating_point else torch.float32
     return value.bounds.low >= torch.finfo(dtype).tiny
 
 
 def is_nonzero(value: Value) -> bool:
-    return is_positive(value) or value.bounds.high < 0 or value.op == "scalar"
+    return is_positive(value) or value.bounds.high < 0 or value.op is Op.SCALAR
 
 
 def is_singular(value: Value) -> bool:
     """Whether the operation can give a non-finite value or slope at finite operands."""
-    op = value.op
-    if op not in kinds.SINGULAR:
+    row = value.op.row
+    if value.op not in table.SINGULAR or row.poles is None:
+        return value.op in table.SINGULAR
+    if value.op is Op.POW and (n := value.args[1].number) is not None and n >= 0 and n % 1 == 0:
         return False
-    first = value.args[0].bounds
-    if op in kinds.LOGS or op in ("sqrt", "rsqrt"):
-        return not is_positive(value.args[0])
-    if op in ("div", "fmod", "remainder"):
-        return len(value.args) > 1 and not is_nonzero(value.args[1])
-    if op == "pow":
-        exponent = value.args[1].number
-        if exponent is None:
-            return True
-        return not (exponent >= 0 and exponent % 1 == 0) and not is_positive(value.args[0])
-    if op in ("exp", "exp2", "expm1"):
-        return first.high > 10
-    if op == "log1p":
-        return first.low <= -1
-    if op in ("acos", "asin", "atanh", "erfinv"):
-        return first.low <= -1 or first.high >= 1
-    return True
+    if len(value.args) <= row.index or (value.op is Op.POW and value.args[1].number is None):
+        return value.op is Op.POW
+    x = value.args[row.index]
+    if x.bounds.low < row.domain[0] or x.bounds.high > row.domain[1]:
+        return True
+    points = (*row.poles, *row.steep_at)
+    return any(x.bounds.low <= p <= x.bounds.high if p else not is_nonzero(x) for p in points)
 
 
 def risk_of(value: Value) -> Risk:
@@ -80,26 +55,25 @@ def risk_of(value: Value) -> Risk:
         return Risk.SINGULAR
     if not _minds_its_operands(value):
         return Risk.NONE
-    return Risk.INPUT if value.op in kinds.FLAT_AT_INFINITY else Risk.INFINITE
+    return Risk.INPUT if value.op.row.slope is Slope.LEVELS_OFF else Risk.INFINITE
 
 
 def _minds_its_operands(value: Value) -> bool:
     doubts = [arg.bounds.doubt for arg in value.args]
-    if value.op in ("mul", "div"):
+    if value.op in (Op.MUL, Op.DIV):
         a, b = value.args
         return bool((a.differentiable and doubts[1]) or (b.differentiable and doubts[0]))
-    if value.op in ("softmax", "log_softmax"):
+    if value.op in (Op.SOFTMAX, Op.LOG_SOFTMAX):
         return doubts[0] == Doubt.ANY
-    is_curved = value.op in kinds.SINGULAR | kinds.SMOOTH | kinds.REDUCTIONS | kinds.ROWWISE
-    is_linear = value.op in kinds.LINEAR_REDUCTIONS or value.op in ("cumsum", "flip")
-    return is_curved and not is_linear and any(doubts)
+    is_arithmetic = value.op.kind in (Kind.POINTWISE, Kind.REDUCTION, Kind.ROWWISE)
+    return is_arithmetic and value.op.row.slope is not Slope.CONSTANT and any(doubts)
 
 
 def infer(value: Value) -> Bounds:
     bounds = _of_elements(value)
     if not value.differentiable:
         return replace(bounds, is_fragile=False, hides_a_pole=False)
-    if value.op == "opaque":
+    if value.op is Op.OPAQUE:
         return replace(bounds, hides_a_pole=value.node is not None and _has_a_log(value))
     is_own = risk_of(value) >= Risk.INFINITE
     return replace(
@@ -111,29 +85,29 @@ def infer(value: Value) -> Bounds:
 
 def _has_a_log(opaque: Value) -> bool:
     assert opaque.node is not None
-    if name_of(opaque.node) in kinds.LAYERS:
+    if op_of(opaque.node) in table.LAYERS:
         return False
     pending = [opaque.view[source] for source in opaque.node.all_input_nodes]
     for value in pending:
         if value.differentiable and len(pending) < _FURTHEST_LOG:
-            if value.bounds.hides_a_pole or (value.op in kinds.LOGS and is_singular(value)):
+            if value.bounds.hides_a_pole or (value.op in table.LOGS and is_singular(value)):
                 return True
             pending += value.args
     return False
 
 
 def _of_elements(value: Value) -> Bounds:
-    if value.op == "const" and value.number is not None:
+    if value.op is Op.CONST and value.number is not None:
         if math.isnan(value.number):
             return Bounds(doubt=Doubt.ANY)
         doubt = Doubt.FILLED if math.isinf(value.number) else Doubt.NONE
         return Bounds(value.number, value.number, doubt)
-    if value.dtype == torch.bool or value.op in kinds.PREDICATES:
+    if value.dtype == torch.bool or value.op in table.PREDICATES:
         return Bounds(0, 1, is_mask=True)
-    if value.op in ("const", "scalar") or (value.dtype and not value.dtype.is_floating_point):
+    if value.op in (Op.CONST, Op.SCALAR) or (value.dtype and not value.dtype.is_floating_point):
         return Bounds()
-    if value.op == "opaque":
-        is_layer = value.node is not None and name_of(value.node) in kinds.LAYERS
+    if value.op is Op.OPAQUE:
+        is_layer = value.node is not None and op_of(value.node) in table.LAYERS
         is_parameter = isinstance(value.example, torch.nn.Parameter)
         return Bounds(doubt=Doubt.NONE if is_layer or is_parameter else Doubt.ANY)
     doubt = max((arg.bounds.doubt for arg in value.args), default=Doubt.NONE)
@@ -143,48 +117,40 @@ def _of_elements(value: Value) -> Bounds:
 def _interval(value: Value) -> Bounds:
     op, args = value.op, [arg.bounds for arg in value.args]
     a, b = args[0], args[-1]
-    if op in kinds.REARRANGEMENTS or op in ("cast", "detach", "compact", "amax", "amin"):
+    if op in table.REARRANGEMENTS or op in (Op.CAST, Op.DETACH, Op.COMPACT, Op.AMAX, Op.AMIN):
         return a
-    if op == "mean":
+    if op is Op.MEAN:
         return Bounds(a.low, a.high)
-    if op in ("where", "cat", "stack"):
-        options = args[1:] if op == "where" else args
+    if op in (Op.WHERE, Op.CAT, Op.STACK):
+        options = args[1:] if op is Op.WHERE else args
         return Bounds(min(o.low for o in options), max(o.high for o in options))
-    if op in ("maximum", "minimum"):
-        pick = max if op == "maximum" else min
+    if op in (Op.MAXIMUM, Op.MINIMUM):
+        pick = max if op is Op.MAXIMUM else min
         return Bounds(pick(a.low, b.low), pick(a.high, b.high))
-    if op == "clamp":
+    if op is Op.CLAMP:
         for pick, limit in zip((max, min), value.args[1:], strict=True):
-            if limit.op != "const" or limit.number is not None:
+            if limit.op is not Op.CONST or limit.number is not None:
                 a = Bounds(pick(a.low, limit.bounds.low), pick(a.high, limit.bounds.high))
         return Bounds(a.low, a.high)
-    if op == "neg":
+    if op is Op.NEG:
         return Bounds(-a.high, -a.low)
-    if op == "add":
+    if op is Op.ADD:
         return _between(a.low + b.low, a.high + b.high)
-    if op == "sub":
+    if op is Op.SUB:
         is_complement = value.args[0].number == 1 and b.is_mask
         return replace(_between(a.low - b.high, a.high - b.low), is_mask=is_complement)
-    if op == "mul" and value.args[0] is not value.args[1]:
+    if op is Op.MUL and value.args[0] is not value.args[1]:
         corners = [x * y if x and y else 0 for x in (a.low, a.high) for y in (b.low, b.high)]
         return Bounds(min(corners), max(corners), is_mask=a.is_mask and b.is_mask)
-    if op == "div" and value.args[1].number and value.args[1].number > 0:
+    if op is Op.DIV and value.args[1].number and value.args[1].number > 0:
         return _between(a.low / b.low, a.high / b.low)
-    if op in ("sigmoid", "softmax"):
-        return Bounds(0, 1)
-    if op in ("tanh", "sin", "cos", "erf"):
-        return Bounds(-1, 1)
-    if op in ("log_softmax", "logsigmoid"):
-        return Bounds(high=0)
-    if op == "sqrt":
+    if op is Op.SQRT:
         return Bounds(math.sqrt(max(a.low, 0)))
-    if op == "sum" and a.low >= 0:
+    if op is Op.SUM and a.low >= 0:
         shape = value.args[0].shape
         return Bounds(a.low if shape and all(fakes.known(n > 0) for n in shape) else 0)
-    is_even_power = op == "pow" and (value.args[1].number or 1) % 2 == 0
-    if is_even_power or op in ("mul", "abs", "relu", "exp", "softplus", "norm", "var", "std"):
-        return Bounds(0)
-    return Bounds()
+    is_even_power = op is Op.POW and (value.args[1].number or 1) % 2 == 0
+    return Bounds(0) if is_even_power or op is Op.MUL else Bounds(*op.row.range)
 
 
 def _between(low: float, high: float) -> Bounds:

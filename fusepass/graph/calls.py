@@ -2,24 +2,57 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
-from fusepass.graph import kinds
-from fusepass.graph.names import canonical, example_of, is_aten, name_of, spelled_name, tensor_of
+from fusepass.graph import table
+from fusepass.graph.names import (
+    canonical,
+    example_of,
+    is_aten,
+    name_of,
+    op_of,
+    spelled_name,
+    tensor_of,
+)
+from fusepass.graph.table import Op, op_named
+
+
+class Params(TypedDict, total=False):
+    """What a call is given besides its operands. In a Value, the nodes in here are values too."""
+
+    number: float
+    dims: tuple[int, ...] | None
+    keepdim: bool
+    dtype: torch.dtype | Literal["same"] | None
+    written: object  # the call's own text, for arguments that are not modelled
+    spelled: str
+    item: int  # of a tuple
+    order: tuple[int, ...]
+    inserted: int | None  # the dim that an unsqueeze adds
+    broadcasts: bool
+    loss: Op
+    reduction: str
+    options: dict[str, Any]
+    mask: Any
+    index: Any
+    eps: Any
+    like: Enum  # how a softmax that a rule wrote treats a masked row
+    restores: object  # set on a cast that a rewrite added
 
 
 @dataclass(frozen=True)
 class Call:
     """A pure operation. Operands are nodes, numbers or None; gradients flow only to them."""
 
-    op: str
+    op: Op
     operands: tuple[Any, ...]
-    params: dict[str, Any] = field(default_factory=dict)
+    params: Params = field(default_factory=lambda: Params())
 
 
 class _Unrecognised(Exception):
@@ -29,24 +62,22 @@ class _Unrecognised(Exception):
 _KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "self": "input", "x": "input"}
 _IGNORED_KEYWORDS = {"_stacklevel", "half_to_float", "sparse_grad"}
 _Parser = Callable[[Node, str], Call]
-_PARSERS: dict[str, _Parser] = {}
+_PARSERS: dict[Op, _Parser] = {}
 
 
 def parse(node: Node) -> Call | None:
     """None for whatever the view does not model, in-place operations included."""
-    name = name_of(node)
-    if name is None or node.kwargs.get("out") is not None or node.kwargs.get("inplace"):
+    name, op = name_of(node) or "", op_of(node)
+    if op not in table.MODELLED or node.kwargs.get("out") is not None or node.kwargs.get("inplace"):
         return None
-    parser = _PARSERS.get(name, _other_pointwise if name in kinds.POINTWISE else None)
     try:
-        return parser(node, name) if parser else None
+        return _PARSERS.get(op, _reduction if op in table.REDUCTIONS else _by_row)(node, name)
     except _Unrecognised:
         return None
 
 
 def is_modelled(spelled: str) -> bool:
-    name = canonical(spelled)
-    return name in _PARSERS or name in kinds.POINTWISE
+    return op_named(canonical(spelled)) in table.MODELLED
 
 
 def is_number(argument: Any) -> bool:
@@ -54,11 +85,8 @@ def is_number(argument: Any) -> bool:
 
 
 def is_symbolic_number(node: Node) -> bool:
-    return isinstance(example_of(node), (*fakes.SYMBOLIC, int, float)) or node.type in (
-        int,
-        float,
-        bool,
-    )
+    numbers = (int, float, bool)
+    return isinstance(example_of(node), (*fakes.SYMBOLIC, *numbers)) or node.type in numbers
 
 
 def is_boolean(argument: Any) -> bool:
@@ -66,7 +94,7 @@ def is_boolean(argument: Any) -> bool:
         return False
     if (tensor := tensor_of(argument)) is not None:
         return tensor.dtype == torch.bool
-    return example_of(argument) is None and name_of(argument) in kinds.COMPARISONS | {"isnan"}
+    return example_of(argument) is None and op_of(argument) in {*table.COMPARISONS, Op.ISNAN}
 
 
 def leading_mask(index: Any) -> Node | None:
@@ -76,9 +104,9 @@ def leading_mask(index: Any) -> Node | None:
     return first if whole and is_boolean(first) else None
 
 
-def _parses(names: str) -> Callable[[_Parser], _Parser]:
+def _parses(*ops: Op) -> Callable[[_Parser], _Parser]:
     def register(parser: _Parser) -> _Parser:
-        _PARSERS.update(dict.fromkeys(names.split(), parser))
+        _PARSERS.update(dict.fromkeys(ops, parser))
         return parser
 
     return register
@@ -96,7 +124,7 @@ def _bind(node: Node, signature: str) -> dict[str, Any]:
     return dict.fromkeys(names) | dict(zip(names, node.args, strict=False)) | keywords
 
 
-def _as_written(node: Node) -> dict[str, Any]:
+def _as_written(node: Node) -> Params:
     """Parameters that make two calls equal only if they are written alike."""
     return {"written": (spelled_name(node), node.args[1:], node.kwargs)}
 
@@ -145,77 +173,75 @@ def _widening(operand: Any, dtype: Any) -> torch.dtype | None:
     return dtype
 
 
-def _other_pointwise(node: Node, name: str) -> Call:
+def _other_pointwise(node: Node, op: Op) -> Call:
     operands: list[Any] = []
     layout = map_arg((node.args, node.kwargs), lambda n: operands.append(n))
-    return Call(name, tuple(operands), {"written": (spelled_name(node), layout)})
+    return Call(op, tuple(operands), {"written": (spelled_name(node), layout)})
 
 
-@_parses("log log2 log10 log1p exp expm1 sigmoid logsigmoid sqrt neg abs acos asin entr detach")
-def _unary(node: Node, name: str) -> Call:
-    return Call(name, (_bind(node, "input")["input"],))
+def _by_row(node: Node, name: str) -> Call:
+    op = op_named(name)
+    if op.row.arguments is None:
+        return _other_pointwise(node, op)
+    return Call(op, tuple(_bind(node, op.row.arguments).values()))
 
 
-@_parses("relu")
+@_parses(Op.RELU)
 def _relu(node: Node, name: str) -> Call:
     bound = _bind(node, "input inplace")
     if bound["inplace"]:
         raise _Unrecognised
-    return Call(name, (bound["input"],))
+    return Call(op_named(name), (bound["input"],))
 
 
-@_parses("not and or xor")
+@_parses(Op.NOT, Op.AND, Op.OR, Op.XOR)
 def _logical(node: Node, name: str) -> Call:
     if node.kwargs or not all(map(is_boolean, node.args)):  # integers hold weights, not a mask
-        return _other_pointwise(node, "bitwise")
-    return Call(name, node.args)
+        return _other_pointwise(node, Op.PIECEWISE)
+    return Call(op_named(name), node.args)
 
 
-@_parses("mul eq ne gt ge lt le maximum minimum xlogy xlog1py")
-def _binary(node: Node, name: str) -> Call:
-    return Call(name, tuple(_bind(node, "input other").values()))
-
-
-@_parses("add sub rsub")
+@_parses(Op.ADD, Op.SUB)
 def _additive(node: Node, name: str) -> Call:
     a, b, alpha = _bind(node, "input other alpha").values()
     if alpha not in (None, 1):
-        return _other_pointwise(node, "add_scaled")
-    return Call("sub", (b, a)) if name == "rsub" else Call(name, (a, b))
+        return _other_pointwise(node, Op.PIECEWISE)
+    return Call(Op.SUB, (b, a)) if name == "rsub" else Call(op_named(name), (a, b))
 
 
-@_parses("div")
+@_parses(Op.DIV)
 def _division(node: Node, name: str) -> Call:
+    if name == "reciprocal":
+        return Call(Op.DIV, (1, *_first(node)))
     a, b, rounding = _bind(node, "input other rounding_mode").values()
-    return _other_pointwise(node, "floor_divide") if rounding else Call(name, (a, b))
+    return _other_pointwise(node, Op.FLOOR_DIVIDE) if rounding else Call(op_named(name), (a, b))
 
 
-@_parses("reciprocal")
-def _reciprocal(node: Node, name: str) -> Call:
-    return Call("div", (1, *_first(node)))
-
-
-@_parses("pow square float_power")
+@_parses(Op.POW)
 def _power(node: Node, name: str) -> Call:
     base, exponent = _bind(node, "input exponent").values()
-    return Call("pow", (base, 2 if name == "square" else exponent))
+    return Call(Op.POW, (base, 2 if name == "square" else exponent))
 
 
-@_parses("logit")
+@_parses(Op.LOGIT)
 def _logit(node: Node, name: str) -> Call:
     x, eps = _bind(node, "input eps").values()
     eps = fakes.static(example_of(eps)) or eps
-    return Call(name, (x,), {"eps": eps})
+    return Call(op_named(name), (x,), {"eps": eps})
 
 
-@_parses("clamp clamp_min clamp_max")
+@_parses(Op.CLAMP)
 def _clamp(node: Node, name: str) -> Call:
     bound = _bind(node, "input max" if name == "clamp_max" else "input min max")
     # The spellings differ in their gradient at the bound.
-    return Call("clamp", (bound["input"], bound.get("min"), bound["max"]), {"spelled": name})
+    return Call(
+        Op.CLAMP,
+        (bound["input"], bound.get("min"), bound["max"]),
+        {"spelled": name.replace("clip", "clamp")},
+    )
 
 
-@_parses("where masked_fill")
+@_parses(Op.WHERE)
 def _where(node: Node, name: str) -> Call:
     if name == "masked_fill":
         x, mask, value = _bind(node, "input mask value").values()
@@ -227,7 +253,7 @@ def _where(node: Node, name: str) -> Call:
     condition = tensor_of(operands[0])
     if None in operands or (condition is not None and condition.dtype != torch.bool):
         raise _Unrecognised
-    return Call("where", operands)
+    return Call(Op.WHERE, operands)
 
 
 _CASTS = {
@@ -241,25 +267,26 @@ _CASTS = {
 }
 
 
-@_parses("to type type_as _to_copy cpu cuda clone contiguous alias pos " + " ".join(_CASTS))
+@_parses(Op.CAST)
 def _cast(node: Node, name: str) -> Call:
     dtypes = [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, torch.dtype)]
     dtype = _CASTS.get(name, dtypes[0] if dtypes else None)
     if (tensor := tensor_of(node)) is not None:
-        return Call("cast", _first(node), {"dtype": tensor.dtype})
+        return Call(Op.CAST, _first(node), {"dtype": tensor.dtype})
     if name in ("clone", "contiguous", "alias", "pos"):
-        return Call("cast", _first(node), {"dtype": "same"})
-    return Call("cast", _first(node), {"dtype": dtype} if dtype else _as_written(node))
+        return Call(Op.CAST, _first(node), {"dtype": "same"})
+    return Call(Op.CAST, _first(node), {"dtype": dtype} if dtype else _as_written(node))
 
 
 _FILL_POSITION = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1}
 
 
-@_parses("zeros ones zeros_like ones_like new_zeros new_ones scalar_tensor tensor as_tensor")
-@_parses(" ".join(_FILL_POSITION))
+@_parses(Op.CONST)
 def _constant(node: Node, name: str) -> Call:
     position = _FILL_POSITION.get(name, 0)
-    number = node.args[position] if position < len(node.args) else node.kwargs.get("fill_value")
+    number: Any = (
+        node.args[position] if position < len(node.args) else node.kwargs.get("fill_value")
+    )
     number = 0 if "zeros" in name else 1 if "ones" in name else number
     while isinstance(number, list) and len(number) == 1:
         number = number[0]
@@ -269,62 +296,65 @@ def _constant(node: Node, name: str) -> Call:
         tensor = tensor_of(node)
         if tensor is None or tensor.ndim:  # a number that is broadcast counts once for each copy
             raise _Unrecognised
-        return Call("scalar", (), {"written": (name, node.args, node.kwargs)})
+        return Call(Op.SCALAR, (), {"written": (name, node.args, node.kwargs)})
     if not is_number(number):
         raise _Unrecognised
-    return Call("const", (), {"number": number})
+    return Call(Op.CONST, (), {"number": number})
 
 
-@_parses("sum mean amax amin nansum nanmean prod logsumexp any all argmax argmin")
 def _reduction(node: Node, name: str) -> Call:
     x, dim, keepdim, dtype = _bind(node, "input dim keepdim dtype").values()
     if name in ("any", "all") and dim in ((), []):  # unlike a sum, these then reduce nothing
         raise _Unrecognised
-    params = {"dims": _dims(x, dim), "keepdim": bool(_literal(keepdim))}
-    return Call(name, (x,), params | {"dtype": _widening(x, dtype)})
+    params: Params = {"dims": _dims(x, dim), "keepdim": bool(_literal(keepdim))}
+    return Call(op_named(name), (x,), params | {"dtype": _widening(x, dtype)})
 
 
-@_parses("norm var std")
+@_parses(Op.NORM, Op.VAR, Op.STD)
 def _spread(node: Node, name: str) -> Call:
     order = "ord" if "linalg" in str(spelled_name(node)) else "p"
     signature = (
-        f"{order} dim keepdim dtype" if name == "norm" else "dim unbiased keepdim correction"
+        f"{order} dim keepdim dtype" if "norm" in name else "dim unbiased keepdim correction"
     )
     bound = _bind(node, f"input {signature}")
     dims = _dims(bound["input"], None if isinstance(bound["dim"], bool) else bound["dim"])
     is_matrix_norm = spelled_name(node) == "linalg_norm" and len(dims or (0, 0)) == 2
     if bound.get(order) == "nuc" or (is_matrix_norm and _literal(bound[order]) in (2, -2)):
         raise _Unrecognised  # these take an SVD
-    params = {"dims": dims, "keepdim": bool(_literal(bound["keepdim"]))}
-    return Call(name, _first(node), params | _as_written(node))
+    params: Params = {"dims": dims, "keepdim": bool(_literal(bound["keepdim"]))}
+    return Call(op_named(name), _first(node), params | _as_written(node))
 
 
-@_parses("max min")
+@_parses(Op.AMAX, Op.AMIN)
 def _extremum(node: Node, name: str) -> Call:
+    if name in ("amax", "amin"):
+        return _reduction(node, name)
     second = node.args[1] if len(node.args) > 1 else node.kwargs.get("other")
     if isinstance(second, Node) and not is_symbolic_number(second):
-        return _binary(node, f"{name}imum")
+        return _by_row(node, f"{name}imum")
     x, dim, keepdim = _bind(node, "input dim keepdim").values()
     # Unlike amax, these give the whole gradient to one of several ties.
-    params = {"dims": _dims(x, dim), "keepdim": bool(_literal(keepdim)), "spelled": name}
-    return Call(f"a{name}" if dim is None else "tuple", (x,), params)
+    params: Params = {"dims": _dims(x, dim), "keepdim": bool(_literal(keepdim)), "spelled": name}
+    return Call(op_named(name) if dim is None else Op.TUPLE, (x,), params)
 
 
-@_parses("unbind chunk split split_with_sizes tensor_split")
+@_parses(Op.TUPLE)
 def _parts(node: Node, name: str) -> Call:
-    return Call("tuple", _first(node), _as_written(node))
+    return Call(Op.TUPLE, _first(node), _as_written(node))
 
 
 def _item_of_tuple(source: Call, item: Any) -> Call:
     if "spelled" not in source.params and isinstance(item, int):
-        return Call("slice", source.operands, source.params | {"item": item})
+        return Call(Op.SLICE, source.operands, source.params | {"item": item})
     if "spelled" not in source.params or item not in (0, 1, "values", "indices"):
         raise _Unrecognised
     prefix = "a" if item in (0, "values") else "arg"
-    return Call(prefix + source.params["spelled"], source.operands, source.params | {"item": 0})
+    return Call(
+        op_named(prefix + source.params["spelled"]), source.operands, source.params | {"item": 0}
+    )
 
 
-@_parses("softmax log_softmax cumsum cumprod logcumsumexp")
+@_parses(*table.ROWWISE)
 def _rowwise(node: Node, name: str) -> Call:
     is_functional = getattr(node.target, "__module__", "") == "torch.nn.functional"
     bound = _bind(node, "input dim stacklevel dtype" if is_functional else "input dim dtype")
@@ -334,39 +364,41 @@ def _rowwise(node: Node, name: str) -> Call:
     if dim is None:
         raise _Unrecognised
     dtype = None if isinstance(dtype, bool) else dtype  # _softmax's half_to_float
-    return Call(name, (x,), {"dims": _dims(x, dim), "dtype": _widening(x, dtype)})
+    return Call(op_named(name), (x,), {"dims": _dims(x, dim), "dtype": _widening(x, dtype)})
 
 
-@_parses("normalize")
+@_parses(Op.NORMALIZE)
 def _normalize(node: Node, name: str) -> Call:
     x, _, dim, _ = _bind(node, "input p dim eps").values()
-    return Call(name, (x,), {"dims": _dims(x, 1 if dim is None else dim)} | _as_written(node))
+    return Call(
+        op_named(name), (x,), {"dims": _dims(x, 1 if dim is None else dim)} | _as_written(node)
+    )
 
 
-@_parses("flip")
+@_parses(Op.FLIP)
 def _flip(node: Node, name: str) -> Call:
     x, dims = _bind(node, "input dims").values()
     if dims in ((), []):
         raise _Unrecognised
-    return Call(name, (x,), {"dims": _dims(x, dims)})
+    return Call(op_named(name), (x,), {"dims": _dims(x, dims)})
 
 
-@_parses("view view_as reshape reshape_as _unsafe_view flatten unflatten ravel squeeze unsqueeze")
+@_parses(Op.RESHAPE)
 def _reshape(node: Node, name: str) -> Call:
     if any(isinstance(a, torch.dtype) for a in (*node.args, *node.kwargs.values())):
         raise _Unrecognised
     if tensor_of(node) is not None:
-        return Call("reshape", _first(node))
+        return Call(Op.RESHAPE, _first(node))
     inserted = _bind(node, "input dim")["dim"] if name == "unsqueeze" else None
-    return Call("reshape", _first(node), {"inserted": inserted} | _as_written(node))
+    return Call(Op.RESHAPE, _first(node), {"inserted": inserted} | _as_written(node))
 
 
-@_parses("expand expand_as broadcast_to")
+@_parses(Op.EXPAND)
 def _expand(node: Node, name: str) -> Call:
-    return Call("expand", _first(node), {} if tensor_of(node) is not None else _as_written(node))
+    return Call(Op.EXPAND, _first(node), {} if tensor_of(node) is not None else _as_written(node))
 
 
-@_parses("permute transpose t numpy_T mT")
+@_parses(Op.PERMUTE)
 def _permute(node: Node, name: str) -> Call:
     tensor = tensor_of(node)
     if tensor is None or tensor.ndim == 0:
@@ -381,94 +413,72 @@ def _permute(node: Node, name: str) -> Call:
         a, b = (-2, -1) if name == "mT" else list(_bind(node, "input dim0 dim1").values())[1:]
         a, b = _literal([a, b])
         order[a], order[b] = order[b], order[a]
-    return Call("permute", _first(node), {"order": tuple(d % tensor.ndim for d in order)})
+    return Call(Op.PERMUTE, _first(node), {"order": tuple(d % tensor.ndim for d in order)})
 
 
-@_parses("select slice narrow diagonal")
+@_parses(Op.SLICE)
 def _slice(node: Node, name: str) -> Call:
-    return Call("slice", _first(node), _as_written(node))
+    return Call(Op.SLICE, _first(node), _as_written(node))
 
 
-@_parses("index_select take_along_dim diag")
 def _lookup(node: Node, name: str) -> Call:
     operand = tensor_of(_first(node)[0])
     if name == "diag" and (operand is None or operand.ndim != 2):
         raise _Unrecognised
-    return Call("index", _first(node), _as_written(node))
+    return Call(Op.INDEX, _first(node), _as_written(node))
 
 
-@_parses("gather")
+@_parses(Op.GATHER)
 def _gather(node: Node, name: str) -> Call:
     x, dim, index = _bind(node, "input dim index").values()
-    return Call(name, (x,), {"dims": _dims(x, dim), "index": index})
+    return Call(op_named(name), (x,), {"dims": _dims(x, dim), "index": index})
 
 
-@_parses("masked_select")
+@_parses(Op.COMPACT)
 def _masked_select(node: Node, name: str) -> Call:
     x, mask = _bind(node, "input mask").values()
-    return Call("compact", (x,), {"mask": mask, "broadcasts": True})
+    return Call(Op.COMPACT, (x,), {"mask": mask, "broadcasts": True})
 
 
-@_parses("getitem index getattr")
+@_parses(Op.INDEX)
 def _getitem(node: Node, name: str) -> Call:
+    if name not in ("getitem", "getattr", "index"):
+        return _lookup(node, name)
     x, index = node.args
     if not isinstance(x, Node):
         raise _Unrecognised
     is_indexable = tensor_of(x) is None
     if is_indexable and name_of(x) not in ("getitem", "getattr"):
         source = parse(x)
-        if source and source.op == "tuple":
+        if source and source.op is Op.TUPLE:
             return _item_of_tuple(source, index)
     if name == "getattr" or (is_indexable and example_of(x) is not None):
         raise _Unrecognised
     if (mask := leading_mask(index)) is not None:
-        return Call("compact", (x,), {"mask": mask, "broadcasts": False})
+        return Call(Op.COMPACT, (x,), {"mask": mask, "broadcasts": False})
     items = index if isinstance(index, tuple) else (index,)
     if all(i is None or i is Ellipsis or i == slice(None) for i in items):
         if not is_indexable:
-            return Call("reshape", (x,))
+            return Call(Op.RESHAPE, (x,))
         inserted = -1 if items == (Ellipsis, None) else len(items) - 1
         is_unsqueeze = items[-1:] == (None,) and items.count(None) == 1
         if is_unsqueeze and (inserted == -1 or Ellipsis not in items):
-            return Call("reshape", (x,), {"inserted": inserted} | _as_written(node))
+            return Call(Op.RESHAPE, (x,), {"inserted": inserted} | _as_written(node))
     if is_indexable:
         raise _Unrecognised
     copies = any(isinstance(i, (list, tuple, bool)) or tensor_of(i) is not None for i in items)
-    return Call("index" if copies or name == "index" else "slice", (x,), _as_written(node))
+    return Call(Op.INDEX if copies or name == "index" else Op.SLICE, (x,), _as_written(node))
 
 
-@_parses("cat stack")
+@_parses(Op.CAT, Op.STACK)
 def _join(node: Node, name: str) -> Call:
     tensors, dim = _bind(node, "tensors dim").values()
     if isinstance(tensors, Node):
         raise _Unrecognised
-    if name == "cat" and (result := tensor_of(node)) is not None:
+    if name != "stack" and (result := tensor_of(node)) is not None:
         # cat skips a part of shape (0,), whatever the rank of the others.
         tensors = [part for part in tensors if example_of(part).ndim == result.ndim]
-    return Call(name, tuple(tensors), {"dims": _dims(node, dim or 0)})
-
-
-# The arguments after input and target: of torch.nn.functional, then of the ATen operator.
-_LOSSES = {
-    "kl_div": ("size_average reduce reduction log_target", "reduction log_target"),
-    "mse_loss": ("size_average reduce reduction weight", "reduction"),
-    "l1_loss": ("size_average reduce reduction weight", "reduction"),
-    "smooth_l1_loss": ("size_average reduce reduction beta", "reduction beta"),
-    "huber_loss": ("reduction delta weight", "reduction delta"),
-    "binary_cross_entropy": ("weight size_average reduce reduction", "weight reduction"),
-    "binary_cross_entropy_with_logits": (
-        "weight size_average reduce reduction pos_weight",
-        "weight pos_weight reduction",
-    ),
-    "nll_loss": (
-        "weight size_average ignore_index reduce reduction",
-        "weight reduction ignore_index",
-    ),
-    "cross_entropy": (
-        "weight size_average ignore_index reduce reduction label_smoothing",
-        "weight reduction ignore_index label_smoothing",
-    ),
-}
+    return Call(op_named(name), tuple(tensors), {"dims": _dims(node, dim or 0)})
 
 
 def _reduction_of_loss(bound: dict[str, Any]) -> str:
@@ -491,11 +501,12 @@ _REDUCTIONS: dict[Any, str] = {
 }
 
 
-@_parses(" ".join(_LOSSES))
+@_parses(*table.LOSSES)
 def _loss(node: Node, name: str) -> Call:
     """Elementwise losses without a reduction are pointwise; all the others are a "loss"."""
     is_functional = getattr(node.target, "__module__", "") == "torch.nn.functional"
-    bound = _bind(node, "input target " + _LOSSES[name][not is_functional])
+    op = op_named(name)
+    bound = _bind(node, "input target " + str(op.row.arguments).split("|")[not is_functional])
     reduction = _reduction_of_loss(bound)
     operands = [bound.pop("input"), bound.pop("target")]
     options = {
@@ -508,6 +519,6 @@ def _loss(node: Node, name: str) -> Call:
     if is_reweighted or (is_aten(node) and isinstance(example_of(node), tuple)):
         raise _Unrecognised
     operands += [value for value in options.values() if tensor_of(value) is not None]
-    params = {"name": name, "reduction": reduction, "options": options}
-    is_pointwise = reduction == "none" and name in kinds.POINTWISE
-    return Call(name if is_pointwise else "loss", tuple(operands), params)
+    params: Params = {"loss": op, "reduction": reduction, "options": options}
+    is_pointwise = reduction == "none" and op in table.POINTWISE
+    return Call(op if is_pointwise else Op.LOSS, tuple(operands), params)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Hashable, Iterable
 
 from torch.fx import Graph, Node
 
-from fusepass.graph import kinds
+from fusepass.graph import table
 from fusepass.graph.calls import parse
 from fusepass.graph.effects import TESTS_NAN, Effects, subgraphs
-from fusepass.graph.names import name_of, tensor_of
+from fusepass.graph.names import name_of, op_of, tensor_of
+from fusepass.graph.table import Op, op_named
 
 Test = Callable[[Node], Iterable[object]]
 
@@ -16,9 +17,10 @@ Test = Callable[[Node], Iterable[object]]
 def tested_for_nan(node: Node) -> Iterable[object]:
     """The arguments whose NaN or inf this node looks for."""
     name = (name_of(node) or "").rstrip("_")
-    if name in kinds.NAN_TESTS or "non_finite" in name or node.meta.get(TESTS_NAN):
+    op = op_named(name)
+    if op.row.tests_nan or "non_finite" in name or node.meta.get(TESTS_NAN):
         return node.all_input_nodes
-    call = parse(node) if name in (*kinds.COMPARISONS, "isclose") else None
+    call = parse(node) if op in (*table.COMPARISONS, Op.ISCLOSE) else None
     if call is None or len(call.operands) < 2:
         return node.all_input_nodes if name in ("isclose", "isin") and _has_infinity(node) else ()
     a, b = (_source(operand) for operand in call.operands[:2])
@@ -28,9 +30,9 @@ def tested_for_nan(node: Node) -> Iterable[object]:
 def _source(operand: object) -> object:
     """What the operand is a copy, a view or the negation of."""
     call = parse(operand) if isinstance(operand, Node) else None
-    if call and call.op in ("cast", "detach", "neg", "expand", "reshape"):
+    if call and call.op in (Op.CAST, Op.DETACH, Op.NEG, Op.EXPAND, Op.RESHAPE):
         return _source(call.operands[0])
-    return call.params["number"] if call and call.op == "const" else operand
+    return call.params["number"] if call and call.op is Op.CONST else operand
 
 
 def _is_infinite(operand: object) -> bool:
@@ -44,12 +46,15 @@ def _has_infinity(node: Node) -> bool:
 def near_a_pole(node: Node) -> Iterable[object]:
     """The arguments in which a change of one rounding error could make or remove a NaN or inf."""
     name = (name_of(node) or "").rstrip("_")
-    call = parse(node) if name == "div" else None
-    if call:
+    op, call = op_named(name), parse(node)
+    if call and op is Op.DIV:
         return call.operands[1:]
-    is_square = name == "pow" and node.args[1:] == (2,)
-    is_singular = name in kinds.SINGULAR or name in ("reciprocal", "itruediv")
-    return node.all_input_nodes if is_singular and not is_square else ()
+    is_square = name == "square" or (op is Op.POW and node.args[1:] == (2,))
+    return (
+        node.all_input_nodes
+        if (op in table.SINGULAR or name == "itruediv") and not is_square
+        else ()
+    )
 
 
 def feeding(graph: Graph, effects: Effects, test: Test, outputs_too: bool) -> set[Node]:
@@ -61,7 +66,7 @@ def feeding(graph: Graph, effects: Effects, test: Test, outputs_too: bool) -> se
             found.add(node)
         tensor = tensor_of(node)
         carries = tensor is None or tensor.is_floating_point() or tensor.is_complex()
-        carries = carries and name_of(node) not in kinds.QUERIES and not _is_constant(node)
+        carries = carries and op_of(node) is not Op.QUERY and not _is_constant(node)
         in_body = any(_contains(body.graph, test) for body in subgraphs(node))
         if (node in found and carries) or in_body or (outputs_too and node.op == "output"):
             sources: Iterable[object] = node.all_input_nodes
@@ -75,7 +80,7 @@ def feeding(graph: Graph, effects: Effects, test: Test, outputs_too: bool) -> se
 
 
 def _is_constant(node: Node) -> bool:
-    return name_of(node) in ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones")
+    return (call := parse(node)) is not None and call.op is Op.CONST
 
 
 def _contains(graph: Graph, test: Test) -> bool:

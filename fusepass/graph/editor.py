@@ -9,10 +9,10 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
-from fusepass.graph import kinds
 from fusepass.graph.calls import parse
 from fusepass.graph.effects import Effects
-from fusepass.graph.names import example_of, name_of, tensor_of
+from fusepass.graph.names import example_of, name_of, op_of, tensor_of
+from fusepass.graph.table import Op
 
 _INHERITED_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 HALVES = (torch.float16, torch.bfloat16)
@@ -114,6 +114,12 @@ class Editor:
         copy.meta[ORIGIN] = node.meta.get(ORIGIN)
         return copy
 
+    def gate(self, live: Node, node: Node) -> Node:
+        """The node's elements, with a gradient only where they are live. The forward's select is
+        removed once autograd has run.
+        """
+        return self.insert(torch.where, live, node, self.insert("detach", node))
+
     def unchanged(self, source: Node, reader: Node) -> Node:
         """The source, provided that the cursor sees in it what the reader saw."""
         then = self.effects.version_before(source, self.effects.position[reader])
@@ -188,7 +194,7 @@ def remove_dead_arithmetic(graph: Graph) -> None:
     """Erase unused pure nodes. FX's own pass cannot see that a method mutates its tensor."""
     writers = Effects(graph).writers
     for node in reversed(graph.nodes):
-        is_pure = parse(node) is not None or name_of(node) in kinds.QUERIES
+        is_pure = parse(node) is not None or op_of(node) is Op.QUERY
         binds_size = fakes.data_dependent_symbols(example_of(node)) if not node.users else None
         if not node.users and is_pure and node not in writers and not binds_size:
             graph.erase_node(node)

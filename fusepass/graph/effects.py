@@ -11,9 +11,17 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
-from fusepass.graph import kinds
+from fusepass.graph import table
 from fusepass.graph.calls import is_modelled, is_symbolic_number, parse
-from fusepass.graph.names import canonical, example_of, is_aten, name_of, spelled_name, tensor_of
+from fusepass.graph.names import (
+    example_of,
+    is_aten,
+    name_of,
+    op_of,
+    spelled_name,
+    tensor_of,
+)
+from fusepass.graph.table import Op
 
 # Keys of node.meta, for front ends that know what an opaque call does.
 PURE, TESTS_NAN = "fusepass.pure", "fusepass.tests_nan"
@@ -27,12 +35,9 @@ _CHANGES_METADATA = {
     *"resize_ resize_as_ detach_ setattr".split(),
 }
 _WATCHES_GRADIENT = {"register_hook", "retain_grad", "requires_grad_", "grad", "backward"}
-# The schemas of these leave out that they write to their running statistics or their noise.
-_WRITES_UNDECLARED = ("batch_norm", "instance_norm", "moving_avg_obs", "rrelu_with_noise")
 # Dynamo's own helpers, none of which writes to a tensor.
 _HARMLESS_MODULES = (*fakes.TRANSFORM_MODULES, "torch.amp", "math")
-_PURE = kinds.PURE | kinds.QUERIES | kinds.LAYERS | {"not_"}
-_MAY_ALIAS = kinds.REARRANGEMENTS | {"cast", "detach", "tuple"}
+_MAY_ALIAS = table.REARRANGEMENTS | {Op.CAST, Op.DETACH, Op.TUPLE}
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,8 @@ def written_by(node: Node) -> list[Node]:
 def _written_arguments(node: Node, name: str) -> list[Node]:
     if node.kwargs.get("out") is not None:
         return nodes_in(node.kwargs["out"])
-    if any(part in name for part in _WRITES_UNDECLARED):
+    op = op_of(node)
+    if op is not Op.OPAQUE and not op.row.is_pure:
         return [n for n in nodes_in((node.args[1:], node.kwargs)) if not _is_trained(n)]
     if _argument(node, "max_norm") is not None:
         return node.all_input_nodes
@@ -94,7 +100,7 @@ def _written_arguments(node: Node, name: str) -> list[Node]:
     if operator := node.target if is_aten(node) else fakes.aten_operator(name):
         for i, key in fakes.written_arguments(operator) if not is_modelled(name) else ():
             written += nodes_in(node.args[i] if node.args[i:] else node.kwargs.get(key))
-    elif not written and not is_modelled(name) and canonical(name) not in _PURE:
+    elif not written and op is Op.OPAQUE:
         return node.all_input_nodes
     return list(dict.fromkeys(written))
 
@@ -160,7 +166,7 @@ class Effects:
         # With no metadata, any two inputs may be the same tensor.
         is_input = node.op in ("placeholder", "get_attr") and example_of(node) is None
         self._storage[node] = "inputs" if is_input and node.type is not int else node
-        if example_of(node) is None and name_of(node) not in kinds.QUERIES | kinds.LAYERS:
+        if example_of(node) is None and op_of(node) not in {Op.QUERY, *table.LAYERS}:
             self._assume_aliases(node)
 
     def _assume_aliases(self, node: Node) -> None:
@@ -174,7 +180,8 @@ class Effects:
             is_view = call.op in _MAY_ALIAS and name_of(node) != "clone"
             aliases = nodes_in(call.operands) if is_view else []
         for alias in aliases:
-            if alias.type in (int, float, bool) or name_of(alias) in kinds.QUERIES - {"empty_like"}:
+            is_query = op_of(alias) is Op.QUERY and name_of(alias) != "empty_like"
+            if is_query or alias.type in (int, float, bool):
                 continue
             if (ours := self.storage(node)) != (theirs := self.storage(alias)):
                 self._merged[ours] = theirs

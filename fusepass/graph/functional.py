@@ -19,6 +19,7 @@ from fusepass.graph.calls import is_modelled, is_number, leading_mask, parse
 from fusepass.graph.editor import Editor, Refusal
 from fusepass.graph.effects import AUGMENTED, inplace_flag
 from fusepass.graph.names import example_of, spelled_name, tensor_of
+from fusepass.graph.table import Op
 
 
 def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:
@@ -143,7 +144,7 @@ def _assignment(editor: Editor, target: Node, index: object, value: object) -> N
     tensor, selector, source = tensor_of(target), tensor_of(mask), tensor_of(value)
     if tensor is None or selector is None:
         constant = parse(value) if isinstance(value, Node) else None
-        value = constant.params["number"] if constant and constant.op == "const" else value
+        value = constant.params["number"] if constant and constant.op is Op.CONST else value
         if not is_number(value):
             return None
         # The ranks are unknown, so let indexing line the mask up with the leading dims.

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from fusepass.graph.table import Op
+
 E = TypeVar("E", bound="Expression")
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+def _operator(op: Op, reflected: bool = False) -> Callable[..., Any]:
     def apply(self: "Expression", *others: Any) -> Any:
-        return self.apply(name, *((*others, self) if reflected else (self, *others)))
+        return self.apply(op, *((*others, self) if reflected else (self, *others)))
 
     return apply
 
@@ -16,36 +18,27 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 class Expression:
     """`==` stays identity, which for values means the same computation. Use eq() for the test."""
 
-    def apply(self: E, name: str, *args: Any, **kwargs: Any) -> E:
+    def apply(self: E, op: Op | str, *args: Any, **kwargs: Any) -> E:
         raise NotImplementedError
 
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
-    __neg__, __invert__ = _operator("neg"), _operator("not")
-    __and__, __or__ = _operator("and"), _operator("or")
-    __lt__, __le__ = _operator("lt"), _operator("le")
-    __gt__, __ge__ = _operator("gt"), _operator("ge")
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, reflected=True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, reflected=True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, reflected=True)
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, reflected=True)
+    __neg__, __invert__ = _operator(Op.NEG), _operator(Op.NOT)
+    __and__, __or__ = _operator(Op.AND), _operator(Op.OR)
+    __lt__, __le__ = _operator(Op.LT), _operator(Op.LE)
+    __gt__, __ge__ = _operator(Op.GT), _operator(Op.GE)
 
 
-def _function(name: str) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        owner = next(a for a in args if isinstance(a, Expression))
-        return owner.apply(name, *args, **kwargs)
-
-    return call
-
-
-log, log2, log10, log1p = map(_function, ["log", "log2", "log10", "log1p"])
-exp, expm1, sigmoid, logsigmoid = map(_function, ["exp", "expm1", "sigmoid", "logsigmoid"])
-sqrt, acos, asin, absolute = map(_function, ["sqrt", "acos", "asin", "abs"])
-eq, ne, where, clamp, maximum = map(_function, ["eq", "ne", "where", "clamp", "maximum"])
-softmax, log_softmax, logsumexp = map(_function, ["softmax", "log_softmax", "logsumexp"])
-amax, total, mean, detach = map(_function, ["amax", "sum", "mean", "detach"])
-xlogy, xlog1py, entr, logit = map(_function, ["xlogy", "xlog1py", "entr", "logit"])
+log, log2, log10, log1p, exp, expm1 = Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P, Op.EXP, Op.EXPM1
+sigmoid, logsigmoid, sqrt, acos, asin = Op.SIGMOID, Op.LOGSIGMOID, Op.SQRT, Op.ACOS, Op.ASIN
+absolute, eq, ne, where, clamp, maximum = Op.ABS, Op.EQ, Op.NE, Op.WHERE, Op.CLAMP, Op.MAXIMUM
+softmax, log_softmax, logsumexp = Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP
+amax, total, mean, detach = Op.AMAX, Op.SUM, Op.MEAN, Op.DETACH
+xlogy, xlog1py, entr, logit = Op.XLOGY, Op.XLOG1PY, Op.ENTR, Op.LOGIT
 
 
-def gate(live: Any, value: Any) -> Any:
+def gate(live: Any, value: Any, absorbs: bool = False) -> Any:
     """The value itself, whose gradient is selected by `live` instead of multiplied by it."""
-    return where(live, value, detach(value)) if value.differentiable else value
+    return value.view.gated(live, value, absorbs) if value.differentiable else value

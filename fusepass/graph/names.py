@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from fusepass._torch import fakes
+from fusepass.graph.table import Op, op_named
 
 _TORCH_MODULES = {
     "torch",
@@ -18,48 +19,6 @@ _TORCH_MODULES = {
     "torch._tensor",
     "torch.functional",
     "torch.nn.functional",
-}
-
-_SYNONYMS = {
-    synonym: name
-    for name, synonyms in {
-        "abs": "absolute",
-        "acos": "arccos",
-        "acosh": "arccosh",
-        "and": "and_ logical_and bitwise_and",
-        "asin": "arcsin",
-        "asinh": "arcsinh",
-        "atan": "arctan",
-        "atan2": "arctan2",
-        "atanh": "arctanh",
-        "cat": "concat concatenate",
-        "clamp": "clip",
-        "cross_entropy": "cross_entropy_loss",
-        "digamma": "psi",
-        "div": "truediv true_divide divide",
-        "floor_divide": "floordiv",
-        "ge": "greater_equal",
-        "gt": "greater",
-        "le": "less_equal",
-        "lgamma": "gammaln",
-        "log_softmax": "_log_softmax",
-        "logsigmoid": "log_sigmoid",
-        "lt": "less",
-        "mul": "multiply",
-        "ne": "not_equal",
-        "neg": "negative",
-        "nll_loss": "nll_loss_nd",
-        "norm": "linalg_norm linalg_vector_norm",
-        "not": "invert logical_not bitwise_not",
-        "or": "or_ logical_or bitwise_or",
-        "remainder": "mod",
-        "sigmoid": "expit",
-        "softmax": "_softmax",
-        "sub": "subtract",
-        "transpose": "swapaxes swapdims",
-        "xor": "logical_xor bitwise_xor",
-    }.items()
-    for synonym in synonyms.split()
 }
 
 
@@ -96,10 +55,13 @@ def name_of(node: Node) -> str | None:
 
 
 def canonical(name: str) -> str:
-    if name.startswith("__") and name.endswith("__"):
-        name = name[2:-2]
-    name = name.removeprefix("special_")
-    return _SYNONYMS.get(name, name)
+    is_special = name.startswith("__") and name.endswith("__")
+    return name[2:-2] if is_special else name.removeprefix("special_")
+
+
+def op_of(node: Node) -> Op:
+    """The row that the node's name is in. parse() also reads its arguments."""
+    return op_named(name_of(node))
 
 
 def is_aten(node: Node) -> bool:

@@ -12,9 +12,9 @@ import torch
 from torch.fx import Graph, Node
 
 from fusepass._torch import fakes
-from fusepass.findings import Step
 from fusepass.graph.calls import parse
 from fusepass.graph.names import spelled_name
+from fusepass.reporting.findings import Step
 
 _FRAME = re.compile(r'File "([^\n]*)", line (\d+)')
 _LIBRARIES = tuple(

@@ -1,43 +1,78 @@
-"""A value: what a node computes, however it is spelled and however often."""
+"""A Value is one computation, however it was spelled. Arithmetic on values emits nodes."""
 
-from collections.abc import Iterator
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from enum import IntEnum
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from fusepass._torch import fakes
+from fusepass.graph.calls import Params
+from fusepass.graph.editor import Editor
 from fusepass.graph.maths import Expression
+from fusepass.graph.table import Op
 
-if TYPE_CHECKING:
-    from fusepass.graph.bounds import Bounds
-    from fusepass.graph.view import View
+
+class Doubt(IntEnum):
+    NONE = 0  # taken to be finite: constants, parameters, the outputs of layers
+    FILLED = 1  # may hold an infinite constant, as masked attention scores do
+    ANY = 2  # may hold NaN or inf: the graph's inputs, and singular operations
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """low and high bound the elements that are not NaN."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    doubt: Doubt = Doubt.NONE
+    is_mask: bool = False  # provably cast from bool
+    is_fragile: bool = False  # an infinity on the way here turns a zero gradient into NaN
+    hides_a_pole: bool = False  # a logarithm on the way here lies behind an unknown operation
+
+
+class Builder(Editor, ABC):
+    """What a value needs of the view that it belongs to. View documents each method."""
+
+    replaced: dict["Value", "Value"]
+    precision: torch.dtype | None
+
+    @abstractmethod
+    def __getitem__(self, node: Node) -> "Value": ...
+    @abstractmethod
+    def read(self, argument: Any, reader: Node) -> "Value": ...
+    @abstractmethod
+    def emit(self, op: Op | str, *args: Any, **kwargs: Any) -> "Value": ...
+    @abstractmethod
+    def repeated(self, value: "Value", operand: "Value") -> "Value": ...
+    @abstractmethod
+    def declare(self, result: "Value", op: Op, *args: "Value", **params: Any) -> "Value": ...
 
 
 @dataclass(eq=False, repr=False)
 class Value(Expression):
-    """Besides the names in `kinds`, op may be "const", "scalar" (a number known only at run time)
-    or "opaque". An absent operand, such as a clamp's missing bound, is the constant None.
-    """
+    """An absent operand, such as a clamp's missing bound, is the constant None."""
 
-    view: "View"
-    op: str
+    view: Builder
+    op: Op
     args: tuple["Value", ...] = ()
-    params: dict[str, Any] = field(default_factory=dict)
+    params: Params = field(default_factory=lambda: Params())
     example: torch.Tensor | None = None
     differentiable: bool = False
     # The first node that computed it, and each node that holds it with its storage's version.
     node: Node | None = None
     holders: list[tuple[Node, int]] = field(default_factory=list)
-    bounds: "Bounds" = field(init=False)
+    bounds: Bounds = field(init=False)
 
-    def apply(self, name: str, *args: Any, **kwargs: Any) -> "Value":
-        return self.view.emit(name, *args, **kwargs)
+    def apply(self, op: Op | str, *args: Any, **kwargs: Any) -> "Value":
+        return self.view.emit(op, *args, **kwargs)
 
     @property
     def number(self) -> Any:
-        return self.params["number"] if self.op == "const" else None
+        return self.params["number"] if self.op is Op.CONST else None
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -59,52 +94,20 @@ class Value(Expression):
     def core(self) -> "Value":
         """The value behind casts that lose nothing, and behind those that rewrites add."""
         value = self
-        while value.op == "cast" and (value.params.get("restores") or _widens(value)):
+        while value.op is Op.CAST and (value.params.get("restores") or _widens(value)):
             value = value.args[0]
         return value
 
-    def behind(self, *ops: str) -> "Value":
+    def behind(self, *ops: Op) -> "Value":
         """The value behind any run of the given one-operand operations."""
         value = self.core
         while value.op in ops:
             value = value.args[0].core
         return value
 
-    def factors(self, limit: int = 16) -> list["Value"]:
-        """The multiplicands of a product in any order and grouping. Signs and divisors are left."""
-        found: list[Value] = []
-        pending = [self.core]
-        while pending:
-            value = pending.pop()
-            limit -= value.op in ("mul", "neg", "div")
-            if value.op not in ("mul", "neg", "div") or limit < 0:
-                found.append(value)
-            else:
-                pending += [a.core for a in value.args[: 2 if value.op == "mul" else 1]]
-        return found[::-1]
-
-    def terms(self, sign: int = 1, depth: int = 4) -> Iterator[tuple[int, "Value"]]:
-        """The signed terms of a sum."""
-        value = self.core
-        if depth and value.op in ("add", "sub", "neg"):
-            signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}[value.op]
-            for own, arg in zip(signs, value.args, strict=True):
-                yield from arg.terms(sign * own, depth - 1)
-        else:
-            yield sign, value
-
-    def rebuilt(self, substitutes: dict["Value", "Value"], depth: int = 18) -> "Value":
-        """The same arithmetic in the same order, with some operands substituted."""
-        value = self.core
-        if value in substitutes:
-            return substitutes[value]
-        if not depth or value.op not in ("mul", "neg", "div"):
-            return self
-        count = 2 if value.op == "mul" else 1
-        args = [a.rebuilt(substitutes, depth - 1) for a in value.args[:count]]
-        if args == list(value.args[:count]):
-            return self
-        return self.apply(value.op, *args, *value.args[count:])
+    def disguised_as(self, plain: "Value") -> "Value":
+        """Let later rules see a value that differs only in a zero's sign or in its last digit."""
+        return self.view.declare(self, Op.CAST, plain, dtype=self.dtype, restores=self.op)
 
 
 def _widens(cast: Value) -> bool:

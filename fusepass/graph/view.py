@@ -3,48 +3,49 @@
 import math
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from fusepass._torch import fakes
-from fusepass.graph import bounds, kinds
-from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import HALVES, Editor, Refusal, mutated_operand
+from fusepass.graph import bounds, table
+from fusepass.graph.calls import Call, Params, is_symbolic_number, parse
+from fusepass.graph.editor import ABSORBING, HALVES, ORIGIN, Refusal, mutated_operand
 from fusepass.graph.names import example_of, tensor_of
-from fusepass.graph.values import Value
+from fusepass.graph.table import Op, Slope
+from fusepass.graph.values import Bounds, Builder, Value
 
-# Whatever is not listed here is emitted as a tensor method.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in "add sub mul neg eq ne lt le gt ge".split()},
-    **{name: getattr(torch, name) for name in "where log exp xlogy maximum".split()},
-    **{name: getattr(torch, name) for name in "zeros_like ones_like".split()},
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.invert,
-    "div": operator.truediv,
-    "logsigmoid": torch.nn.functional.logsigmoid,
-    "entr": torch.special.entr,
-    "xlog1py": torch.special.xlog1py,
+# Whatever is not listed here is emitted as a tensor method, if it is one.
+_FUNCTIONS: dict[Op, Callable[..., Any]] = {
+    **{
+        op: getattr(operator, str(op))
+        for op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG, *table.COMPARISONS)
+    },
+    **{op: getattr(torch, str(op)) for op in (Op.WHERE, Op.LOG, Op.EXP, Op.XLOGY, Op.MAXIMUM)},
+    **{
+        Op.AND: operator.and_,
+        Op.OR: operator.or_,
+        Op.NOT: operator.invert,
+        Op.DIV: operator.truediv,
+    },
 }
-_WRAPS_AROUND = {"add", "sub", "mul", "neg", "abs"}  # on integers
-_ROUNDS = kinds.SINGULAR | kinds.SMOOTH | kinds.ROWWISE | _WRAPS_AROUND | {"sum", "mean"}
+_WRAPS_AROUND = {Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.ABS}  # on integers
+_ROUNDS = {op for op in table.POINTWISE - table.PREDICATES if op.row.slope is not Slope.CONSTANT}
+_ROUNDS |= {*table.ROWWISE, *_WRAPS_AROUND, Op.SUM, Op.MEAN}
 _DTYPES = {*HALVES, torch.float32, torch.float64, torch.bool, torch.uint8}
 _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 _TRANSFORM_ENTRIES = {"_enter_dual_level", "_jvp_increment_nesting", "_grad_increment_nesting"}
 
 
-class View(Editor):
+class View(Builder):
     """Nodes are lifted in graph order. Equal computations lift to the same Value object."""
 
     def __init__(self, graph: Graph, grad_enabled: bool, assume_gradients: bool) -> None:
         super().__init__(graph, grad_enabled)
         names = {getattr(node.target, "__name__", None) for node in graph.nodes}
         self._assume_gradients = assume_gradients or not names.isdisjoint(_TRANSFORM_ENTRIES)
-        # torch.compile rejects a second backward. Saved programs and transforms may take one.
-        self.is_differentiated_once = not self._assume_gradients
         self._values: dict[Node, Value] = {}
         self._interned: dict[Hashable, Value] = {}
         self.replaced: dict[Value, Value] = {}  # what each rewritten value was before
@@ -57,13 +58,18 @@ class View(Editor):
             self._hold(node, self._lift(node))
         return self._values[node]
 
+    def move_to(self, node: Node) -> None:
+        """Emit before this node from now on, in float32 or the node's dtype if that is wider."""
+        dtype = self[node].dtype
+        self.cursor, self.precision = node, dtype and torch.promote_types(dtype, torch.float32)
+
     def computes(self, node: Node) -> bool:
         """False for a node that only passes a value on, as clone() does."""
         call = parse(node)
-        if call is None or call.op in ("cast", "reshape", "expand", "detach"):
+        if call is None or call.op in (Op.CAST, Op.RESHAPE, Op.EXPAND, Op.DETACH):
             return False
         return (
-            call.op not in ("neg", "mul")
+            call.op not in (Op.NEG, Op.MUL)
             or self[node].op == call.op
             and not any(self[node] is self.read(operand, node) for operand in call.operands)
         )
@@ -71,7 +77,7 @@ class View(Editor):
     def read(self, argument: Any, reader: Node) -> Value:
         """What `reader` sees of one of its arguments."""
         if not isinstance(argument, Node):
-            return self._intern("const", (), {"number": argument}, None, False)
+            return self._intern(Op.CONST, (), {"number": argument}, None, False)
         effects = self.effects
         version = effects.version_before(argument, effects.position[reader])
         value = self[argument]
@@ -79,11 +85,11 @@ class View(Editor):
             return self._opaque(argument, version)
         if effects.mode[argument].grad_enabled or not effects.mode[reader].grad_enabled:
             return value
-        if value.op in ("const", "scalar", "opaque") or value.dtype == torch.bool:
+        if value.op in (Op.CONST, Op.SCALAR, Op.OPAQUE) or value.dtype == torch.bool:
             return value
         if value.example is not None and example_of(argument).requires_grad:
             return self._opaque(argument, version)  # under no_grad, a cast may return its input
-        detached = self._intern("detach", (value,), {}, value.example, False)
+        detached = self._intern(Op.DETACH, (value,), {}, value.example, False)
         detached.holders.append((argument, version))
         return detached
 
@@ -91,10 +97,11 @@ class View(Editor):
         key = ("opaque", node, version)
         if key not in self._interned:
             tensor = tensor_of(node)
-            is_scalar = isinstance(example_of(node), (*fakes.SYMBOLIC, int, float))
-            is_scalar = is_scalar or node.type in (int, float, bool)
+            is_scalar = is_symbolic_number(node)
             differentiable = not is_scalar and self._may_need_gradient(tensor)
-            value = Value(self, "scalar" if is_scalar else "opaque", (), {}, tensor, differentiable)
+            value = Value(
+                self, Op.SCALAR if is_scalar else Op.OPAQUE, (), {}, tensor, differentiable
+            )
             value.node, value.holders = node, [(node, version)]
             value.bounds = bounds.infer(value)
             self._interned[key] = value
@@ -109,7 +116,7 @@ class View(Editor):
     def _hold(self, node: Node, value: Value) -> None:
         self._values[node] = value
         value.node = value.node or node
-        if node not in self.effects.watched and value.op not in ("opaque", "scalar"):
+        if node not in self.effects.watched and value.op not in (Op.OPAQUE, Op.SCALAR):
             value.holders.append((node, self.effects.version_created(node)))
 
     def _lift(self, node: Node) -> Value:
@@ -117,7 +124,7 @@ class View(Editor):
         tensor = tensor_of(node)
         opaque = (
             call is None
-            or (tensor is None and example_of(node) is not None and call.op != "tuple")
+            or (tensor is None and example_of(node) is not None and call.op is not Op.TUPLE)
             or any(
                 t is not None and t.dtype not in _DTYPES
                 for t in map(tensor_of, (node, *call.operands))
@@ -125,10 +132,10 @@ class View(Editor):
             or node.type in (int, float, bool)
             or self.effects.obstacle(node)
         )
-        if call is None or opaque or call.op == "scalar":
+        if call is None or opaque or call.op is Op.SCALAR:
             value = self._opaque(node, self.effects.version_created(node))
-            if call is not None and call.op == "scalar":
-                value.op, value.differentiable, value.bounds = "scalar", False, bounds.Bounds()
+            if call is not None and call.op is Op.SCALAR:
+                value.op, value.differentiable, value.bounds = Op.SCALAR, False, Bounds()
             return value
         return self._lift_call(call, node)
 
@@ -139,14 +146,14 @@ class View(Editor):
         def lifted(item: Any) -> Any:
             return self.read(item, reader) if isinstance(item, Node) else item
 
-        params = {
+        params: Any = {
             name: map_aggregate(p, lifted) if isinstance(p, (Node, tuple, list, dict)) else p
             for name, p in call.params.items()
         }
         tensor = tensor_of(node)
         if call.op in _WRAPS_AROUND and tensor is not None and not tensor.is_floating_point():
-            return self._intern("integer_arithmetic", args, {"op": call.op}, tensor, False)
-        if call.op in kinds.POINTWISE and tensor is not None:
+            return self._intern(Op.PIECEWISE, args, {"written": call.op}, tensor, False)
+        if call.op in table.POINTWISE and tensor is not None:
             args = self._with_broadcasts_shown(args, tensor)
         return self._canonical(call.op, args, params, node)
 
@@ -154,7 +161,7 @@ class View(Editor):
         self, args: tuple[Value, ...], result: torch.Tensor
     ) -> tuple[Value, ...]:
         """Rules take a constant for a plain number, so one that enlarges the result is hidden."""
-        shapes = [a.shape or () for a in args if a.op != "const"]
+        shapes = [a.shape or () for a in args if a.op is not Op.CONST]
         is_spanned = all(
             fakes.known(size == 1)
             or any(len(s) >= -d and fakes.known(s[d] == size) for s in shapes)
@@ -164,21 +171,19 @@ class View(Editor):
             return args
 
         def shown(constant: Value) -> Value:
-            value = self._intern("expand", (constant,), {}, constant.example, False)
+            value = self._intern(Op.EXPAND, (constant,), {}, constant.example, False)
             value.holders, value.node = constant.holders, constant.node
             return value
 
-        return tuple(shown(a) if a.op == "const" and a.shape else a for a in args)
+        return tuple(shown(a) if a.op is Op.CONST and a.shape else a for a in args)
 
-    def _canonical(
-        self, op: str, args: tuple[Value, ...], params: dict[str, Any], node: Node
-    ) -> Value:
+    def _canonical(self, op: Op, args: tuple[Value, ...], params: Params, node: Node) -> Value:
         """Only identities that are exact in floating point, NaN and gradients included."""
         tensor, grad_enabled = tensor_of(node), self.effects.mode[node].grad_enabled
         a, b = (args[0], args[-1]) if args else (None, None)
 
-        def make(op: str, *args: Value, **params: Any) -> Value:
-            return self._intern(op, args, params, tensor, grad_enabled)
+        def make(op: Op, *args: Value, **params: Any) -> Value:
+            return self._intern(op, args, cast(Params, params), tensor, grad_enabled)
 
         def keeps_metadata(value: Value) -> bool:
             ours = value.example
@@ -189,57 +194,59 @@ class View(Editor):
 
         if a is None or b is None:
             return make(op, number=_stored_as(params["number"], tensor))
-        if op in ("cast", "reshape", "expand", "detach"):
-            is_identity = keeps_metadata(a) and (tensor is not None or op in ("cast", "detach"))
-            if is_identity and not (a.differentiable and (op == "detach" or not grad_enabled)):
+        if op in (Op.CAST, Op.RESHAPE, Op.EXPAND, Op.DETACH):
+            is_identity = keeps_metadata(a) and (tensor is not None or op in (Op.CAST, Op.DETACH))
+            if is_identity and not (a.differentiable and (op is Op.DETACH or not grad_enabled)):
                 return a
             if is_identity:
-                return make("detach", a)
-            if a.op == "const" and (_is_exact(a.number) or (op != "cast" and tensor is not None)):
-                return make("const", number=_stored_as(a.number, tensor))
-        if op == "cast" and params.get("dtype") == torch.bool and a.dtype != torch.bool:
-            return make("not", make("eq", a, self.read(0, node)))
-        if op == "cast" and a.example is not None and tensor is not None:
+                return make(Op.DETACH, a)
+            if a.op is Op.CONST and (
+                _is_exact(a.number) or (op is not Op.CAST and tensor is not None)
+            ):
+                return make(Op.CONST, number=_stored_as(a.number, tensor))
+        if op is Op.CAST and params.get("dtype") == torch.bool and a.dtype != torch.bool:
+            return make(Op.NOT, make(Op.EQ, a, self.read(0, node)))
+        if op is Op.CAST and a.example is not None and tensor is not None:
             if a.example.device != tensor.device:
                 return self._opaque(node, self.effects.version_created(node))
-        if op == "ne":
-            return make("not", make("eq", *args))
-        if op in ("lt", "le"):
-            return make("gt" if op == "lt" else "ge", b, a)
-        if op == "ge" and all(map(_cannot_be_nan, args)):
-            return make("not", make("gt", b, a))
-        if op == "where" and a.op == "not":
-            return make("where", a.args[0], args[2], args[1])
-        if op in ("not", "neg") and a.op == op and (op == "not" or _carries(a, grad_enabled)):
+        if op is Op.NE:
+            return make(Op.NOT, make(Op.EQ, *args))
+        if op in (Op.LT, Op.LE):
+            return make(Op.GT if op is Op.LT else Op.GE, b, a)
+        if op is Op.GE and all(map(_cannot_be_nan, args)):
+            return make(Op.NOT, make(Op.GT, b, a))
+        if op is Op.WHERE and a.op is Op.NOT:
+            return make(Op.WHERE, a.args[0], args[2], args[1])
+        if op in (Op.NOT, Op.NEG) and a.op == op and (op is Op.NOT or _carries(a, grad_enabled)):
             return a.args[0]
-        if op == "neg" and a.op == "const" and a.number:
-            return make("const", number=-a.number)
-        if op in ("add", "mul"):
+        if op is Op.NEG and a.op is Op.CONST and a.number:
+            return make(Op.CONST, number=-a.number)
+        if op in (Op.ADD, Op.MUL):
             for x, y in ((a, b), (b, a)):
-                if op == "mul" and y.number == 1 and keeps_metadata(x):
+                if op is Op.MUL and y.number == 1 and keeps_metadata(x):
                     if grad_enabled or not x.differentiable:
                         return x
-                if op == "mul" and y.number == -1 and keeps_metadata(x):
-                    return make("neg", x)
-                if op == "add" and y.op == "neg" and _carries(y, grad_enabled):
-                    return make("sub", x, y.args[0])
-                if op == "add" and not y.shape and y.number == -1:
-                    return make("sub", x, self.read(1, node))
+                if op is Op.MUL and y.number == -1 and keeps_metadata(x):
+                    return make(Op.NEG, x)
+                if op is Op.ADD and y.op is Op.NEG and _carries(y, grad_enabled):
+                    return make(Op.SUB, x, y.args[0])
+                if op is Op.ADD and not y.shape and y.number == -1:
+                    return make(Op.SUB, x, self.read(1, node))
         return self._intern(op, args, params, tensor, grad_enabled)
 
     def _intern(
         self,
-        op: str,
+        op: Op,
         args: tuple[Value, ...],
-        params: dict[str, Any],
+        params: Params,
         tensor: torch.Tensor | None,
         grad_enabled: bool,
     ) -> Value:
         operands = [_operand_key(arg) for arg in args]
-        if op in ("add", "mul", "eq", "and", "or"):
+        if op in (Op.ADD, Op.MUL, Op.EQ, Op.AND, Op.OR):
             operands.sort(key=str)
         inexact = tensor is None or tensor.is_floating_point()
-        blocks_gradient = op == "detach" or op in kinds.PREDICATES or not inexact
+        blocks_gradient = op is Op.DETACH or op in table.PREDICATES or not inexact
         differentiable = (
             grad_enabled and not blocks_gradient and any(a.differentiable for a in args)
         )
@@ -251,7 +258,7 @@ class View(Editor):
             self._interned[key] = value
         return self._interned[key]
 
-    def find(self, op: str, *args: Value, like: Value) -> Value | None:
+    def find(self, op: Op, *args: Value, like: Value) -> Value | None:
         """The value op(*args) with the metadata of `like`, if the graph has computed it yet."""
         value = self._intern(
             op, args, {}, like.example, self.effects.mode[self.cursor].grad_enabled
@@ -265,9 +272,9 @@ class View(Editor):
             is_intact = self.effects.version_before(node, position) == version
             if self.effects.position[node] <= position and node is not self.cursor and is_intact:
                 return node
-        if value.op == "const" and (not value.holders or _is_exact(value.number)):
+        if value.op is Op.CONST and (not value.holders or _is_exact(value.number)):
             return value.number
-        if not value.holders and (complement := self.find("not", value, like=value)):
+        if not value.holders and (complement := self.find(Op.NOT, value, like=value)):
             return self.insert(operator.invert, self.holder(complement))
         raise mutated_operand()
 
@@ -277,21 +284,25 @@ class View(Editor):
             return self.insert("clone", node)
         return node
 
-    def emit(self, name: str, *args: Any, **kwargs: Any) -> Value:
+    def emit(self, op: Op | str, *args: Any, **kwargs: Any) -> Value:
+        """Call an operation of the table, or a tensor method or one of our operators by name."""
+
         def argument(item: Any) -> Any:
             if not isinstance(item, Value):
                 return item
             node = self.stable(self.holder(item))
-            if name in ("logsigmoid", "neg", "sub") and _may_be_an_integer(item):
+            if op in (Op.LOGSIGMOID, Op.NEG, Op.SUB) and _may_be_an_integer(item):
                 return self.insert(operator.mul, node, 1.0)
-            return self._widened(node, item) if name in _ROUNDS else node
+            return self._widened(node, item) if op in _ROUNDS or op == "fusepass.logit" else node
 
-        if name.startswith("fusepass."):
-            target = getattr(torch.ops.fusepass, name.removeprefix("fusepass.")).default
-        else:
-            target = _FUNCTIONS.get(name, name)
         args, kwargs = map_aggregate((args, kwargs), argument)
-        return self[self.insert(target, *args, **kwargs)]
+        return self[self.insert(_target(op), *args, **kwargs)]
+
+    def gated(self, live: Value, value: Value, absorbs: bool) -> Value:
+        node = self.gate(*(self.stable(self.holder(each)) for each in (live, value)))
+        if absorbs:
+            node.meta[ORIGIN] = ABSORBING
+        return self[node]
 
     def _widened(self, node: Any, value: Value) -> Any:
         if not isinstance(node, Node) or self.precision is None or value.dtype is None:
@@ -307,18 +318,12 @@ class View(Editor):
             raise Refusal("a rearrangement in the way cannot be repeated")
         return self[self.repeat(value.node, {call.operands[0]: self.holder(operand)})]
 
-    def declare(self, result: Value, op: str, *args: Value, **params: Any) -> Value:
+    def declare(self, result: Value, op: Op, *args: Value, **params: Any) -> Value:
         """Let later rules see the formula just emitted as the operation that it computes."""
         node = self.holder(result)
         grad_enabled = self.effects.mode[node].grad_enabled
-        self._hold(node, self._intern(op, args, params, result.example, grad_enabled))
+        self._hold(node, self._intern(op, args, cast(Params, params), result.example, grad_enabled))
         return self[node]
-
-    def disguise(self, result: Value, plain: Value) -> Value:
-        """Let later rules see a value as the plainer one that it differs from only in the sign of a
-        zero or in its last digit.
-        """
-        return self.declare(result, "cast", plain, dtype=result.dtype, restores=result.op)
 
     def alias(self, new: Node, old: Node) -> None:
         """A replacement that computes what the old node did."""
@@ -335,18 +340,28 @@ class View(Editor):
             new = self.insert("clone", new)
         tensor = tensor_of(old)
         if tensor is not None and result.dtype != tensor.dtype:
-            params = {"dtype": tensor.dtype, "restores": True}
+            params: Params = {"dtype": tensor.dtype, "restores": True}
             grad_enabled = self.effects.mode[old].grad_enabled
-            result = self._intern("cast", (result,), params, tensor, grad_enabled)
+            result = self._intern(Op.CAST, (result,), params, tensor, grad_enabled)
         self.replace(old, new)
         self.replaced[result.core] = self[old]
         self._hold(new, result)
         return new
 
 
+def _target(op: Op | str) -> Callable[..., Any] | str:
+    name = str(op)
+    if name.startswith("fusepass."):
+        return getattr(torch.ops.fusepass, name.removeprefix("fusepass.")).default
+    if op in _FUNCTIONS or hasattr(torch.Tensor, name):
+        return _FUNCTIONS[op] if isinstance(op, Op) and op in _FUNCTIONS else name
+    homes = (torch.nn.functional, torch.special, torch)
+    return next(getattr(home, name) for home in homes if hasattr(home, name))
+
+
 def _may_be_an_integer(value: Value) -> bool:
     """Where the dtype is unknown, as in TorchScript."""
-    is_real = value.op in (*kinds.LOGS, "log1p", "exp", "expm1", "div", "logsigmoid", "const")
+    is_real = value.op in (*table.LOGS, Op.LOG1P, Op.EXP, Op.EXPM1, Op.DIV, Op.LOGSIGMOID, Op.CONST)
     return value.dtype is None and not is_real
 
 
@@ -365,7 +380,7 @@ def _stored_as(number: Any, tensor: torch.Tensor | None) -> Any:
 
 
 def _cannot_be_nan(value: Value) -> bool:
-    if value.op == "const":
+    if value.op is Op.CONST:
         return not math.isnan(value.number)
     return value.dtype is not None and not value.dtype.is_floating_point
 
@@ -378,7 +393,7 @@ def _carries(value: Value, grad_enabled: bool) -> bool:
 
 
 def _operand_key(value: Value) -> Hashable:
-    if value.op == "const" and _is_exact(value.number):
+    if value.op is Op.CONST and _is_exact(value.number):
         return repr(float(value.number))
     return id(value)
 

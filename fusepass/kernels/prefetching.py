@@ -8,9 +8,10 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
+from fusepass.kernels.loops import innermost_loops
+
 _AHEAD = 1024  # elements
 _FITS_IN_L1, _FITS_IN_L2 = 2048, 65536
-_LOOP = re.compile(r"^(\s*)for\(int64_t (x\d+)=\S+; \2<static_cast<int64_t>\((.*)\); \2\+=")
 _ACCESS = re.compile(
     r"(?:loadu|load_mask<\S+|store)\((\w+_ptr\d+) \+ static_cast<int64_t>\(([\w*+ ]+)\)"
 )
@@ -67,20 +68,11 @@ def _prefetch(pointer: str, index: str, ahead: int, to_l1: bool = True) -> str:
 def _passes_by_row(lines: list[str]) -> list[list[_Pass]]:
     """The innermost loops, grouped by the loop around them and by their variable and length."""
     groups: dict[tuple[int, str, str], list[_Pass]] = defaultdict(list)
-    enclosing: list[tuple[int, int]] = []
-    for start, line in enumerate(lines):
-        loop = _LOOP.match(line)
-        if not loop or lines[start + 1] != loop[1] + "{":
-            continue
-        indent, variable, length = loop.groups()
-        end = lines.index(indent + "}", start)
-        enclosing = [span for span in enclosing if span[1] > start]
-        body = "\n".join(lines[start + 1 : end])
-        if "for(int64_t" in body:
-            enclosing.append((start, end))
-        elif streams := _streams(body, variable, length, is_nested=bool(enclosing)):
-            key = (enclosing[-1][0] if enclosing else start, variable, length)
-            groups[key].append(_Pass(start, length, len(_COSTLY.findall(body)), streams))
+    for loop in innermost_loops(lines):
+        if streams := _streams(loop.body, loop.variable, loop.length, loop.parent is not None):
+            key = ((loop.parent or loop).start, loop.variable, loop.length)
+            cost = len(_COSTLY.findall(loop.body))
+            groups[key].append(_Pass(loop.start, loop.length, cost, streams))
     return list(groups.values())
 
 

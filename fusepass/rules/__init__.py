@@ -1,32 +1,12 @@
 """Every rule, in the order in which they are tried on a node."""
 
-from fusepass.rules import edges, logexp, logit, mask, rows, sieve, softmax, where, xlogy
-from fusepass.rules.edges import flatten_edges
-from fusepass.rules.mask import densify_masks
-from fusepass.rules.sieve import pair_sieves
-from fusepass.rules.where import guard_branches
+from fusepass.rules.algebra import logexp, logit, rows, sieve, softmax, xlogy
+from fusepass.rules.mask import twins
+from fusepass.rules.singular import edges
+from fusepass.rules.where import branches
 
-RULES = (
-    *logit.RULES,
-    *softmax.RULES,
-    *logexp.RULES,
-    *rows.RULES,
-    *xlogy.RULES,
-    *sieve.RULES,
-    *where.RULES,
-    *edges.RULES,
-    *mask.RULES,
-)
+_MODULES = (logit, softmax, logexp, rows, xlogy, sieve, branches, edges, twins)
+RULES = tuple(rule for module in _MODULES for rule in module.RULES)
 FAMILIES = ("xlogy", "logit", "sieve", "softmax", "logexp", "where", "mask")
 # Names that `fusepass.exclude` still accepts.
 WITHDRAWN = ("xlogy.jensen_shannon",)
-
-__all__ = [
-    "FAMILIES",
-    "RULES",
-    "WITHDRAWN",
-    "densify_masks",
-    "flatten_edges",
-    "guard_branches",
-    "pair_sieves",
-]

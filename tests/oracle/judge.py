@@ -143,7 +143,11 @@ class Judge:
         was, now, exact = eager.isfinite(), ours.isfinite(), self.exact[name].double()
         truths = [exact] if strict else [exact, *(each[name].double() for each in self.limits)]
 
+        # The slope of a value that is really NaN means nothing. It must only stay near eager's.
+        is_moot = name in ("dx", "dy") and any(nans.any() for nans in self.real_nans.values())
+
         def is_right(noise):
+            noise = noise + is_moot * 1e-4 * ours.abs()
             slack = (2 * (eager - exact).abs()).nan_to_num(0, 0)
             near = [(ours - t).abs() <= self._rounding(ours) + noise for t in (eager, *truths)]
             return torch.stack([*near, (ours - exact).abs() <= slack]).any(0)

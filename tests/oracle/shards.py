@@ -6,9 +6,9 @@ from functools import cache
 import torch
 
 import fusepass
-from fusepass.context import Surroundings
+from fusepass.engine.rewriting import rewrite_module
 from fusepass.options import Options
-from fusepass.rewriting import rewrite_module
+from fusepass.rules.context import Surroundings
 from oracle.judge import Judge, collect, run
 from oracle.programs import backward
 

@@ -109,7 +109,7 @@ MASKED = """
 {v} = {a}.clone(); {v}[{m}] = {a}[{m}].cumsum(0)
 {v} = {a}.clone(); {v}[{m}] = {a}[{m}] - {a}[{m}].mean()
 {v} = {a}.clone(); {v}[{m}] = {a}[{m}.t()]
-{a}.masked_scatter({m}, log({a}.masked_select({m})))
+{a}.masked_scatter({m}, log({a}.expand(4, 4).masked_select({m})))
 {b} + log({a}[{m}]).sum()
 {b} * {a}[{m}].mean()
 {b} + {a}[{m}].sum() / ({a}[{m}].numel() + 1)

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fusepass.diagnostics.report import kernels_in
+from fusepass.kernels.listing import kernels_in
 from simulated_cuda import device
 
 

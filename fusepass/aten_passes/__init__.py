@@ -1,1 +1,0 @@
-"""Passes over the ATen graphs that autograd produces. They change speed, never meaning."""

@@ -1,0 +1,1 @@
+"""Passes after autograd, and hooks in Inductor's code generation. They change speed alone."""

@@ -1,0 +1,162 @@
+"""Simplifies the joint graph, before the partitioner decides what the backward needs.
+
+This runs after Inductor's own patterns, which look for the graph that autograd wrote.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusepass._torch import fakes, inductor
+from fusepass.codegen.nodes import (
+    aten,
+    behind_aliases,
+    call_like,
+    is_call,
+    redirect_readers,
+    replace,
+)
+from fusepass.graph.editor import is_rewritten, is_transient
+
+_IN_BACKWARD = "must_be_in_backward"
+
+
+def simplify(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        with graph.inserting_before(node):
+            for step in _STEPS.get(node.target, ()):
+                if step(node):
+                    break
+    for node in filter(_is_recomputed, graph.nodes):
+        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+    _snapshot_overwritten_inputs(graph)
+
+
+def _snapshot_overwritten_inputs(graph: Graph) -> None:
+    """The forward ends by writing its mutations back, and the backward may recompute a rewritten
+    value from the inputs after that. So it gets a copy of each as it was.
+    """
+    inputs = graph.find_nodes(op="placeholder")
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    if not writes or not any("tangents" in str(node.target) for node in inputs):
+        return
+    feeding: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in feeding or is_rewritten(node):
+            feeding.update(node.all_input_nodes)
+    overwritten = {w.args[0] for w in writes if w.meta.get("partitioner_tag") != _IN_BACKWARD}
+    for source in inputs:
+        if source in feeding and source in overwritten:
+            with graph.inserting_after(inputs[-1]):
+                copy = call_like(source, aten.clone.default, source)
+            copy.meta = {"val": copy.meta["val"], "recompute": CheckpointPolicy.MUST_SAVE}
+            copy.meta["partitioner_tag"] = "is_forward"
+            redirect_readers(source, copy)
+
+
+def _is_recomputed(node: Node) -> bool:
+    """Left to itself, the partitioner saves some of a row kernel's full-size intermediates."""
+    is_forward = node.meta.get("partitioner_tag") == "is_forward"
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_transient(node) and is_forward and is_pointwise and "recompute" not in node.meta
+
+
+def _drop_gate(node: Any) -> bool:
+    """where(live, v, v.detach()) has done its work in the backward, and is v in the forward."""
+    value = behind_aliases(node.args[1])
+    if value is not behind_aliases(node.args[2]):
+        return False
+    have, want = value.meta["val"], node.meta["val"]
+    if have.device != want.device or have.dtype != want.dtype:
+        return False
+    if fakes.same_sizes(have.shape, want.shape) and fakes.same_sizes(have.stride(), want.stride()):
+        redirect_readers(node, value)
+    # Pointwise users accept any layout. Others may have been traced for this one.
+    elif all(torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in node.users):
+        if all(isinstance(size, int) for size in want.shape):
+            redirect_readers(node, call_like(node, aten.expand.default, value, list(want.shape)))
+    if not node.users:
+        node.graph.erase_node(node)
+    return True
+
+
+def _float_choice(node: Any) -> bool:
+    """logsigmoid's backward chooses between int64 constants, which is slow in vector code."""
+    if node.meta["val"].dtype != torch.int64:
+        return False
+    choices = [_small_integer(choice) for choice in node.args[1:]]
+    if None in choices or not all(
+        is_call(user, aten.mul.Tensor, aten.sub.Tensor) and user.meta["val"].dtype == torch.float32
+        for user in node.users
+    ):
+        return False
+    kind = {"dtype": torch.float32, "device": node.meta["val"].device}
+    floats = [call_like(node, aten.full.default, [], choice, **kind) for choice in choices]
+    node.replace_all_uses_with(call_like(node, aten.where.self, node.args[0], *floats))
+    node.graph.erase_node(node)
+    return True
+
+
+def _small_integer(node: Any) -> int | None:
+    if not is_call(node, aten.scalar_tensor.default, aten.full.default) or node.meta["val"].ndim:
+        return None
+    return node.args[-1] if isinstance(node.args[-1], int) and abs(node.args[-1]) <= 256 else None
+
+
+def _drop_sign(node: Any) -> bool:
+    """abs(-x) is abs(x), so logsigmoid(x) and logsigmoid(-x) share their exp and log1p."""
+    if is_call(node.args[0], aten.neg.default) and node.meta["val"].is_floating_point():
+        node.update_arg(0, node.args[0].args[0])
+    return True
+
+
+def _one_reciprocal_a_row(node: Any) -> bool:
+    """A softmax's sum lies between 1 and the row's length, so its reciprocal is safe."""
+    e, total = node.args[:2]
+    is_softmax = node.meta.get("original_aten") is aten._softmax.default
+    is_share = is_call(e, aten.exp.default) and is_call(total, aten.sum.dim_IntList)
+    if is_softmax and is_share and total.args[0] is e and fakes.is_on_cpu(node.meta["val"]):
+        reciprocal = call_like(node, aten.reciprocal.default, total)
+        replace(node, call_like(node, aten.mul.Tensor, e, reciprocal))
+    return True
+
+
+def _round_before_shifting(node: Any) -> bool:
+    """Fused into one FMA, a * b - max(a * b) leaves the product's rounding error at the maximum,
+    and exp() of that can overflow. Inductor guards its own softmax; a select guards ours.
+    """
+    x, shift = node.args[:2]
+    if not is_rewritten(node) or not isinstance(shift, Node) or not _may_be_a_product(x):
+        return False
+    if inductor.contracts(node.meta["val"]) and _is_a_maximum(shift):
+        at_top = call_like(node, aten.eq.Tensor, x, shift)
+        node.update_arg(0, call_like(node, aten.where.self, at_top, shift, x))
+    return True
+
+
+def _may_be_a_product(node: Any) -> bool:
+    """Views, casts and signs do not keep a compiler from contracting."""
+    while isinstance(node, Node) and (
+        fakes.may_return_a_view(node.target)
+        or is_call(node, aten.neg.default, torch.ops.prims.convert_element_type.default)
+    ):
+        node = node.args[0]
+    return is_call(node, aten.mul.Tensor, aten.div.Tensor)
+
+
+def _is_a_maximum(shift: Node, depth: int = 6) -> bool:
+    if is_call(shift, aten.amax.default, aten.maximum.default):
+        return True
+    return depth > 0 and any(_is_a_maximum(n, depth - 1) for n in shift.all_input_nodes)
+
+
+# Each step says whether it has settled the node.
+_STEPS: dict[Any, tuple[Callable[[Node], bool], ...]] = {
+    aten.where.self: (_drop_gate, _float_choice),
+    aten.abs.default: (_drop_sign,),
+    aten.div.Tensor: (_one_reciprocal_a_row,),
+    aten.sub.Tensor: (_round_before_shifting,),
+}

@@ -1,0 +1,107 @@
+"""Runs the rules over a graph and its sub-graphs, and returns what they found as data."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from torch.fx import Graph, GraphModule, Node
+
+from fusepass.engine.passes import PASSES
+from fusepass.graph.editor import remove_dead_arithmetic
+from fusepass.graph.effects import Effects, subgraphs
+from fusepass.graph.names import tensor_of
+from fusepass.log import logger, warn_once
+from fusepass.options import Options
+from fusepass.reporting.findings import Findings
+from fusepass.rules.context import Context, Surroundings
+
+# Higher-order operators whose bodies are ordinary tensor programs. Others, such as flex
+# attention, restrict what a body may contain.
+_ORDINARY_BODIES = {
+    *"tag_activation_checkpoint wrap_activation_checkpoint wrap hints_wrapper cond".split(),
+    *"while_loop map_impl scan invoke_subgraph autograd_function_apply".split(),
+    *"wrap_with_set_grad_enabled wrap_with_autocast".split(),
+}
+
+
+@dataclass
+class Outcome:
+    findings: Findings = field(default_factory=Findings)
+    originals: dict[GraphModule, Graph] = field(default_factory=dict)
+
+    def undo(self) -> None:
+        for module, graph in self.originals.items():
+            module.graph = graph
+
+
+def rewrite_module(module: GraphModule, options: Options, surroundings: Surroundings) -> Outcome:
+    """Give the module new graphs where a rule applies. A graph with no match is not touched."""
+    outcome = Outcome()
+    if options.disable:
+        return outcome
+    try:
+        _rewrite(module, options, surroundings, outcome)
+    except Exception as error:
+        logger.debug("rewriting failed", exc_info=True)
+        warn_once("rewriting", f"left a graph as it was, because rewriting failed with {error!r}")
+        outcome.undo()
+        return Outcome()
+    for rewrite in outcome.findings.rewrites:
+        logger.info("%s:%d: rewrote %s", rewrite.file, rewrite.line, rewrite.rule)
+    for miss in outcome.findings.misses:
+        logger.info("%s:%d: left %s alone: %s", miss.file, miss.line, miss.rule, miss.reason)
+    return outcome
+
+
+def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcome: Outcome) -> None:
+    graph = _copy(module)
+    context = Context(graph, around, options.strict, frozenset(options.exclude))
+    for run in PASSES:
+        run(context)
+    for body, inner in _bodies(context).items():
+        _rewrite(body, options, inner, outcome)
+    outcome.findings.rewrites += context.findings.rewrites
+    outcome.findings.misses += context.findings.misses
+    if context.findings.rewrites:
+        remove_dead_arithmetic(graph)
+        graph.lint()
+        outcome.originals.setdefault(module, module.graph)
+        module.graph = graph
+
+
+def _copy(module: GraphModule) -> Graph:
+    original, graph = module.graph, Graph(owning_module=module)
+    graph.set_codegen(original._codegen)
+    copies: dict[Node, Node] = {}
+    for node in original.nodes:
+        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+        # Dynamo hangs attributes of its own on placeholders.
+        vars(copy).update({k: v for k, v in vars(node).items() if k not in vars(copy)})
+    return graph
+
+
+def _bodies(context: Context) -> dict[GraphModule, Surroundings]:
+    """Each sub-graph, with the most cautious summary of its call sites."""
+    callers: dict[GraphModule, list[Node]] = defaultdict(list)
+    for node in context.graph.nodes:
+        if getattr(node.target, "__name__", None) in _ORDINARY_BODIES:
+            for body in subgraphs(node):
+                callers[body].append(node)
+    if not callers:
+        return {}
+    tested, near_a_pole = context.downstream
+    modes = Effects(context.graph, context.surroundings.grad_enabled).mode
+
+    def passes_gradient(node: Node) -> bool:
+        tensors = map(tensor_of, node.all_input_nodes)
+        return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+    return {
+        body: Surroundings(
+            grad_enabled=any(modes[n].grad_enabled or "grad" in n.name for n in nodes),
+            assume_gradients=context.surroundings.assume_gradients
+            or any(map(passes_gradient, nodes)),
+            outputs_tested=not tested.isdisjoint(nodes),
+            outputs_near_a_pole=not near_a_pole.isdisjoint(nodes),
+        )
+        for body, nodes in callers.items()
+    }

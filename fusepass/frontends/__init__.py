@@ -1,0 +1,1 @@
+"""Exported programs and TorchScript, as graphs that the engine can rewrite."""

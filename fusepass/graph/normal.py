@@ -1,0 +1,75 @@
+"""The normal form of arithmetic: a sum of signed terms, and a product of factors.
+
+It is for reading. `rebuilt` writes the user's own order of operations again, so that a rewrite of
+one factor rounds and overflows as the original did.
+"""
+
+from dataclasses import dataclass, field
+
+from fusepass.graph.table import Op
+from fusepass.graph.values import Value
+
+_MOST_FACTORS, _DEEPEST_SUM = 16, 4  # so that matching stays linear in the graph
+_SIGNS = {Op.ADD: (1, 1), Op.SUB: (1, -1), Op.NEG: (-1,)}
+_PRODUCTS = (Op.MUL, Op.NEG, Op.DIV)
+
+
+@dataclass
+class Product:
+    """sign * constants * factors / divisors, in any order and grouping. A stop-gradient stays on
+    the factor that it was written on.
+    """
+
+    sign: int = 1
+    constants: list[Value] = field(default_factory=list)
+    factors: list[Value] = field(default_factory=list)
+    divisors: list[Value] = field(default_factory=list)
+
+    @property
+    def masks(self) -> list[Value]:
+        return [factor for factor in self.factors if factor.bounds.is_mask]
+
+    @property
+    def sources(self) -> list[Value]:
+        """The factors, behind their stop-gradients."""
+        return [factor.behind(Op.DETACH) for factor in self.factors]
+
+
+def product(value: Value) -> Product:
+    found, pending, budget = Product(), [value.core], _MOST_FACTORS
+    while pending:
+        value = pending.pop()
+        budget -= value.op in _PRODUCTS
+        if value.op not in _PRODUCTS or budget < 0:
+            (found.constants if is_constant(value) else found.factors).append(value)
+            continue
+        found.sign *= -1 if value.op is Op.NEG else 1
+        found.divisors += [value.args[1].core] if value.op is Op.DIV else []
+        pending += [arg.core for arg in value.args[: 1 + (value.op is Op.MUL)]][::-1]
+    return found
+
+
+def terms(value: Value, sign: int = 1, depth: int = _DEEPEST_SUM) -> list[tuple[int, Value]]:
+    value = value.core
+    if not depth or value.op not in _SIGNS:
+        return [(sign, value)]
+    parts = zip(_SIGNS[value.op], value.args, strict=True)
+    return [term for own, arg in parts for term in terms(arg, sign * own, depth - 1)]
+
+
+def is_constant(value: Value) -> bool:
+    return value.op in (Op.CONST, Op.SCALAR)
+
+
+def rebuilt(value: Value, substitutes: dict[Value, Value], as_sum: bool = False) -> Value:
+    """The same product, or the same sum, with some of its factors or terms substituted."""
+
+    def visit(outer: Value, depth: int) -> Value:
+        inner = outer.core
+        if inner in substitutes or not depth or inner.op not in (_SIGNS if as_sum else _PRODUCTS):
+            return substitutes.get(inner, outer)
+        count = 1 if inner.op is Op.DIV else 2
+        args = tuple(visit(arg, depth - 1) for arg in inner.args[:count]) + inner.args[count:]
+        return outer if args == inner.args else inner.apply(inner.op, *args)
+
+    return visit(value, _DEEPEST_SUM if as_sum else _MOST_FACTORS + 2)

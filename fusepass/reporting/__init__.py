@@ -1,0 +1,1 @@
+"""Findings and reports as data, and as text, JSON and HTML."""

@@ -1,0 +1,97 @@
+"""The report of a compile, and its JSON form."""
+
+import json
+from collections.abc import Hashable, Iterable
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+from fusepass.reporting import page, text
+from fusepass.reporting.findings import (
+    Contents,
+    Findings,
+    GraphBreak,
+    GraphRecord,
+    Kernel,
+    Miss,
+    Rewrite,
+    Step,
+)
+
+FORMAT_VERSION = 1
+Entry = TypeVar("Entry", Rewrite, Miss)
+
+
+class Report(Contents):
+    """Renders as text in a terminal, and as HTML in a notebook."""
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Report":
+        data = json.loads(text)
+        version = data.get("version") if isinstance(data, dict) else None
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"not a report that this fusepass can read: its version is {version!r}, "
+                f"and the accepted version is {FORMAT_VERSION}"
+            )
+        try:
+            return cls(
+                [_rewrite(**entry) for entry in data["rewrites"]],
+                [Miss(**entry) for entry in data["misses"]],
+                [Kernel(**entry) for entry in data["kernels"]],
+                [GraphBreak(**entry) for entry in data["graph_breaks"]],
+                data["graphs"],
+            )
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"the report is incomplete or damaged: {error!r}") from error
+
+    def __str__(self) -> str:
+        return text.render(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self)
+
+
+def _rewrite(**entry: Any) -> Rewrite:
+    for key in ("before_graph", "after_graph"):
+        entry[key] = tuple(Step(s["name"], s["op"], tuple(s["inputs"])) for s in entry[key])
+    return Rewrite(**entry)
+
+
+def merged(entries: Iterable[Entry]) -> list[Entry]:
+    """One entry per rule and line, with a count, in source order."""
+    groups: dict[tuple[str, int, str], Entry] = {}
+    for entry in entries:
+        key = (entry.file, entry.line, entry.rule)
+        first = groups.get(key)
+        groups[key] = replace(first, count=first.count + entry.count) if first else entry
+    return sorted(groups.values(), key=lambda entry: (entry.file, entry.line))
+
+
+def report_of(records: list[GraphRecord], misses: list[Miss], breaks: list[GraphBreak]) -> Report:
+    return Report(
+        merged(_once_a_frame((r.frame, r.findings.rewrites) for r in records)),
+        merged([*misses, *_once_a_frame((r.frame, r.findings.misses) for r in records)]),
+        [kernel for record in records for kernel in record.kernels],
+        breaks,
+        len(records),
+    )
+
+
+def _once_a_frame(graphs: Iterable[tuple[Hashable, list[Entry]]]) -> list[Entry]:
+    """A function that is compiled again, as for a new shape, has not gained any rewrites."""
+    most: dict[Hashable, Entry] = {}
+    for index, (frame, entries) in enumerate(graphs):
+        for entry in merged(entries):
+            key = (frame or index, entry.file, entry.line, entry.rule)
+            most[key] = max(most.get(key, entry), entry, key=lambda each: each.count)
+    return list(most.values())
+
+
+def findings_report(findings: Findings) -> Report:
+    return report_of([GraphRecord(findings=findings)], [], [])

@@ -1,0 +1,1 @@
+"""Rules that match an expression and write a better one."""

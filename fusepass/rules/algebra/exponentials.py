@@ -1,0 +1,189 @@
+"""Rescales an expression of exponentials as exp(shift) * rest, with a rest that cannot overflow."""
+
+import math
+import operator
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+
+from fusepass._torch import fakes
+from fusepass.graph import table
+from fusepass.graph.maths import (
+    absolute,
+    clamp,
+    detach,
+    eq,
+    exp,
+    log,
+    log_softmax,
+    logsigmoid,
+    maximum,
+    ne,
+    where,
+)
+from fusepass.graph.normal import product
+from fusepass.graph.table import Op
+from fusepass.graph.values import Value
+from fusepass.patterns import epsilon_in_the_way, without_epsilon
+from fusepass.rules.algebra import formulas
+from fusepass.rules.algebra.formulas import Shift
+
+_DEPTH = 10
+_STRUCTURE = {Op.MUL, Op.DIV, Op.NEG, Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.WHERE}
+_STRUCTURE |= table.REARRANGEMENTS
+WEIGHT = Op.OPAQUE  # a factor that is neither an exponential, a constant nor a mask
+
+
+@dataclass(frozen=True)
+class Scaled:
+    shift: Value
+    rest: Value | None = None  # None stands for 1
+
+    def logarithm(self) -> Value:
+        return self.shift if self.rest is None else self.shift + log(self.rest)
+
+
+def ingredients(value: Value, depth: int = _DEPTH) -> set[Op] | None:
+    """The kinds of operation in an expression that can be rescaled, or None if it cannot be."""
+    value = value.core
+    op = value.op
+    if op in (Op.EXP, Op.SOFTMAX, Op.SIGMOID):
+        return {op}
+    if not depth or op not in _STRUCTURE:
+        return None
+    if op is Op.WHERE:
+        kept = [arg for arg in value.args[1:] if arg.number != 0]
+        return ingredients(kept[0], depth - 1) if len(kept) == 1 else None
+    parts = [ingredients(arg, depth - 1) for arg in value.args]
+    found = set().union(*(part for part in parts if part))
+    plain = [arg for arg, part in zip(value.args, parts, strict=True) if part is None]
+    if not found:
+        return None
+    if op in (Op.ADD, Op.SUB):
+        return found | {Op.ADD} if all(arg.number for arg in plain) else None
+    if op in (Op.SUM, Op.MEAN):
+        is_supported = formulas.has_elements(value.args[0]) and (value.dims or value.shape is None)
+        return found | {Op.SUM} if is_supported else None
+    if any(arg.op not in (Op.CONST, Op.SCALAR) and not arg.bounds.is_mask for arg in plain):
+        return found | {WEIGHT}
+    return found
+
+
+def rescale(value: Value) -> Scaled:
+    """Emit the rescaled form of an expression for which ingredients() is not None."""
+    value = value.core
+    op, args = value.op, value.args
+    if op is Op.EXP:
+        return Scaled(args[0])
+    if op is Op.SIGMOID:
+        return Scaled(logsigmoid(args[0]))
+    if op is Op.SOFTMAX:
+        return Scaled(log_probabilities(value))
+    if op is Op.WHERE:
+        mask, kept = (args[0], args[1]) if args[2].number == 0 else (~args[0], args[2])
+        inner = rescale(kept)
+        return Scaled(
+            where(mask, inner.shift, -math.inf), inner.rest and where(mask, inner.rest, 0.0)
+        )
+    if op in (Op.MUL, Op.DIV, Op.NEG):
+        return _product(value)
+    if op in (Op.ADD, Op.SUB):
+        return _addition(value)
+    if op in (Op.SUM, Op.MEAN):
+        return _reduction(value)
+    inner = _full_size(rescale(args[0]), args[0])
+    repeated = value.view.repeated
+    return Scaled(repeated(value, inner.shift), inner.rest and repeated(value, inner.rest))
+
+
+def log_probabilities(softmax: Value) -> Value:
+    x, dims = softmax.args[0], softmax.dims
+    if "like" in softmax.params or softmax.params["dtype"] is not None and softmax.dtype is None:
+        return shifted_log_softmax(x, dims, Shift(softmax.params.get("like", Shift.SOFTMAX)))
+    if softmax.params["dtype"] == torch.float64:
+        return log_softmax(x, dims[0], dtype=torch.float64)
+    return log_softmax(x, dims[0])
+
+
+def shifted_log_softmax(x: Value, dims: formulas.Dims, like: Shift) -> Value:
+    shift, _, normaliser = formulas.shifted_exponentials(x, dims, like)
+    result = x - shift - log(normaliser)
+    return x.view.declare(result, Op.LOG_SOFTMAX, x, dims=dims, dtype=None, like=like)
+
+
+def _product(value: Value) -> Scaled:
+    parts = product(value)
+    above = [rescale(f) for f in parts.factors if ingredients(f)]
+    below = [rescale(f) for f in parts.divisors if ingredients(f)]
+    shifts = [*(term.shift for term in above), *(-term.shift for term in below)]
+    shift = reduce(operator.add, shifts)
+    weights = [f for f in (*parts.constants, *parts.factors) if not ingredients(f)]
+    divisors = [f for f in parts.divisors if not ingredients(f)]
+    divisors += [term.rest for term in below if term.rest]
+    weights += [term.rest for term in above if term.rest]
+    if weights == parts.masks and not divisors and parts.sign > 0:
+        for mask in weights:  # a NaN times the mask is NaN, and stays visible
+            shift = where(ne(mask, 0) | ne(shift, shift), shift, -math.inf)
+        return Scaled(shift)
+    rest = reduce(operator.mul, weights, shift.apply("ones_like", shift * 1.0))
+    rest = reduce(operator.truediv, divisors, rest)
+    return Scaled(shift, rest if parts.sign > 0 else -rest)
+
+
+def _full_size(scaled: Scaled, like: Value) -> Scaled:
+    """Give both parts the shape of the expression, which a weight or a constant may have set."""
+
+    def expanded(part: Value) -> Value:
+        is_full = part.shape is not None and fakes.same_sizes(part.shape, like.shape or ())
+        return part if is_full else like.apply("expand_as", part, like)
+
+    return Scaled(expanded(scaled.shift), scaled.rest and expanded(scaled.rest))
+
+
+def _level(term: Scaled) -> Value:
+    """About the logarithm of the term's magnitude, detached."""
+    if term.rest is None:
+        return detach(term.shift)
+    size = clamp(log(absolute(detach(term.rest) * 1.0)), -80, 80)
+    return where(eq(term.rest, 0), -math.inf, detach(term.shift) + size)
+
+
+def relative(term: Scaled, shift: Value | float) -> Value:
+    """The term divided by exp(shift). A zero weight does not meet an overflow."""
+    exponent = formulas.as_logits(term.shift) - shift
+    if term.rest is None:
+        return exp(exponent)
+    limit = math.log(torch.finfo(exponent.dtype or torch.float32).max) - 1e-3
+    return term.rest * exp(where(eq(term.rest, 0) & (exponent > limit), -math.inf, exponent))
+
+
+def _addition(value: Value) -> Scaled:
+    if padded := without_epsilon(value):
+        raise epsilon_in_the_way(padded[1], "torch.logsumexp and torch.logaddexp need no epsilon")
+    terms = [rescale(arg) if ingredients(arg) else None for arg in value.args]
+    present = [term for term in terms if term]
+    top = reduce(maximum, map(_level, present))
+    for arg, term in zip(value.args, terms, strict=True):
+        if term is None:
+            top = clamp(top, math.log(abs(arg.number)))
+    shift = formulas.usable_shift(top, *(term.shift for term in present))
+    if value.op is Op.SUB and all(term and term.rest is None for term in terms):
+        # One of the two is 0, and the other keeps the digits that would cancel.
+        a, b = (formulas.stable_expm1(term.shift - shift) for term in present)
+    else:
+        a, b = (
+            relative(term, shift) if term else arg * exp(-shift)
+            for arg, term in zip(value.args, terms, strict=True)
+        )
+    return Scaled(shift, value.apply(value.op, a, b))
+
+
+def _reduction(value: Value) -> Scaled:
+    term, dims = _full_size(rescale(value.args[0]), value.args[0]), list(value.dims)
+    shift = formulas.usable_shift(formulas.row_maximum(_level(term), value.dims), term.shift)
+    keepdim = value.params["keepdim"]
+    rest = value.apply(value.op, relative(term, shift), dims, keepdim=keepdim)
+    if not keepdim:
+        shift = value.apply("squeeze", shift, *([dims] if dims else []))
+    return Scaled(shift, rest)

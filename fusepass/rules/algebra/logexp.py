@@ -1,0 +1,158 @@
+"""Compositions of log and exp that overflow, underflow or cancel."""
+
+import math
+
+from fusepass.graph.editor import Refusal
+from fusepass.graph.maths import (
+    absolute,
+    detach,
+    eq,
+    exp,
+    expm1,
+    log,
+    log1p,
+    log2,
+    log10,
+    logsigmoid,
+    sigmoid,
+    where,
+)
+from fusepass.graph.names import op_of
+from fusepass.graph.table import Op
+from fusepass.graph.values import Value
+from fusepass.patterns import ACCURACY, REPAIR, A, Pattern, X, Y, rule
+from fusepass.rules.algebra import formulas
+from fusepass.rules.algebra.exponentials import WEIGHT, Scaled, ingredients, relative, rescale
+from fusepass.rules.algebra.formulas import in_base, negated, positive_zero
+
+NO_EPSILON = "F.logsigmoid is finite everywhere and needs no epsilon"
+
+
+def logs(argument: Pattern) -> tuple[Pattern, ...]:
+    return log(argument), log2(argument), log10(argument)
+
+
+def _signed(root: Value, negative: Value) -> Value:
+    """Where a negative result underflows, log(1 - 0) is +0 and log1p(-0) is -0."""
+    if root.op is not Op.LOG1P:
+        return positive_zero(negative)
+    return (-(0 - negative)).disguised_as(negative)
+
+
+def _check_uncompensated(rounded: Value, partner: Op) -> None:
+    """Kahan's log1p and expm1 divide one use of a rounded value by another to cancel its error."""
+    for node, _ in rounded.holders:
+        if any(op_of(user) is partner for user in node.users):
+            raise Refusal("the rounded intermediate is used again, perhaps to cancel its own error")
+
+
+@rule("logexp.log_sigmoid", REPAIR, *logs(sigmoid(X)), hint=NO_EPSILON)
+def log_sigmoid(x: Value, root: Value) -> Value:
+    """log(sigmoid(x)) was -inf below about x = -88, where the truth is x."""
+    return in_base(root, logsigmoid(x))
+
+
+@rule(
+    "logexp.log_one_minus_sigmoid",
+    REPAIR,
+    *logs(1 - sigmoid(X)),
+    log1p(-sigmoid(X)),
+    hint=NO_EPSILON,
+)
+def log_one_minus_sigmoid(x: Value, root: Value) -> Value:
+    """log(1 - sigmoid(x)) was -inf above about x = 17, where the truth is -x."""
+    return in_base(root, _signed(root, logsigmoid(negated(x))))
+
+
+@rule("logexp.softplus", REPAIR, *logs(1 + exp(X)), log1p(exp(X)))
+def softplus(x: Value, root: Value) -> Value:
+    """log(1 + exp(x)) was inf above x = 88.7, where the truth is x."""
+    return in_base(root, positive_zero(-logsigmoid(negated(x))))
+
+
+@rule("logexp.softplus_of_sum", REPAIR, *logs(1 + X), log1p(X))
+def softplus_of_sum(x: Value, root: Value) -> Value | None:
+    """log(1 + a sum of exponentials) was inf once an exponent passed 88.7."""
+    kinds = ingredients(x) or set()
+    if not kinds or kinds & {Op.SOFTMAX, Op.SIGMOID, WEIGHT} or x.bounds.low < 0:
+        return None
+    scaled = rescale(x)
+    shift, rest = scaled.shift, scaled.rest
+    # Taking the shift out cancels digits against a small rest, so it is done only if it must be.
+    is_large = (
+        shift > 87
+        if rest is None
+        else ((shift > 87) | (shift + log(detach(rest)) > 80)) & (rest > 0)
+    )
+    level = shift if rest is None else shift + log(where(is_large, rest, 1.0))
+    small = relative(Scaled(where(is_large, 0.0, shift), rest), 0)
+    return in_base(root, where(is_large, -logsigmoid(-level), log1p(small)))
+
+
+@rule("logexp.sigmoid", REPAIR, exp(X) / (1 + exp(X)), exp(X) / (exp(X) + exp(Y)))
+def exponential_share(x: Value, y: Value | None = None) -> Value:
+    """exp(x) / (1 + exp(x)) and exp(x) / (exp(x) + exp(y)) were NaN above x = 88.7."""
+    odds = x if y is None else x - y
+    return formulas.stable_sigmoid(formulas.sheltered(odds, lambda: eq(absolute(odds), math.inf)))
+
+
+@rule("logexp.logistic", REPAIR, A / (1 + exp(X)))
+def logistic(a: Value, x: Value) -> Value:
+    """The gradient of a / (1 + exp(-x)) was NaN below x = -88.7, where the truth is 0."""
+    share = formulas.stable_sigmoid(negated(x))
+    return share if a.number == 1 else a * share
+
+
+@rule("logexp.log1mexp", REPAIR, *logs(-expm1(X)), *logs(1 - exp(X)), log1p(-exp(X)))
+def log1mexp(x: Value, root: Value) -> Value:
+    """log(1 - exp(x)) was -inf just below x = 0, and lost all its digits below x = -17."""
+    return in_base(root, _signed(root, formulas.log1mexp(x)))
+
+
+@rule("logexp.log_expm1", REPAIR, *logs(expm1(X)), *logs(exp(X) - 1))
+def log_expm1(x: Value, root: Value) -> Value:
+    """log(exp(x) - 1), the inverse of softplus, was inf above x = 88.7."""
+    is_large = x > 1
+    large, small = where(is_large, x, 1.0), where(is_large, 1.0, x)
+    return in_base(root, where(is_large, large + log1p(-exp(-large)), log(expm1(small))))
+
+
+@rule("logexp.log_of_exponentials", REPAIR, *logs(X))
+def log_of_exponentials(x: Value, root: Value) -> Value | None:
+    """The logarithm of a weighted sum, difference or product of exponentials overflowed above
+    88.7 and underflowed below -104.
+    """
+    kinds = ingredients(x)
+    if kinds not in ({Op.EXP}, {Op.SIGMOID}, {Op.EXP, Op.ADD}, {Op.EXP, Op.ADD, WEIGHT}):
+        return None
+    return in_base(root, positive_zero(rescale(x).logarithm()))
+
+
+@rule("logexp.log1p", ACCURACY, *logs((1 + X).called("a")), *logs((1 - Y).called("a")))
+def log_one_plus(a: Value, root: Value, x: Value | None = None, y: Value | None = None) -> Value:
+    """log(1 + x) lost the digits of a small x; it is now log1p(x)."""
+    _check_uncompensated(a, Op.SUB)
+    return in_base(root, positive_zero(log1p(x if y is None else -y)))
+
+
+@rule("logexp.expm1", ACCURACY, exp(X).called("a") - 1, 1 - exp(X).called("a"))
+def exp_minus_one(a: Value, x: Value, root: Value) -> Value:
+    """exp(x) - 1 lost the digits of a small x; it is now expm1(x)."""
+    _check_uncompensated(a, Op.LOG)
+    result = formulas.stable_expm1(x)
+    return positive_zero(result if root.args[0].core is a else -result)
+
+
+RULES = (
+    log_sigmoid,
+    log_one_minus_sigmoid,
+    softplus,
+    softplus_of_sum,
+    exponential_share,
+    logistic,
+    log1mexp,
+    log_expm1,
+    log_of_exponentials,
+    log_one_plus,
+    exp_minus_one,
+)

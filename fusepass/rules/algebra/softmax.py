@@ -1,0 +1,203 @@
+"""Softmax, log_softmax and logsumexp written out by hand."""
+
+import math
+
+from fusepass._torch import fakes
+from fusepass.graph.editor import Refusal
+from fusepass.graph.maths import exp, gate, log, log2, log10, log_softmax, mean, ne, softmax
+from fusepass.graph.normal import product
+from fusepass.graph.table import Op
+from fusepass.graph.values import Value
+from fusepass.patterns import (
+    ACCURACY,
+    EXACT,
+    REPAIR,
+    A,
+    B,
+    X,
+    epsilon_in_the_way,
+    rule,
+    without_epsilon,
+)
+from fusepass.rules.algebra import formulas
+from fusepass.rules.algebra.exponentials import WEIGHT, ingredients, rescale, shifted_log_softmax
+from fusepass.rules.algebra.formulas import Shift
+
+LOGS = (log(X), log2(X), log10(X))
+
+
+def _broadcasts_back(reduced: Value, reduction: Value) -> bool:
+    """Whether `reduced` lines the reduction's result up with the rows that it came from."""
+    reduced, source = reduced.behind(Op.EXPAND), reduction.args[0]
+    if reduced.shape is None or source.shape is None:
+        inserted = reduced.params.get("inserted")
+        return reduction.params["keepdim"] if inserted is None else (inserted,) == reduction.dims
+    rank = len(source.shape)
+    wanted = [1 if d - rank in reduction.dims else n for d, n in enumerate(source.shape)]
+    return fakes.same_sizes([1] * (rank - len(reduced.shape)) + list(reduced.shape), wanted)
+
+
+def _reduction_of(value: Value, *ops: Op) -> Value | None:
+    inner = value.behind(Op.EXPAND).behind(Op.RESHAPE)
+    return inner if inner.op in ops else None
+
+
+def _unshifted(x: Value, dims: formulas.Dims) -> Value | None:
+    """z, if x is z minus the maximum of z along exactly these dims."""
+    if x.core.op is not Op.SUB:
+        return None
+    z, shift = x.core.args
+    top = shift.behind(Op.EXPAND, Op.DETACH).behind(Op.RESHAPE, Op.DETACH)
+    is_own = top.op is Op.AMAX and top.args[0].behind(Op.DETACH) is z.behind(Op.DETACH)
+    fits = is_own and top.dims == dims and _broadcasts_back(shift.behind(Op.EXPAND, Op.DETACH), top)
+    return z if fits else None
+
+
+def _normaliser(a: Value, b: Value) -> Value | None:
+    """The reduction in b, if a / b divides exponentials by their own sum or mean."""
+    kinds = ingredients(a)
+    if not kinds or kinds - {WEIGHT} != {Op.EXP}:
+        return None
+    padded = without_epsilon(b)
+    reduction = _reduction_of(padded[0] if padded else b, Op.SUM, Op.MEAN)
+    if reduction is None or not formulas.has_elements(reduction.args[0]):
+        return None
+    if reduction.args[0].core is not a:
+        if a in product(reduction.args[0]).factors:
+            raise Refusal(
+                "the denominator has a factor that the numerator lacks, so this is no softmax"
+            )
+        return None
+    if padded:
+        raise epsilon_in_the_way(padded[1], "torch.softmax cannot overflow and needs no epsilon")
+    if not _broadcasts_back(b, reduction):
+        raise Refusal(
+            "the sum is broadcast along another axis than it was taken over, so this is no softmax",
+            "pass keepdim=True if a softmax was meant",
+        )
+    return reduction
+
+
+@rule("softmax.shifted", EXACT, exp(X).called("a") / B)
+def shifted(a: Value, b: Value, x: Value) -> Value | None:
+    """A softmax shifted by its row maximum needs no gradient through that maximum."""
+    reduction = _normaliser(a, b) if x.op is Op.SUB else None
+    if reduction is None or reduction.op is not Op.SUM or len(reduction.dims) != 1:
+        return None
+    z = _unshifted(x, reduction.dims)
+    return None if z is None else softmax(z, reduction.dims[0])
+
+
+@rule("softmax.unshifted", REPAIR, A / B, A * (1 / B))
+def unshifted(a: Value, b: Value) -> Value | None:
+    """exp(z) / exp(z).sum() was NaN above z = 88.7, and in rows wholly below -104."""
+    reduction = _normaliser(a, b)
+    if reduction is None:
+        return None
+    scaled, dims = rescale(a), reduction.dims
+    if scaled.rest is not None:
+        raise Refusal(
+            "a factor may hold weights, since it is not provably cast from a boolean mask",
+            "add its logarithm to the logits, or use masked_fill(~mask, -inf) and torch.softmax",
+        )
+    z = _unshifted(scaled.shift, dims)
+    x, like = (z, Shift.SOFTMAX) if z else (scaled.shift, Shift.NONE)
+    _, e, normaliser = formulas.shifted_exponentials(x, dims, like)
+    if reduction.op is Op.MEAN:
+        return e * (1 / mean(e, list(dims), keepdim=True))
+    return x.view.declare(e * (1 / normaliser), Op.SOFTMAX, x, dims=dims, dtype=None, like=like)
+
+
+def _logsumexp_in(value: Value) -> tuple[Value, Value] | None:
+    """(x, the reduction), if the value is logsumexp(x) or log(sum(exp(x))), reshaped or not."""
+    if reduction := _reduction_of(value, Op.LOGSUMEXP):
+        return reduction.args[0].core, reduction
+    logarithm = _reduction_of(value, Op.LOG)
+    reduction = logarithm and _reduction_of(logarithm.args[0], Op.SUM)
+    if reduction and reduction.args[0].core.op is Op.EXP:
+        return reduction.args[0].core.args[0].core, reduction
+    return None
+
+
+@rule("softmax.log_softmax", ACCURACY, X - B)
+def minus_logsumexp(x: Value, b: Value) -> Value | None:
+    """z - logsumexp(z) is a log_softmax, which does not round its result to the size of z."""
+    found = _logsumexp_in(b)
+    if not found or found[0] is not x or not formulas.has_elements(x):
+        return None
+    dims = found[1].dims
+    if not _broadcasts_back(b, found[1]):
+        return None
+    z = _unshifted(x, dims)
+    if z is None and found[1].op is Op.SUM:
+        return None  # it may overflow, so the repair is softmax.logsumexp's to make
+    if z and len(dims) == 1:
+        return log_softmax(z, dims[0])
+    return shifted_log_softmax(x, dims, Shift(found[1].params.get("like", Shift.LOGSUMEXP)))
+
+
+def _logsumexp(x: Value, reduction: Value, like: Shift) -> Value:
+    # The slope of a row of -inf is NaN, and a later exp() would make its value finite.
+    present = gate(ne(x, -math.inf), x) if like == Shift.LOGSUMEXP else x
+    shift, _, normaliser = formulas.shifted_exponentials(present, reduction.dims, like)
+    result, keepdim = shift + log(normaliser), reduction.params["keepdim"]
+    if not keepdim:
+        result = x.apply("squeeze", result, *([list(reduction.dims)] if reduction.dims else []))
+    return x.view.declare(result, Op.LOGSUMEXP, x, dims=reduction.dims, keepdim=keepdim, like=like)
+
+
+@rule("softmax.shifted_logsumexp", REPAIR, A + B)
+def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
+    """max + log(sum(exp(z - max))) was NaN, not -inf, for a row of -inf."""
+    found = _logsumexp_in(b)
+    z = found and _unshifted(found[0], found[1].dims)
+    if not found or not z or a.shape is None or b.shape is None or root.shape is None:
+        return None
+    top = a.behind(Op.RESHAPE, Op.DETACH)
+    is_same_top = top.op is Op.AMAX and top.args[0].behind(Op.DETACH) is z.behind(Op.DETACH)
+    if not is_same_top or top.dims != found[1].dims or not fakes.same_sizes(a.shape, b.shape):
+        return None
+    # The two uses of the maximum cancel in the gradient only if both carry one or neither does.
+    shift = found[0].args[1]
+    if a.differentiable != shift.differentiable:
+        return None
+    # max() and amax() share the gradient among ties differently.
+    if a.differentiable and ("item" in top.params) != (
+        "item" in shift.behind(Op.EXPAND, Op.RESHAPE).params
+    ):
+        return None
+    result = _logsumexp(z, found[1], Shift.LOGSUMEXP)
+    is_reshaped = not fakes.same_sizes(result.shape or (), root.shape)
+    return z.apply("reshape_as", result, a) if is_reshaped else result
+
+
+@rule("softmax.log_of_softmax", REPAIR, *LOGS)
+def log_of_softmax(x: Value, root: Value) -> Value | None:
+    """log(softmax(z)) was -inf wherever a probability underflowed; it is now a log_softmax."""
+    padded = without_epsilon(x)
+    if ingredients(padded[0] if padded else x) != {Op.SOFTMAX}:
+        return None
+    if padded:
+        raise epsilon_in_the_way(padded[1], "torch.log_softmax needs no epsilon")
+    return formulas.in_base(root, rescale(x).logarithm())
+
+
+@rule("softmax.logsumexp", REPAIR, *LOGS)
+def logsumexp(x: Value, root: Value) -> Value | None:
+    """The logarithm of a sum of exponentials, or of a ratio of them as in contrastive losses,
+    overflowed above 88.7 and underflowed below -104.
+    """
+    kinds = ingredients(x) or set()
+    if Op.SUM not in kinds or kinds & {Op.SOFTMAX, Op.SIGMOID}:
+        return None
+    if x.op is Op.ADD and 1 in (arg.number for arg in x.args):
+        return None  # a softplus, which keeps more digits
+    found = _logsumexp_in(root)
+    if found and _unshifted(found[0], found[1].dims):
+        return None  # already stable
+    if found and x.op is Op.SUM:
+        return _logsumexp(*found, Shift.NONE)
+    return formulas.in_base(root, rescale(x).logarithm())
+
+
+RULES = (shifted, unshifted, minus_logsumexp, shifted_logsumexp, log_of_softmax, logsumexp)

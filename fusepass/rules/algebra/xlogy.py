@@ -1,0 +1,221 @@
+"""x * log(y), guarded, bare or built in, and its relatives in log space."""
+
+import operator
+from functools import cache, reduce
+
+from fusepass.graph import maths, table
+from fusepass.graph.bounds import is_positive
+from fusepass.graph.calls import parse
+from fusepass.graph.editor import ORIGIN
+from fusepass.graph.maths import eq, exp, gate, log_softmax, ne, total, where
+from fusepass.graph.names import op_of
+from fusepass.graph.normal import is_constant, product, rebuilt
+from fusepass.graph.table import Op
+from fusepass.graph.values import Value
+from fusepass.patterns import (
+    REPAIR,
+    Pattern,
+    X,
+    Y,
+    any_of,
+    epsilon_in_the_way,
+    rule,
+    without_epsilon,
+)
+from fusepass.rules.algebra import products
+from fusepass.rules.algebra.exponentials import log_probabilities
+from fusepass.rules.algebra.formulas import sheltered
+
+_AT_ZERO = {Op.EQ: operator.eq, Op.GT: operator.gt, Op.GE: operator.ge}
+_PRODUCTS = any_of(Op.MUL, Op.NEG, Op.DIV, Op.WHERE)
+
+
+def _selects_zero(condition: Value, among: list[Value]) -> bool | None:
+    """The condition's outcome where one of the values is 0, if it compares one with a constant."""
+    if condition.op not in _AT_ZERO:
+        return None
+    sides = [0 if side.behind(Op.DETACH) in among else side.number for side in condition.args]
+    compares_one = any(side.behind(Op.DETACH) in among for side in condition.args)
+    return _AT_ZERO[condition.op](*sides) if compares_one and None not in sides else None
+
+
+def _guarded_side(select: Value, partners: list[Value]) -> tuple[Value, Value, Value] | None:
+    """(where it is dead, the live branch, the fill) of a select that avoids a zero."""
+    condition, a, b = select.args
+    branch = (b if a.op is Op.CONST else a).core
+    logs = [f for f in product(branch).factors if f.op in table.LOGS]
+    if Op.CONST not in (a.op, b.op) or not logs:
+        return None
+    among = [*partners, *product(branch).factors, *(f.args[0].core for f in logs)]
+    if _selects_zero(condition, [v.behind(Op.DETACH) for v in among]) != (a.op is Op.CONST):
+        return None
+    return (condition, branch, a) if a.op is Op.CONST else (~condition, branch, b)
+
+
+def _users_select(condition: Value, *branches: Value | float) -> Value:
+    """The user's own guard, written again. All that lies behind it is still theirs to discard."""
+    result = where(condition, *branches)
+    condition.view.inserted[-1].meta[ORIGIN] = None
+    return result
+
+
+@rule("xlogy.guarded", REPAIR, *any_of(Op.MUL, Op.WHERE), changes_values=False)
+def guarded(root: Value) -> Value | None:
+    """The gradient through the logarithm was NaN where the guard discards it; it is now 0."""
+    if root.op is Op.WHERE:
+        found = _guarded_side(root, [])
+        if not found or not (parts := product(found[1])).constants + parts.factors[1:]:
+            return None
+        dead, branch, fill = found
+        substitutes = {
+            f: products.neutral(f, dead) if f.op in table.LOGS else gate(~dead, f)
+            for f in parts.factors
+        }
+        return _users_select(dead, fill, rebuilt(branch, substitutes))
+    factors = product(root).factors
+    for factor in factors:
+        found = _guarded_side(factor, factors) if factor.op is Op.WHERE else None
+        if found and found[1].op in table.LOGS and repr(found[2].number * 1.0) == "0.0":
+            dead, logarithm, _ = found
+            finite = logarithm.apply(logarithm.op, _users_select(dead, 1.0, logarithm.args[0]))
+            return rebuilt(root, {factor: finite})
+    return None
+
+
+def _continues(root: Value) -> bool:
+    """Whether every user extends the product or guards it, so that a later match sees more."""
+    node = root.view.cursor
+    modes = root.view.effects.mode
+    if root.op is Op.WHERE or node in root.view.effects.watched:
+        return False
+    for user in node.users:
+        call = parse(user)
+        first = {Op.MUL: 0, Op.NEG: 0, Op.DIV: 0, Op.WHERE: 1}.get(call.op if call else Op.OPAQUE)
+        if not call or first is None or modes[user] != modes[node] or user.meta.get(ORIGIN):
+            return False
+        if node not in call.operands[first : 1 if call.op is Op.DIV else None]:
+            return False
+    return not root.view.effects.is_written_after(node, root.view.position)
+
+
+def _repair_product(value: Value, in_log_space: bool) -> Value | None:
+    factors = product(value).factors
+    logs = {f: terms for f in factors if (terms := products.log_terms(f, factors))}
+    others = [f for f in factors if f not in logs and products.can_vanish(f)]
+    has_explicit_log = any(products.is_logarithm(t) for terms in logs.values() for t in terms)
+    if not logs or not others or has_explicit_log == in_log_space:
+        return None
+    zero = products.any_zero(others)
+    repaired = {f: products.vanishing(f, zero) for f in logs}
+    dead = cache(lambda: reduce(operator.or_, (dead for _, dead in repaired.values())))
+    substitutes = {f: sheltered(f, dead) for f in factors if f not in logs}
+    return rebuilt(value, substitutes | {f: finite for f, (finite, _) in repaired.items()})
+
+
+def _repair(root: Value, in_log_space: bool) -> Value | None:
+    if _continues(root):
+        return None
+    if root.op is not Op.WHERE:
+        return _repair_product(root, in_log_space)
+    condition, *branches = root.args
+    repaired = [_repair_product(branch, in_log_space) for branch in branches]
+    if not any(repaired):
+        return None
+    return _users_select(
+        condition, *(new or old for new, old in zip(repaired, branches, strict=True))
+    )
+
+
+@rule("xlogy.bare", REPAIR, *_PRODUCTS)
+def bare(root: Value) -> Value | None:
+    """0 * log(0) was NaN in the value and both gradients; all three are now 0."""
+    result = _repair(root, in_log_space=False)
+    if result is None and root.op is Op.MUL:
+        _note_epsilon(root)
+    return result
+
+
+def _note_epsilon(root: Value) -> None:
+    for logarithm, other in (root.args, root.args[::-1]):
+        padded = logarithm.core.op in table.LOGS and without_epsilon(logarithm.core.args[0])
+        if padded and products.can_vanish(other.core) and not products.log_terms(other, []):
+            raise epsilon_in_the_way(padded[1], "without it, 0 * log(0) is repaired and unbiased")
+
+
+@rule("xlogy.log_space", REPAIR, *_PRODUCTS)
+def log_space(root: Value) -> Value | None:
+    """A zero probability or mask times a log-probability of -inf was NaN; it is now 0."""
+    return _repair(root, in_log_space=True)
+
+
+@rule("xlogy.padding", REPAIR, X * Y)
+def padding(x: Value, y: Value, root: Value) -> Value | None:
+    """In a masked sum of an input, -inf under a zero of the mask gave NaN; it now counts as 0."""
+    source = x.behind(*table.REARRANGEMENTS, Op.NEG)
+    is_input = source.node is not None and source.node.op == "placeholder" and source.bounds.doubt
+    is_summed = all(op_of(user) in (Op.SUM, Op.MEAN) for user in root.view.cursor.users)
+    if not (y.bounds.is_mask and is_input and is_summed):
+        return None
+    return products.vanishing(x, eq(y, 0))[0] * y
+
+
+@rule("xlogy.builtin", REPAIR, maths.xlogy(X, Y), maths.xlog1py(X, Y), changes_values=False)
+def builtin(x: Value, y: Value, root: Value) -> Value | None:
+    """The built-in's gradient for y was NaN at 0 * log(0); it is now 0."""
+    if is_constant(y) or x.number:
+        return None
+    live = ne(y, 0 if root.op is Op.XLOGY else -1)
+    return root.apply(root.op, x, gate(live if x.number == 0 else live | ne(x, 0), y))
+
+
+@rule("xlogy.entr", REPAIR, maths.entr(X), changes_values=False)
+def entr(x: Value) -> Value | None:
+    """The gradient of entr was inf at 0; it is now 0."""
+    return maths.entr(gate(ne(x, 0), x)) if x.differentiable and not is_positive(x) else None
+
+
+def reduced(loss: Value, pointwise: Value, elements: Value | None = None) -> Value:
+    """The reduction that a built-in loss asks for. `elements` stands in for the count of a mean."""
+    reduction = loss.params["reduction"]
+    if reduction == "batchmean" and loss.args[0].shape != ():
+        return total(pointwise) / loss.apply("size", loss.args[0], 0)
+    if reduction == "mean":
+        return total(pointwise) / loss.apply("numel", elements or pointwise)
+    return pointwise if reduction == "none" else total(pointwise)
+
+
+@rule("xlogy.kl_div", REPAIR, *any_of(Op.KL_DIV, Op.LOSS))
+def kl_div(root: Value) -> Value | None:
+    """kl_div's value or gradient was NaN where the target probability is 0; it is now 0."""
+    if root.params["loss"] is not Op.KL_DIV:
+        return None
+    lq, target = (arg.core for arg in root.args)
+    if root.params["options"].get("log_target"):
+        return reduced(root, operator.mul(*products.vanishing_product(exp(target), target - lq)))
+    if target.op is Op.SOFTMAX:
+        ratio = log_probabilities(target) - lq
+        return reduced(root, operator.mul(*products.vanishing_product(target, ratio)))
+    p, finite = products.vanishing_product(target, lq)
+    # The built-in, as in eager: it turns a zero gradient into 0 even for a negative target.
+    return reduced(root, maths.xlogy(p, where(eq(p, 0), 1.0, p)) - p * finite)
+
+
+@rule("xlogy.cross_entropy", REPAIR, Pattern(Op.LOSS))
+def soft_cross_entropy(root: Value) -> Value | None:
+    """A soft label of 0 on a logit of -inf made cross_entropy NaN; it now adds 0."""
+    options = root.params["options"]
+    logits, target = root.args[:2]
+    is_soft = target.dtype is not None and target.dtype.is_floating_point
+    if root.params["loss"] is not Op.CROSS_ENTROPY or not is_soft or options.get("label_smoothing"):
+        return None
+    if not logits.shape or options.get("ignore_index", -100) >= 0:
+        return None
+    classes = min(1, len(logits.shape) - 1)
+    terms = operator.mul(*products.vanishing_product(target, log_softmax(logits, classes)))
+    if weight := options.get("weight"):
+        shape = [-1] + [1] * (len(logits.shape) - classes - 1)
+        terms = terms * root.apply("reshape", weight, shape)
+    return reduced(root, -total(terms, classes))
+
+
+RULES = (guarded, bare, log_space, padding, builtin, entr, kl_div, soft_cross_entropy)

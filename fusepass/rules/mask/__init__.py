@@ -1,0 +1,1 @@
+"""Boolean indexing as dense arithmetic."""
