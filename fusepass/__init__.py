@@ -13,16 +13,5 @@ from fusepass.reporting.report import Report
 
 _subscriptions.append(_dumper_for)
 
-__all__ = [
-    "Report",
-    "aoti_package",
-    "backend",
-    "decomposition_table",
-    "explain",
-    "jit",
-    "logit",
-    "rewrite",
-    "sieve",
-    "verify",
-    "xlogy",
-]
+__all__ = ["Report", "aoti_package", "backend", "decomposition_table", "explain", "jit", "logit"]
+__all__ += ["rewrite", "sieve", "verify", "xlogy"]

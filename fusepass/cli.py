@@ -9,13 +9,15 @@ from collections.abc import Sequence
 import torch
 
 from fusepass._torch import dynamo
-from fusepass.command import doctor, redirect
-from fusepass.command.launcher import Program, UsageError
-from fusepass.compiler import backend, subscriptions
+from fusepass.command import doctor
+from fusepass.command.launcher import REDIRECT, Program, UsageError
+from fusepass.compiler import subscriptions
 from fusepass.diagnostics import recording
 from fusepass.engine.settings import split_options
 from fusepass.reporting import text
 from fusepass.rules import RULES
+
+_BY_FAMILY = sorted(RULES, key=lambda rule: rule.family)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,17 +65,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def rules_listing() -> str:
-    return "\n".join(
-        textwrap.fill(f"{r.name:30}{r.effect:10}{r.summary}", 120, subsequent_indent=" " * 40)
-        for r in sorted(RULES, key=lambda rule: rule.family)
-    )
+    lines = (f"{rule.name:30}{rule.effect:10}{rule.summary}" for rule in _BY_FAMILY)
+    return "\n".join(textwrap.fill(line, 120, subsequent_indent=" " * 40) for line in lines)
 
 
 def rules_table() -> str:
-    rows = [
-        f"| `{rule.name}` | {rule.effect} | {rule.summary.replace('*', '&ast;')} |"
-        for rule in sorted(RULES, key=lambda rule: rule.family)
-    ]
+    rows = (f"| `{r.name}` | {r.effect} | {r.summary.replace('*', '&ast;')} |" for r in _BY_FAMILY)
     return "\n".join(["| Rule | Effect | What it does |", "|---|---|---|", *rows])
 
 
@@ -98,7 +95,7 @@ def _run(arguments: argparse.Namespace) -> int:
     sys.path[:1] = [os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))]
     recorder = recording.Recorder(wants_code=False)
     subscriptions.append(lambda options: None if dynamo.is_side_compile() else recorder)
-    redirect.inductor_to(backend)
+    REDIRECT.install()
     program = Program(command[0], is_module)
     for target in arguments.compile:
         program.compile(target)

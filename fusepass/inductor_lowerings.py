@@ -16,6 +16,7 @@ import torch
 from torch._inductor import config, ir, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
+from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import inductor
 from fusepass.codegen import cpp, joint, online, row_fusion, triton
@@ -48,9 +49,7 @@ def stock_config(patches: dict[str, Any]) -> dict[str, Any]:
 class _Pass(inductor.InferenceAwarePass):
     def __init__(self, options: Options, ours: Callable[[Graph], None] | None, theirs: Any) -> None:
         self.fusepass_options, self.ours = options, ours
-        self.theirs = (
-            list(theirs) if isinstance(theirs, (list, tuple)) else [theirs] if theirs else []
-        )
+        self.theirs = [graph_pass for graph_pass in tree_leaves(theirs) if graph_pass]
 
     def __call__(self, graph: Graph, **phase: bool) -> None:
         """The user's pass goes first, and sees the graph that it would see under stock."""

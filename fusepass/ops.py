@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from fusepass import decompositions  # noqa: F401 - defines the operators
-from fusepass._torch.scripting import scripted_as
 
 
 def _check_real(function: str, name: str, value: Any) -> None:
@@ -56,7 +55,6 @@ def _script_sieve(a: Tensor, mask: Tensor, fill: int | float = 0) -> tuple[Tenso
     return torch.ops.fusepass.sieve(a, mask, fill)
 
 
-@scripted_as(_script_xlogy)
 def xlogy(x: Tensor | float, y: Tensor | float) -> Tensor:
     """x * log(y), and 0 where x is 0 unless y is NaN, as scipy.special.xlogy.
 
@@ -69,7 +67,6 @@ def xlogy(x: Tensor | float, y: Tensor | float) -> Tensor:
     return torch.ops.fusepass.xlogy.default(x, y)
 
 
-@scripted_as(_script_logit)
 def logit(x: Tensor | float, eps: float | None = None) -> Tensor:
     """log(x / (1 - x)), after clamping x to [eps, 1 - eps]. Halves are computed in float32."""
     _check_real("fusepass.logit", "x", x)
@@ -81,7 +78,6 @@ def logit(x: Tensor | float, eps: float | None = None) -> Tensor:
     return torch.ops.fusepass.logit.default(_as_tensor(x, 0.0), eps)
 
 
-@scripted_as(_script_sieve)
 def sieve(a: Tensor | float, mask: Tensor, fill: Tensor | float = 0) -> tuple[Tensor, Tensor]:
     """(a where mask else fill, a where not mask else fill). Broadcasts as torch.where does."""
     _check_real("fusepass.sieve", "a", a)
@@ -97,3 +93,8 @@ def sieve(a: Tensor | float, mask: Tensor, fill: Tensor | float = 0) -> tuple[Te
     _check_broadcast("fusepass.sieve", "a and fill", a, fill)
     _check_broadcast("fusepass.sieve", "mask and fill", mask, fill)
     return torch.where(mask, a, fill), torch.where(mask, fill, a)
+
+
+# TorchScript compiles these stand-ins in their place.
+for _public, _script in ((xlogy, _script_xlogy), (logit, _script_logit), (sieve, _script_sieve)):
+    vars(_public)["__prepare_scriptable__"] = lambda stand_in=_script: stand_in

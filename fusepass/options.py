@@ -71,10 +71,5 @@ def _flag(value: object, label: str) -> bool:
     return _FLAGS[str(value).lower()]
 
 
-_CHECKS = {
-    "numerics": _numerics,
-    "exclude": _exclude,
-    "dump_dir": _dump_dir,
-    "huge_pages": _flag,
-    "disable": _flag,
-}
+_CHECKS = {"numerics": _numerics, "exclude": _exclude, "dump_dir": _dump_dir}
+_CHECKS |= dict.fromkeys(["huge_pages", "disable"], _flag)

@@ -38,11 +38,8 @@ def reset_cuda_graphs() -> None:
 
 
 def package(program: Any, path: str | None, patches: dict[str, Any]) -> str:
-    return str(
-        torch._inductor.aoti_compile_and_package(
-            program, package_path=path, inductor_configs=patches
-        )
-    )
+    build = torch._inductor.aoti_compile_and_package
+    return str(build(program, package_path=path, inductor_configs=patches))
 
 
 def compile_graph(

@@ -4,11 +4,13 @@ Every hook asks `settings()`, which is None unless our pass is in Inductor's con
 also in the cache key, and the source of every other compile stays byte-identical.
 """
 
+import math
 import re
 from typing import Any
 
 import torch
 from torch._inductor import config
+from torch._inductor.codegen.cpp_utils import CppCSEVariable as Variable
 from torch._inductor.virtualized import V
 
 from fusepass import kernels
@@ -25,7 +27,7 @@ def settings() -> Options | None:
 
 
 def _vector_function(name: str) -> Original:
-    def spell(original: Original, x: Any) -> Any:
+    def spell(original: Original, x: Variable) -> str:
         options = settings()
         if options is None:
             return original(x)
@@ -37,12 +39,12 @@ def _vector_function(name: str) -> Original:
     return spell
 
 
-def _is_float32(*operands: Any) -> bool:
+def _is_float32(*operands: Variable) -> bool:
     return settings() is not None and all(x.dtype == torch.float32 for x in operands)
 
 
 def _comparison(name: str) -> Original:
-    def spell(original: Original, x: Any, y: Any) -> Any:
+    def spell(original: Original, x: Variable, y: Variable) -> str:
         if not _is_float32(x, y):
             return original(x, y)
         return f"{V.kernel._get_mask_type(x.dtype)}(fusepass::{name}({x}, {y}))"
@@ -56,19 +58,19 @@ def _extremum(name: str) -> Original:
     )
 
 
-def _where(original: Original, a: Any, b: Any, c: Any) -> Any:
+def _where(original: Original, a: Variable, b: Variable, c: Variable) -> str:
     if not _is_float32(b, c):
         return original(a, b, c)
     return f"fusepass::where({V.kernel._get_mask_cast(a, b.dtype)}, {b}, {c})"
 
 
-def _isnan(original: Original, x: Any) -> Any:
-    if settings() is None or not x.dtype.is_floating_point:
+def _isnan(original: Original, x: Variable) -> str:
+    if settings() is None or not (x.dtype and x.dtype.is_floating_point):
         return original(x)
     return f"{V.kernel._get_mask_type(x.dtype)}(fusepass::ne({x}, {x}))"
 
 
-def _isinf(original: Original, x: Any) -> Any:
+def _isinf(original: Original, x: Variable) -> str:
     if settings() is None or x.dtype not in (torch.float32, torch.float64):
         return original(x)
     return f"{V.kernel._get_mask_type(x.dtype)}({x}.abs() == decltype({x})(INFINITY))"
@@ -85,22 +87,13 @@ def _define_kernel(original: Original, self: Any, src_code: str, *args: Any, **k
 
 
 def _make_allocation(
-    original: Original,
-    self: Any,
-    name: str,
-    device: Any,
-    dtype: Any,
-    shape: Any,
-    *args: Any,
-    **kwargs: Any,
+    original: Original, self: Any, name: str, device: Any, dtype: Any, shape: Any, *a: Any, **k: Any
 ) -> Any:
-    line = original(self, name, device, dtype, shape, *args, **kwargs)
+    line = original(self, name, device, dtype, shape, *a, **k)
     options = settings()
     if options is None or not options.huge_pages or " = empty_strided_cpu(" not in line:
         return line
-    size = dtype.itemsize
-    for length in shape:
-        size *= length
+    size = math.prod(shape) * dtype.itemsize
     if getattr(size, "is_number", True) and size < huge_pages.SMALLEST_BUFFER:
         return line
     self.add_import_once("from fusepass.kernels.huge_pages import advise as advise_huge_pages")

@@ -11,14 +11,8 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusepass._torch import fakes, inductor
-from fusepass.codegen.nodes import (
-    aten,
-    behind_aliases,
-    call_like,
-    is_call,
-    redirect_readers,
-    replace,
-)
+from fusepass.codegen import nodes
+from fusepass.codegen.nodes import aten, behind_aliases, call_like, is_call, redirect_readers
 from fusepass.graph.editor import is_rewritten, is_transient
 
 _IN_BACKWARD = "must_be_in_backward"
@@ -120,7 +114,7 @@ def _one_reciprocal_a_row(node: Any) -> bool:
     is_share = is_call(e, aten.exp.default) and is_call(total, aten.sum.dim_IntList)
     if is_softmax and is_share and total.args[0] is e and fakes.is_on_cpu(node.meta["val"]):
         reciprocal = call_like(node, aten.reciprocal.default, total)
-        replace(node, call_like(node, aten.mul.Tensor, e, reciprocal))
+        nodes.replace(node, call_like(node, aten.mul.Tensor, e, reciprocal))
     return True
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from fusepass._torch.patching import Original, Patch
 from fusepass.compiler import backend
 
 
@@ -28,6 +29,16 @@ def compiled(function: Any) -> Any:
         function.forward = compiled(function.forward)
         return function
     return torch.compile(function, backend=backend)
+
+
+def _redirected(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("backend") in (None, "inductor"):
+        kwargs["backend"] = backend
+    return original(*args, **kwargs)
+
+
+# Module.compile and torch.compiler.compile both look torch.compile up when called.
+REDIRECT = Patch("redirected torch.compile", {"torch:compile": _redirected})
 
 
 class Program:

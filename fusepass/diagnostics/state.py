@@ -50,11 +50,7 @@ def _children(name: str, item: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(item, types.FunctionType):
         yield from _referenced(item)
     elif isinstance(item, torch.nn.Module):
-        members = (
-            item.named_parameters(recurse=False),
-            item.named_buffers(recurse=False),
-            item.named_children(),
-        )
+        members = (item._parameters.items(), item._buffers.items(), item.named_children())
         yield from ((prefix + key, value) for member in members for key, value in member)
     if isinstance(item, (type, types.ModuleType, Tensor)):
         return

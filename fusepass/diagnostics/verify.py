@@ -114,12 +114,8 @@ def _with_half_repairs(checks: list[Check]) -> list[Check]:
     if unrepaired or not any(c.repaired for c in outputs):
         return checks
     problem = "not finite, although the output was repaired to a finite value"
-    return [
-        replace(c, breach=f"{text.counted(c.still_not_finite, 'element')} {problem}")
-        if c.still_not_finite and not c.breach
-        else c
-        for c in checks
-    ]
+    halves = {c: f"{text.counted(c.still_not_finite, 'element')} {problem}" for c in checks}
+    return [replace(c, breach=c.breach or halves[c]) if c.still_not_finite else c for c in checks]
 
 
 def _evaluate(
@@ -217,14 +213,8 @@ def compare(
             i = int(where.nonzero()[0])
             example = f"element {i} is {got[i]:.7g}, eager {eager[i]:.7g}, float64 {exact[i]:.7g}"
             breach = f"{text.counted(int(where.sum()), 'element')} {problem}; {example}"
-    return Check(
-        name,
-        int((~was_finite & is_finite).sum()),
-        int((~is_finite).sum()),
-        worst,
-        _largest(error[is_finite & is_known]),
-        breach,
-    )
+    repaired, left = int((~was_finite & is_finite).sum()), int((~is_finite).sum())
+    return Check(name, repaired, left, worst, _largest(error[is_finite & is_known]), breach)
 
 
 def _median(values: Tensor) -> float:

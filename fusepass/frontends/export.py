@@ -42,9 +42,7 @@ def rewrite(program: Program, options: Given = None) -> Program:
 
 
 def aoti_package(
-    program: ExportedProgram,
-    path: str | os.PathLike[str] | None = None,
-    options: Given = None,
+    program: ExportedProgram, path: str | os.PathLike[str] | None = None, options: Given = None
 ) -> str:
     """Rewrite the program, compile it with AOTInductor and our kernels, and return the path of the
     .pt2 package, which needs neither fusepass nor Python. `options` are those of torch.compile.

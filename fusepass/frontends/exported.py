@@ -81,9 +81,8 @@ def _retrace(node: Node) -> None:
     inputs = node.all_input_nodes
 
     def call(*examples: Any) -> Any:
-        args, kwargs = map_arg(
-            (node.args, node.kwargs), dict(zip(inputs, examples, strict=True)).get
-        )
+        given = dict(zip(inputs, examples, strict=True))
+        args, kwargs = map_arg((node.args, node.kwargs), given.get)
         if isinstance(node.target, str):
             return getattr(args[0], node.target)(*args[1:], **kwargs)
         return node.target(*args, **kwargs)

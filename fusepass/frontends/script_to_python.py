@@ -179,16 +179,11 @@ class _Writer:
 
     def _on_call(self, node: Any) -> None:
         name, outputs = node.kind().partition("::")[2], list(node.outputs())
-        inputs, operator = (
-            [self._read(value) for value in node.inputs()],
-            script_ir.operator_of(node),
-        )
+        inputs = [self._read(value) for value in node.inputs()]
+        operator = script_ir.operator_of(node)
         makes_tensors = any("Tensor" in str(value.type()) for value in outputs)
-        is_python = (
-            not makes_tensors
-            or operator is None
-            or name in ("__getitem__", "append", "list", "NumToTensor")
-        )
+        is_builtin = name in ("__getitem__", "append", "list", "NumToTensor")
+        is_python = not makes_tensors or operator is None or is_builtin
         is_python = is_python or (
             bool(inputs)
             and node.inputsAt(0).type().kind() == "ListType"

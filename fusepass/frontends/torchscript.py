@@ -18,7 +18,7 @@ from fusepass.frontends import script_ir
 from fusepass.graph import table
 from fusepass.graph.calls import parse
 from fusepass.graph.effects import PURE, TESTS_NAN, nodes_in
-from fusepass.graph.names import name_of, op_of, spelled_name
+from fusepass.graph.names import op_of, spelled_name
 from fusepass.graph.table import Op, op_named
 from fusepass.log import warn_once
 from fusepass.reporting.findings import Miss
@@ -305,22 +305,15 @@ def _detach_gradient_free_work(graph: Graph) -> None:
 
 def _is_list_reader(node: Any) -> bool:
     returns_tensor = node.outputsSize() == 1 and script_ir.is_tensor(node.output())
-    return (
-        returns_tensor
-        and node.kind().startswith("aten::")
-        and "__" not in node.kind()
-        and node.kind() != "aten::pop"
-    )
+    kind = node.kind()
+    return returns_tensor and kind.startswith("aten::") and "__" not in kind and kind != "aten::pop"
 
 
 def _rewire(source: Any, old: Any, new: Any) -> None:
     readers = _inside(source)
     for value in source.inputs():
-        if (
-            value.node().kind() == "prim::ListConstruct"
-            and len(value.uses()) == 1
-            and _is_list_reader(source)
-        ):
+        is_list = value.node().kind() == "prim::ListConstruct"
+        if is_list and len(value.uses()) == 1 and _is_list_reader(source):
             value.node().moveBefore(source)
             readers.append(value.node())
     for reader in readers:
@@ -348,12 +341,8 @@ def _emit(graph: Any, node: Node) -> Any:
 def _is_gate(node: Node) -> bool:
     """where(live, v, v.detach())"""
     inputs = node.all_input_nodes
-    return (
-        name_of(node) == "where"
-        and len(inputs) == 3
-        and name_of(inputs[2]) == "detach"
-        and inputs[2].args == (inputs[1],)
-    )
+    is_select = op_of(node) is Op.WHERE and len(inputs) == 3
+    return is_select and op_of(inputs[2]) is Op.DETACH and inputs[2].args == (inputs[1],)
 
 
 class _Name(str):

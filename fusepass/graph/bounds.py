@@ -76,11 +76,9 @@ def infer(value: Value) -> Bounds:
     if value.op is Op.OPAQUE:
         return replace(bounds, hides_a_pole=value.node is not None and _has_a_log(value))
     is_own = risk_of(value) >= Risk.INFINITE
-    return replace(
-        bounds,
-        is_fragile=is_own or any(arg.bounds.is_fragile for arg in value.args),
-        hides_a_pole=any(arg.bounds.hides_a_pole for arg in value.args),
-    )
+    is_fragile = is_own or any(arg.bounds.is_fragile for arg in value.args)
+    hides_a_pole = any(arg.bounds.hides_a_pole for arg in value.args)
+    return replace(bounds, is_fragile=is_fragile, hides_a_pole=hides_a_pole)
 
 
 def _has_a_log(opaque: Value) -> bool:

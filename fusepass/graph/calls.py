@@ -11,15 +11,7 @@ from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.names import (
-    canonical,
-    example_of,
-    is_aten,
-    name_of,
-    op_of,
-    spelled_name,
-    tensor_of,
-)
+from fusepass.graph.names import example_of, is_aten, name_of, op_of, spelled_name, tensor_of
 from fusepass.graph.table import Op, op_named
 
 
@@ -60,7 +52,7 @@ class _Unrecognised(Exception):
 
 
 _KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "self": "input", "x": "input"}
-_IGNORED_KEYWORDS = {"_stacklevel", "half_to_float", "sparse_grad"}
+_IGNORED_KEYWORDS = {"_stacklevel", "half_to_float", "sparse_grad", "inplace"}
 _Parser = Callable[[Node, str], Call]
 _PARSERS: dict[Op, _Parser] = {}
 
@@ -76,11 +68,7 @@ def parse(node: Node) -> Call | None:
         return None
 
 
-def is_modelled(spelled: str) -> bool:
-    return op_named(canonical(spelled)) in table.MODELLED
-
-
-def is_number(argument: Any) -> bool:
+def is_number(argument: object) -> bool:
     return isinstance(argument, (int, float))
 
 
@@ -89,7 +77,7 @@ def is_symbolic_number(node: Node) -> bool:
     return isinstance(example_of(node), (*fakes.SYMBOLIC, *numbers)) or node.type in numbers
 
 
-def is_boolean(argument: Any) -> bool:
+def is_boolean(argument: object) -> bool:
     if not isinstance(argument, Node):
         return False
     if (tensor := tensor_of(argument)) is not None:
@@ -97,7 +85,7 @@ def is_boolean(argument: Any) -> bool:
     return example_of(argument) is None and op_of(argument) in {*table.COMPARISONS, Op.ISNAN}
 
 
-def leading_mask(index: Any) -> Node | None:
+def leading_mask(index: object) -> Node | None:
     """The mask in x[mask], x[mask, :] or x[mask, ...]."""
     first, *rest = index if isinstance(index, (tuple, list)) and index else (index,)
     whole = all(item is Ellipsis or item == slice(None) for item in rest)
@@ -112,6 +100,11 @@ def _parses(*ops: Op) -> Callable[[_Parser], _Parser]:
     return register
 
 
+def _refuse_if(condition: object) -> None:
+    if condition:
+        raise _Unrecognised
+
+
 def _bind(node: Node, signature: str) -> dict[str, Any]:
     names = signature.split()
     keywords = {
@@ -119,8 +112,7 @@ def _bind(node: Node, signature: str) -> dict[str, Any]:
         for name, value in node.kwargs.items()
         if name not in _IGNORED_KEYWORDS and value is not None
     }
-    if len(node.args) > len(names) or not set(keywords) <= set(names):
-        raise _Unrecognised
+    _refuse_if(len(node.args) > len(names) or not set(keywords) <= set(names))
     return dict.fromkeys(names) | dict(zip(names, node.args, strict=False)) | keywords
 
 
@@ -148,21 +140,19 @@ def _literal(argument: Any) -> Any:
     return number
 
 
-def _dims(operand: Any, dim: Any) -> tuple[int, ...] | None:
+def _dims(operand: object, dim: Any) -> tuple[int, ...] | None:
     """Sorted, and counted from the end when the rank is known. None means all of unknown rank."""
     dim = _literal(dim)
     dims = [dim] if isinstance(dim, int) else dim or []
-    if not all(isinstance(d, int) for d in dims):
-        raise _Unrecognised
+    _refuse_if(not all(isinstance(d, int) for d in dims))
     tensor = tensor_of(operand)
     if tensor is None:
         return tuple(sorted(dims)) or None
-    if tensor.ndim == 0:
-        raise _Unrecognised
+    _refuse_if(tensor.ndim == 0)
     return tuple(sorted(d % tensor.ndim - tensor.ndim for d in dims or range(tensor.ndim)))
 
 
-def _widening(operand: Any, dtype: Any) -> torch.dtype | None:
+def _widening(operand: object, dtype: torch.dtype | None) -> torch.dtype | None:
     """A `dtype=` that rounds or truncates a floating operand is a cast that we do not model."""
     tensor = tensor_of(operand)
     if dtype is None or (tensor is not None and not tensor.is_floating_point()):
@@ -174,7 +164,7 @@ def _widening(operand: Any, dtype: Any) -> torch.dtype | None:
 
 
 def _other_pointwise(node: Node, op: Op) -> Call:
-    operands: list[Any] = []
+    operands: list[Node] = []
     layout = map_arg((node.args, node.kwargs), lambda n: operands.append(n))
     return Call(op, tuple(operands), {"written": (spelled_name(node), layout)})
 
@@ -184,14 +174,6 @@ def _by_row(node: Node, name: str) -> Call:
     if op.row.arguments is None:
         return _other_pointwise(node, op)
     return Call(op, tuple(_bind(node, op.row.arguments).values()))
-
-
-@_parses(Op.RELU)
-def _relu(node: Node, name: str) -> Call:
-    bound = _bind(node, "input inplace")
-    if bound["inplace"]:
-        raise _Unrecognised
-    return Call(op_named(name), (bound["input"],))
 
 
 @_parses(Op.NOT, Op.AND, Op.OR, Op.XOR)
@@ -227,18 +209,15 @@ def _power(node: Node, name: str) -> Call:
 def _logit(node: Node, name: str) -> Call:
     x, eps = _bind(node, "input eps").values()
     eps = fakes.static(example_of(eps)) or eps
-    return Call(op_named(name), (x,), {"eps": eps})
+    return Call(Op.LOGIT, (x,), {"eps": eps})
 
 
 @_parses(Op.CLAMP)
 def _clamp(node: Node, name: str) -> Call:
     bound = _bind(node, "input max" if name == "clamp_max" else "input min max")
     # The spellings differ in their gradient at the bound.
-    return Call(
-        Op.CLAMP,
-        (bound["input"], bound.get("min"), bound["max"]),
-        {"spelled": name.replace("clip", "clamp")},
-    )
+    operands = (bound["input"], bound.get("min"), bound["max"])
+    return Call(Op.CLAMP, operands, {"spelled": name.replace("clip", "clamp")})
 
 
 @_parses(Op.WHERE)
@@ -251,20 +230,11 @@ def _where(node: Node, name: str) -> Call:
         bound = _bind(node, "input condition other" if is_method else "condition input other")
         operands = (bound["condition"], bound["input"], bound["other"])
     condition = tensor_of(operands[0])
-    if None in operands or (condition is not None and condition.dtype != torch.bool):
-        raise _Unrecognised
+    _refuse_if(None in operands or (condition is not None and condition.dtype != torch.bool))
     return Call(Op.WHERE, operands)
 
 
-_CASTS = {
-    "float": torch.float32,
-    "double": torch.float64,
-    "half": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "long": torch.int64,
-    "int": torch.int32,
-    "bool": torch.bool,
-}
+_CASTS = {name: getattr(torch, name) for name in "float double half bfloat16 long int bool".split()}
 
 
 @_parses(Op.CAST)
@@ -284,21 +254,17 @@ _FILL_POSITION = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1}
 @_parses(Op.CONST)
 def _constant(node: Node, name: str) -> Call:
     position = _FILL_POSITION.get(name, 0)
-    number: Any = (
-        node.args[position] if position < len(node.args) else node.kwargs.get("fill_value")
-    )
+    number: Any = node.args[position] if node.args[position:] else node.kwargs.get("fill_value")
     number = 0 if "zeros" in name else 1 if "ones" in name else number
     while isinstance(number, list) and len(number) == 1:
         number = number[0]
-    if node.kwargs.get("requires_grad") or tensor_of(number) is not None:
-        raise _Unrecognised
+    _refuse_if(node.kwargs.get("requires_grad") or tensor_of(number) is not None)
     if isinstance(number, Node) and (example_of(number) is not None or number.type):
         tensor = tensor_of(node)
         if tensor is None or tensor.ndim:  # a number that is broadcast counts once for each copy
             raise _Unrecognised
         return Call(Op.SCALAR, (), {"written": (name, node.args, node.kwargs)})
-    if not is_number(number):
-        raise _Unrecognised
+    _refuse_if(not is_number(number))
     return Call(Op.CONST, (), {"number": number})
 
 
@@ -313,10 +279,8 @@ def _reduction(node: Node, name: str) -> Call:
 @_parses(Op.NORM, Op.VAR, Op.STD)
 def _spread(node: Node, name: str) -> Call:
     order = "ord" if "linalg" in str(spelled_name(node)) else "p"
-    signature = (
-        f"{order} dim keepdim dtype" if "norm" in name else "dim unbiased keepdim correction"
-    )
-    bound = _bind(node, f"input {signature}")
+    rest = f"{order} dim keepdim dtype" if "norm" in name else "dim unbiased keepdim correction"
+    bound = _bind(node, f"input {rest}")
     dims = _dims(bound["input"], None if isinstance(bound["dim"], bool) else bound["dim"])
     is_matrix_norm = spelled_name(node) == "linalg_norm" and len(dims or (0, 0)) == 2
     if bound.get(order) == "nuc" or (is_matrix_norm and _literal(bound[order]) in (2, -2)):
@@ -338,16 +302,15 @@ def _extremum(node: Node, name: str) -> Call:
     return Call(op_named(name) if dim is None else Op.TUPLE, (x,), params)
 
 
-@_parses(Op.TUPLE)
+@_parses(Op.TUPLE, Op.SLICE)
 def _parts(node: Node, name: str) -> Call:
-    return Call(Op.TUPLE, _first(node), _as_written(node))
+    return Call(op_named(name), _first(node), _as_written(node))
 
 
-def _item_of_tuple(source: Call, item: Any) -> Call:
+def _item_of_tuple(source: Call, item: object) -> Call:
     if "spelled" not in source.params and isinstance(item, int):
         return Call(Op.SLICE, source.operands, source.params | {"item": item})
-    if "spelled" not in source.params or item not in (0, 1, "values", "indices"):
-        raise _Unrecognised
+    _refuse_if("spelled" not in source.params or item not in (0, 1, "values", "indices"))
     prefix = "a" if item in (0, "values") else "arg"
     return Call(
         op_named(prefix + source.params["spelled"]), source.operands, source.params | {"item": 0}
@@ -370,23 +333,20 @@ def _rowwise(node: Node, name: str) -> Call:
 @_parses(Op.NORMALIZE)
 def _normalize(node: Node, name: str) -> Call:
     x, _, dim, _ = _bind(node, "input p dim eps").values()
-    return Call(
-        op_named(name), (x,), {"dims": _dims(x, 1 if dim is None else dim)} | _as_written(node)
-    )
+    dim = 1 if dim is None else dim
+    return Call(Op.NORMALIZE, (x,), {"dims": _dims(x, dim)} | _as_written(node))
 
 
 @_parses(Op.FLIP)
 def _flip(node: Node, name: str) -> Call:
     x, dims = _bind(node, "input dims").values()
-    if dims in ((), []):
-        raise _Unrecognised
+    _refuse_if(dims in ((), []))
     return Call(op_named(name), (x,), {"dims": _dims(x, dims)})
 
 
 @_parses(Op.RESHAPE)
 def _reshape(node: Node, name: str) -> Call:
-    if any(isinstance(a, torch.dtype) for a in (*node.args, *node.kwargs.values())):
-        raise _Unrecognised
+    _refuse_if(any(isinstance(a, torch.dtype) for a in (*node.args, *node.kwargs.values())))
     if tensor_of(node) is not None:
         return Call(Op.RESHAPE, _first(node))
     inserted = _bind(node, "input dim")["dim"] if name == "unsqueeze" else None
@@ -414,11 +374,6 @@ def _permute(node: Node, name: str) -> Call:
         a, b = _literal([a, b])
         order[a], order[b] = order[b], order[a]
     return Call(Op.PERMUTE, _first(node), {"order": tuple(d % tensor.ndim for d in order)})
-
-
-@_parses(Op.SLICE)
-def _slice(node: Node, name: str) -> Call:
-    return Call(Op.SLICE, _first(node), _as_written(node))
 
 
 def _lookup(node: Node, name: str) -> Call:
@@ -452,8 +407,7 @@ def _getitem(node: Node, name: str) -> Call:
         source = parse(x)
         if source and source.op is Op.TUPLE:
             return _item_of_tuple(source, index)
-    if name == "getattr" or (is_indexable and example_of(x) is not None):
-        raise _Unrecognised
+    _refuse_if(name == "getattr" or (is_indexable and example_of(x) is not None))
     if (mask := leading_mask(index)) is not None:
         return Call(Op.COMPACT, (x,), {"mask": mask, "broadcasts": False})
     items = index if isinstance(index, tuple) else (index,)
@@ -464,8 +418,7 @@ def _getitem(node: Node, name: str) -> Call:
         is_unsqueeze = items[-1:] == (None,) and items.count(None) == 1
         if is_unsqueeze and (inserted == -1 or Ellipsis not in items):
             return Call(Op.RESHAPE, (x,), {"inserted": inserted} | _as_written(node))
-    if is_indexable:
-        raise _Unrecognised
+    _refuse_if(is_indexable)
     copies = any(isinstance(i, (list, tuple, bool)) or tensor_of(i) is not None for i in items)
     return Call(Op.INDEX if copies or name == "index" else Op.SLICE, (x,), _as_written(node))
 
@@ -487,11 +440,8 @@ def _reduction_of_loss(bound: dict[str, Any]) -> str:
         _literal(bound.pop(key, None)) for key in ("size_average", "reduce", "reduction")
     )
     if averages is not None or reduces is not None:
-        return (
-            "none" if reduces not in (None, True) else "mean" if averages in (None, True) else "sum"
-        )
-    if reduction not in _REDUCTIONS:
-        raise _Unrecognised
+        reduction = 0 if reduces not in (None, True) else 1 if averages in (None, True) else 2
+    _refuse_if(reduction not in _REDUCTIONS)
     return _REDUCTIONS[reduction]
 
 
@@ -516,8 +466,7 @@ def _loss(node: Node, name: str) -> Call:
     }
     # With weights, the mean of these two divides by the sum of the weights.
     is_reweighted = name in ("mse_loss", "l1_loss") and "weight" in options and reduction == "mean"
-    if is_reweighted or (is_aten(node) and isinstance(example_of(node), tuple)):
-        raise _Unrecognised
+    _refuse_if(is_reweighted or (is_aten(node) and isinstance(example_of(node), tuple)))
     operands += [value for value in options.values() if tensor_of(value) is not None]
     params: Params = {"loss": op, "reduction": reduction, "options": options}
     is_pointwise = reduction == "none" and op in table.POINTWISE

@@ -11,6 +11,7 @@ from fusepass.graph.effects import TESTS_NAN, Effects, subgraphs
 from fusepass.graph.names import name_of, op_of, tensor_of
 from fusepass.graph.table import Op, op_named
 
+_NO_ELEMENTS = (Op.QUERY, Op.CONST)
 Test = Callable[[Node], Iterable[object]]
 
 
@@ -22,7 +23,8 @@ def tested_for_nan(node: Node) -> Iterable[object]:
         return node.all_input_nodes
     call = parse(node) if op in (*table.COMPARISONS, Op.ISCLOSE) else None
     if call is None or len(call.operands) < 2:
-        return node.all_input_nodes if name in ("isclose", "isin") and _has_infinity(node) else ()
+        is_test = name == "isin" and any(_is_infinite(_source(each)) for each in node.args)
+        return node.all_input_nodes if is_test else ()
     a, b = (_source(operand) for operand in call.operands[:2])
     return call.operands if a is b or _is_infinite(a) or _is_infinite(b) else ()
 
@@ -39,10 +41,6 @@ def _is_infinite(operand: object) -> bool:
     return isinstance(operand, float) and math.isinf(operand)
 
 
-def _has_infinity(node: Node) -> bool:
-    return any(_is_infinite(_source(argument)) for argument in node.args)
-
-
 def near_a_pole(node: Node) -> Iterable[object]:
     """The arguments in which a change of one rounding error could make or remove a NaN or inf."""
     name = (name_of(node) or "").rstrip("_")
@@ -50,11 +48,8 @@ def near_a_pole(node: Node) -> Iterable[object]:
     if call and op is Op.DIV:
         return call.operands[1:]
     is_square = name == "square" or (op is Op.POW and node.args[1:] == (2,))
-    return (
-        node.all_input_nodes
-        if (op in table.SINGULAR or name == "itruediv") and not is_square
-        else ()
-    )
+    is_singular = op in table.SINGULAR or name == "itruediv"
+    return node.all_input_nodes if is_singular and not is_square else ()
 
 
 def feeding(graph: Graph, effects: Effects, test: Test, outputs_too: bool) -> set[Node]:
@@ -66,7 +61,7 @@ def feeding(graph: Graph, effects: Effects, test: Test, outputs_too: bool) -> se
             found.add(node)
         tensor = tensor_of(node)
         carries = tensor is None or tensor.is_floating_point() or tensor.is_complex()
-        carries = carries and op_of(node) is not Op.QUERY and not _is_constant(node)
+        carries &= (call.op if (call := parse(node)) else op_of(node)) not in _NO_ELEMENTS
         in_body = any(_contains(body.graph, test) for body in subgraphs(node))
         if (node in found and carries) or in_body or (outputs_too and node.op == "output"):
             sources: Iterable[object] = node.all_input_nodes
@@ -77,10 +72,6 @@ def feeding(graph: Graph, effects: Effects, test: Test, outputs_too: bool) -> se
                 found.add(source)
                 storages.add(effects.storage(source))
     return found
-
-
-def _is_constant(node: Node) -> bool:
-    return (call := parse(node)) is not None and call.op is Op.CONST
 
 
 def _contains(graph: Graph, test: Test) -> bool:

@@ -12,15 +12,8 @@ from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.calls import is_modelled, is_symbolic_number, parse
-from fusepass.graph.names import (
-    example_of,
-    is_aten,
-    name_of,
-    op_of,
-    spelled_name,
-    tensor_of,
-)
+from fusepass.graph.calls import is_symbolic_number, parse
+from fusepass.graph.names import example_of, is_aten, name_of, op_of, spelled_name, tensor_of
 from fusepass.graph.table import Op
 
 # Keys of node.meta, for front ends that know what an opaque call does.
@@ -88,7 +81,8 @@ def _written_arguments(node: Node, name: str) -> list[Node]:
         return nodes_in(node.kwargs["out"])
     op = op_of(node)
     if op is not Op.OPAQUE and not op.row.is_pure:
-        return [n for n in nodes_in((node.args[1:], node.kwargs)) if not _is_trained(n)]
+        state = nodes_in((node.args[1:], node.kwargs))
+        return [n for n in state if not getattr(tensor_of(n), "requires_grad", False)]
     if _argument(node, "max_norm") is not None:
         return node.all_input_nodes
     bare = name.strip("_")
@@ -98,15 +92,11 @@ def _written_arguments(node: Node, name: str) -> list[Node]:
     if is_underscored or bare in AUGMENTED or bare in ("setitem", "setattr") or inplace_flag(node):
         written = nodes_in(node.args[:1] or node.kwargs.get("input"))
     if operator := node.target if is_aten(node) else fakes.aten_operator(name):
-        for i, key in fakes.written_arguments(operator) if not is_modelled(name) else ():
+        for i, key in fakes.written_arguments(operator) if op not in table.MODELLED else ():
             written += nodes_in(node.args[i] if node.args[i:] else node.kwargs.get(key))
     elif not written and op is Op.OPAQUE:
         return node.all_input_nodes
     return list(dict.fromkeys(written))
-
-
-def _is_trained(node: Node) -> bool:
-    return getattr(tensor_of(node), "requires_grad", False)
 
 
 def _attributes_of(node: Node) -> list[Node]:

@@ -15,10 +15,10 @@ import torch
 from torch.fx import Graph, Node
 
 from fusepass._torch import fakes
-from fusepass.graph.calls import is_modelled, is_number, leading_mask, parse
+from fusepass.graph.calls import is_number, leading_mask, parse
 from fusepass.graph.editor import Editor, Refusal
 from fusepass.graph.effects import AUGMENTED, inplace_flag
-from fusepass.graph.names import example_of, spelled_name, tensor_of
+from fusepass.graph.names import example_of, is_modelled, spelled_name, tensor_of
 from fusepass.graph.table import Op
 
 
@@ -118,11 +118,8 @@ def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
         return editor.insert(getattr(operator, f"__{AUGMENTED[bare]}__"), *args)
     if kwargs.pop("out", None) is not None:
         result = editor.insert(node.target, *args, **kwargs) if is_modelled(name) else None
-        have, want = tensor_of(result), tensor_of(target)
-        # A reduction accumulates in the dtype of `out`.
-        return (
-            result if have is not None and want is not None and have.dtype == want.dtype else None
-        )
+        have, want = (getattr(tensor_of(each), "dtype", None) for each in (result, target))
+        return result if have and have == want else None  # a sum accumulates in the dtype of `out`
     if inplace_flag(node) and callable(node.target) and is_modelled(name):
         bound = inspect.signature(node.target).bind(*args, **kwargs)
         del bound.arguments["inplace"]

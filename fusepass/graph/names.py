@@ -7,27 +7,18 @@ import torch
 from torch.fx import Node
 
 from fusepass._torch import fakes
-from fusepass.graph.table import Op, op_named
+from fusepass.graph.table import MODELLED, Op, op_named
 
-_TORCH_MODULES = {
-    "torch",
-    "torch._C",
-    "torch._C._fft",
-    "torch._C._linalg",
-    "torch._C._nn",
-    "torch._C._special",
-    "torch._tensor",
-    "torch.functional",
-    "torch.nn.functional",
-}
+_TORCH_MODULES = {"torch", "torch._C", "torch._tensor", "torch.functional", "torch.nn.functional"}
+_TORCH_MODULES |= {f"torch._C._{name}" for name in ("fft", "linalg", "nn", "special")}
 
 
-def example_of(argument: Any) -> Any:
+def example_of(argument: object) -> Any:
     """The fake tensor or symbolic number that a node gave when traced, or None if unknown."""
     return argument.meta.get("example_value") if isinstance(argument, Node) else argument
 
 
-def tensor_of(argument: Any) -> torch.Tensor | None:
+def tensor_of(argument: object) -> torch.Tensor | None:
     example = example_of(argument)
     return example if isinstance(example, torch.Tensor) else None
 
@@ -62,6 +53,10 @@ def canonical(name: str) -> str:
 def op_of(node: Node) -> Op:
     """The row that the node's name is in. parse() also reads its arguments."""
     return op_named(name_of(node))
+
+
+def is_modelled(spelled: str) -> bool:
+    return op_named(canonical(spelled)) in MODELLED
 
 
 def is_aten(node: Node) -> bool:

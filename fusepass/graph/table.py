@@ -73,7 +73,7 @@ class Op(Enum):
     SUB = linear("subtract rsub")
     NEG = linear("negative", "input")
     ABS = linear("absolute", "input", range=NOT_NEGATIVE)
-    RELU = linear(range=NOT_NEGATIVE)
+    RELU = linear(arguments="input", range=NOT_NEGATIVE)
     DETACH = linear(arguments="input")
     CAST = linear("""to type type_as _to_copy cpu cuda clone contiguous alias pos float double half
         bfloat16 long int bool""")  # fmt: skip

@@ -37,6 +37,7 @@ _ROUNDS |= {*table.ROWWISE, *_WRAPS_AROUND, Op.SUM, Op.MEAN}
 _DTYPES = {*HALVES, torch.float32, torch.float64, torch.bool, torch.uint8}
 _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 _TRANSFORM_ENTRIES = {"_enter_dual_level", "_jvp_increment_nesting", "_grad_increment_nesting"}
+Values = tuple[Value, ...]
 
 
 class View(Builder):
@@ -68,13 +69,10 @@ class View(Builder):
         call = parse(node)
         if call is None or call.op in (Op.CAST, Op.RESHAPE, Op.EXPAND, Op.DETACH):
             return False
-        return (
-            call.op not in (Op.NEG, Op.MUL)
-            or self[node].op == call.op
-            and not any(self[node] is self.read(operand, node) for operand in call.operands)
-        )
+        is_new = all(self[node] is not self.read(operand, node) for operand in call.operands)
+        return call.op not in (Op.NEG, Op.MUL) or (self[node].op is call.op and is_new)
 
-    def read(self, argument: Any, reader: Node) -> Value:
+    def read(self, argument: Node | float | None, reader: Node) -> Value:
         """What `reader` sees of one of its arguments."""
         if not isinstance(argument, Node):
             return self._intern(Op.CONST, (), {"number": argument}, None, False)
@@ -99,9 +97,8 @@ class View(Builder):
             tensor = tensor_of(node)
             is_scalar = is_symbolic_number(node)
             differentiable = not is_scalar and self._may_need_gradient(tensor)
-            value = Value(
-                self, Op.SCALAR if is_scalar else Op.OPAQUE, (), {}, tensor, differentiable
-            )
+            op = Op.SCALAR if is_scalar else Op.OPAQUE
+            value = Value(self, op, (), {}, tensor, differentiable)
             value.node, value.holders = node, [(node, version)]
             value.bounds = bounds.infer(value)
             self._interned[key] = value
@@ -157,9 +154,7 @@ class View(Builder):
             args = self._with_broadcasts_shown(args, tensor)
         return self._canonical(call.op, args, params, node)
 
-    def _with_broadcasts_shown(
-        self, args: tuple[Value, ...], result: torch.Tensor
-    ) -> tuple[Value, ...]:
+    def _with_broadcasts_shown(self, args: Values, result: torch.Tensor) -> Values:
         """Rules take a constant for a plain number, so one that enlarges the result is hidden."""
         shapes = [a.shape or () for a in args if a.op is not Op.CONST]
         is_spanned = all(
@@ -177,7 +172,7 @@ class View(Builder):
 
         return tuple(shown(a) if a.op is Op.CONST and a.shape else a for a in args)
 
-    def _canonical(self, op: Op, args: tuple[Value, ...], params: Params, node: Node) -> Value:
+    def _canonical(self, op: Op, args: Values, params: Params, node: Node) -> Value:
         """Only identities that are exact in floating point, NaN and gradients included."""
         tensor, grad_enabled = tensor_of(node), self.effects.mode[node].grad_enabled
         a, b = (args[0], args[-1]) if args else (None, None)
@@ -235,21 +230,14 @@ class View(Builder):
         return self._intern(op, args, params, tensor, grad_enabled)
 
     def _intern(
-        self,
-        op: Op,
-        args: tuple[Value, ...],
-        params: Params,
-        tensor: torch.Tensor | None,
-        grad_enabled: bool,
+        self, op: Op, args: Values, params: Params, tensor: torch.Tensor | None, grad_enabled: bool
     ) -> Value:
         operands = [_operand_key(arg) for arg in args]
         if op in (Op.ADD, Op.MUL, Op.EQ, Op.AND, Op.OR):
             operands.sort(key=str)
         inexact = tensor is None or tensor.is_floating_point()
-        blocks_gradient = op is Op.DETACH or op in table.PREDICATES or not inexact
-        differentiable = (
-            grad_enabled and not blocks_gradient and any(a.differentiable for a in args)
-        )
+        blocks = op is Op.DETACH or op in table.PREDICATES or not inexact
+        differentiable = grad_enabled and not blocks and any(a.differentiable for a in args)
         metadata = None if tensor is None else (tensor.dtype, str(tensor.shape), tensor.device)
         key = (op, tuple(operands), _describe(params), metadata, differentiable)
         if key not in self._interned:
@@ -260,9 +248,8 @@ class View(Builder):
 
     def find(self, op: Op, *args: Value, like: Value) -> Value | None:
         """The value op(*args) with the metadata of `like`, if the graph has computed it yet."""
-        value = self._intern(
-            op, args, {}, like.example, self.effects.mode[self.cursor].grad_enabled
-        )
+        grad_enabled = self.effects.mode[self.cursor].grad_enabled
+        value = self._intern(op, args, {}, like.example, grad_enabled)
         return value if value.holders else None
 
     def holder(self, value: Value) -> Any:
@@ -365,12 +352,12 @@ def _may_be_an_integer(value: Value) -> bool:
     return value.dtype is None and not is_real
 
 
-def _is_exact(number: Any) -> bool:
+def _is_exact(number: float | None) -> bool:
     """Whether every floating dtype holds the number exactly."""
     return number is not None and (math.isinf(number) or (abs(number) <= 256 and number % 1 == 0))
 
 
-def _stored_as(number: Any, tensor: torch.Tensor | None) -> Any:
+def _stored_as(number: float, tensor: torch.Tensor | None) -> float:
     if tensor is None or tensor.is_floating_point() or not math.isfinite(number):
         return number
     if tensor.dtype == torch.bool:

@@ -70,11 +70,8 @@ def _hoist_row_scalars(source: str) -> str:
             invariant.pop(name, None)  # the tail uses the same names again
             words, load = re.findall(r"\w+", value), _SCALAR_LOAD.fullmatch(value)
             operands = [word for word in words if word.startswith("tmp")]
-            if (
-                loop.variable in words
-                or "at::vec" in value
-                or not invariant.keys() >= set(operands)
-            ):
+            varies = loop.variable in words or not invariant.keys() >= set(operands)
+            if varies or "at::vec" in value:
                 continue
             if "_ptr" in value and (
                 not load or operands or not _is_only_read(load[1], body, source)

@@ -5,17 +5,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from fusepass.reporting import page, text
-from fusepass.reporting.findings import (
-    Contents,
-    Findings,
-    GraphBreak,
-    GraphRecord,
-    Kernel,
-    Miss,
-    Rewrite,
-    Step,
-)
+from fusepass.reporting import findings, page, text
+from fusepass.reporting.findings import Contents, GraphBreak, GraphRecord, Miss, Rewrite
 
 FORMAT_VERSION = 1
 Entry = TypeVar("Entry", Rewrite, Miss)
@@ -40,7 +31,7 @@ class Report(Contents):
             return cls(
                 [_rewrite(**entry) for entry in data["rewrites"]],
                 [Miss(**entry) for entry in data["misses"]],
-                [Kernel(**entry) for entry in data["kernels"]],
+                [findings.Kernel(**entry) for entry in data["kernels"]],
                 [GraphBreak(**entry) for entry in data["graph_breaks"]],
                 data["graphs"],
             )
@@ -59,7 +50,9 @@ class Report(Contents):
 
 def _rewrite(**entry: Any) -> Rewrite:
     for key in ("before_graph", "after_graph"):
-        entry[key] = tuple(Step(s["name"], s["op"], tuple(s["inputs"])) for s in entry[key])
+        entry[key] = tuple(
+            findings.Step(s["name"], s["op"], tuple(s["inputs"])) for s in entry[key]
+        )
     return Rewrite(**entry)
 
 
@@ -93,5 +86,5 @@ def _once_a_frame(graphs: Iterable[tuple[Hashable, list[Entry]]]) -> list[Entry]
     return list(most.values())
 
 
-def findings_report(findings: Findings) -> Report:
-    return report_of([GraphRecord(findings=findings)], [], [])
+def findings_report(found: findings.Findings) -> Report:
+    return report_of([GraphRecord(findings=found)], [], [])

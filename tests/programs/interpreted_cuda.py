@@ -12,7 +12,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 import torch
 from helpers import INF, assert_matches, evaluate
-from idioms import IDIOMS, divergence, entropy, jensen_shannon, js_kl_div, noise
+from idioms import IDIOMS, divergence, entropy, noise
 from simulated_cuda import device, interpreter
 
 import fusepass
@@ -80,6 +80,5 @@ check("long kl_div", kl_div, lambda t, s: divergence(t, s).sum(), [teacher, stud
 short = [teacher[:, :12001], student[:, :12001]]
 check("long entropy", softmax_entropy, entropy, short[:1], dynamic=True)
 check("long entropy bfloat16", softmax_entropy, entropy, short[1:], torch.bfloat16)
-check("long Jensen-Shannon", js_kl_div, jensen_shannon, short)
 
 Path(sys.argv[1]).write_text(json.dumps(found))

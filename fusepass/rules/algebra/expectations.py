@@ -103,11 +103,8 @@ def _expectation(
         return None
     for _, logits in plain:
         shapes = (logits.source.shape or (), weights.source.shape or ())
-        if (
-            logits.source.bounds.hides_a_pole
-            or logits.dims != weights.dims
-            or not fakes.same_sizes(*shapes)
-        ):
+        is_aligned = logits.dims == weights.dims and fakes.same_sizes(*shapes)
+        if logits.source.bounds.hides_a_pole or not is_aligned:
             return None
     return Expectation(weights, plain)
 

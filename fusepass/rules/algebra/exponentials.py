@@ -9,19 +9,7 @@ import torch
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.maths import (
-    absolute,
-    clamp,
-    detach,
-    eq,
-    exp,
-    log,
-    log_softmax,
-    logsigmoid,
-    maximum,
-    ne,
-    where,
-)
+from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, log_softmax, ne, where
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -77,7 +65,7 @@ def rescale(value: Value) -> Scaled:
     if op is Op.EXP:
         return Scaled(args[0])
     if op is Op.SIGMOID:
-        return Scaled(logsigmoid(args[0]))
+        return Scaled(Op.LOGSIGMOID(args[0]))
     if op is Op.SOFTMAX:
         return Scaled(log_probabilities(value))
     if op is Op.WHERE:
@@ -163,7 +151,7 @@ def _addition(value: Value) -> Scaled:
         raise epsilon_in_the_way(padded[1], "torch.logsumexp and torch.logaddexp need no epsilon")
     terms = [rescale(arg) if ingredients(arg) else None for arg in value.args]
     present = [term for term in terms if term]
-    top = reduce(maximum, map(_level, present))
+    top = reduce(Op.MAXIMUM, map(_level, present))
     for arg, term in zip(value.args, terms, strict=True):
         if term is None:
             top = clamp(top, math.log(abs(arg.number)))

@@ -7,22 +7,9 @@ from enum import Enum, auto
 import torch
 
 from fusepass._torch import fakes
+from fusepass.graph import table
 from fusepass.graph.editor import ABSORBING, ORIGIN, Refusal
-from fusepass.graph.maths import (
-    absolute,
-    amax,
-    detach,
-    eq,
-    exp,
-    expm1,
-    gate,
-    log,
-    log1p,
-    logsumexp,
-    ne,
-    total,
-    where,
-)
+from fusepass.graph.maths import absolute, amax, detach, eq, exp, expm1, gate, log, ne, total, where
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -114,7 +101,7 @@ def stable_expm1(x: Value) -> Value:
 def log1mexp(x: Value) -> Value:
     is_near = x > -math.log(2)
     near, far = where(is_near, x, -1.0), where(is_near, -1.0, x)
-    return where(is_near, log(-expm1(near)), log1p(-exp(far)))
+    return where(is_near, log(-expm1(near)), Op.LOG1P(-exp(far)))
 
 
 def has_elements(value: Value) -> bool:
@@ -125,7 +112,7 @@ def has_elements(value: Value) -> bool:
 def row_maximum(x: Value, dims: Dims) -> Value:
     """Detached. Where the shape is unknown, logsumexp stands in because it accepts empty rows."""
     is_empty_safe = x.shape is None and dims
-    return (logsumexp if is_empty_safe else amax)(detach(x), list(dims), keepdim=True)
+    return (Op.LOGSUMEXP if is_empty_safe else amax)(detach(x), list(dims), keepdim=True)
 
 
 def usable_shift(maximum: Value, *exponents: Value) -> Value:
@@ -134,7 +121,8 @@ def usable_shift(maximum: Value, *exponents: Value) -> Value:
     fills = [fill for x in exponents if (fill := _mask_fill(x)) is not None]
     if fills:
         unusable = unusable | (maximum < max(fills) / 2)
-    return where(unusable, 0.0, maximum)
+    # Beside +inf the finite ones must not overflow too. 6e4 fits in every dtype.
+    return where(unusable, Op.CLAMP(maximum, 0, 6e4), maximum)
 
 
 class Shift(Enum):
@@ -156,23 +144,12 @@ def shifted_exponentials(x: Value, dims: Dims, like: Shift) -> tuple[Value, Valu
 
 def _mask_fill(x: Value, depth: int = 8) -> float | None:
     """The very negative constant with which the graph masks elements of x, as it arrives in x."""
-    x = x.behind(
-        Op.RESHAPE, Op.EXPAND, Op.PERMUTE, Op.SLICE, Op.INDEX, Op.GATHER, Op.CAST, Op.DETACH
-    )
+    x = x.behind(*table.REARRANGEMENTS, Op.CAST, Op.DETACH)
     if x.number is not None:
         return x.number if -math.inf < x.number < _UNDERFLOW else None
     if -math.inf < x.bounds.low < _UNDERFLOW:
         return x.bounds.low
-    if not depth or x.op not in (
-        Op.WHERE,
-        Op.ADD,
-        Op.SUB,
-        Op.MUL,
-        Op.DIV,
-        Op.CAT,
-        Op.STACK,
-        Op.NEG,
-    ):
+    if not depth or x.op not in (Op.WHERE, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG, *table.JOINS):
         return None
     fills = [fill for arg in x.args if (fill := _mask_fill(arg, depth - 1)) is not None]
     if x.op in (Op.SUB, Op.NEG):

@@ -3,20 +3,7 @@
 import math
 
 from fusepass.graph.editor import Refusal
-from fusepass.graph.maths import (
-    absolute,
-    detach,
-    eq,
-    exp,
-    expm1,
-    log,
-    log1p,
-    log2,
-    log10,
-    logsigmoid,
-    sigmoid,
-    where,
-)
+from fusepass.graph.maths import eq, exp, expm1, log, log1p, log2, log10, logsigmoid, sigmoid, where
 from fusepass.graph.names import op_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -30,6 +17,9 @@ NO_EPSILON = "F.logsigmoid is finite everywhere and needs no epsilon"
 
 def logs(argument: Pattern) -> tuple[Pattern, ...]:
     return log(argument), log2(argument), log10(argument)
+
+
+_LOGS_OF_COMPLEMENT = (*logs(1 - sigmoid(X)), log1p(-sigmoid(X)))
 
 
 def _signed(root: Value, negative: Value) -> Value:
@@ -52,13 +42,7 @@ def log_sigmoid(x: Value, root: Value) -> Value:
     return in_base(root, logsigmoid(x))
 
 
-@rule(
-    "logexp.log_one_minus_sigmoid",
-    REPAIR,
-    *logs(1 - sigmoid(X)),
-    log1p(-sigmoid(X)),
-    hint=NO_EPSILON,
-)
+@rule("logexp.log_one_minus_sigmoid", REPAIR, *_LOGS_OF_COMPLEMENT, hint=NO_EPSILON)
 def log_one_minus_sigmoid(x: Value, root: Value) -> Value:
     """log(1 - sigmoid(x)) was -inf above about x = 17, where the truth is -x."""
     return in_base(root, _signed(root, logsigmoid(negated(x))))
@@ -79,11 +63,9 @@ def softplus_of_sum(x: Value, root: Value) -> Value | None:
     scaled = rescale(x)
     shift, rest = scaled.shift, scaled.rest
     # Taking the shift out cancels digits against a small rest, so it is done only if it must be.
-    is_large = (
-        shift > 87
-        if rest is None
-        else ((shift > 87) | (shift + log(detach(rest)) > 80)) & (rest > 0)
-    )
+    is_large = shift > 87
+    if rest is not None:
+        is_large = (is_large | (shift + log(Op.DETACH(rest)) > 80)) & (rest > 0)
     level = shift if rest is None else shift + log(where(is_large, rest, 1.0))
     small = relative(Scaled(where(is_large, 0.0, shift), rest), 0)
     return in_base(root, where(is_large, -logsigmoid(-level), log1p(small)))
@@ -93,7 +75,7 @@ def softplus_of_sum(x: Value, root: Value) -> Value | None:
 def exponential_share(x: Value, y: Value | None = None) -> Value:
     """exp(x) / (1 + exp(x)) and exp(x) / (exp(x) + exp(y)) were NaN above x = 88.7."""
     odds = x if y is None else x - y
-    return formulas.stable_sigmoid(formulas.sheltered(odds, lambda: eq(absolute(odds), math.inf)))
+    return formulas.stable_sigmoid(formulas.sheltered(odds, lambda: eq(Op.ABS(odds), math.inf)))
 
 
 @rule("logexp.logistic", REPAIR, A / (1 + exp(X)))
@@ -125,7 +107,10 @@ def log_of_exponentials(x: Value, root: Value) -> Value | None:
     kinds = ingredients(x)
     if kinds not in ({Op.EXP}, {Op.SIGMOID}, {Op.EXP, Op.ADD}, {Op.EXP, Op.ADD, WEIGHT}):
         return None
-    return in_base(root, positive_zero(rescale(x).logarithm()))
+    result = rescale(x).logarithm()
+    if kinds == {Op.EXP} and result.differentiable:  # log(exp(NaN)) has a slope of NaN, not of 1
+        result = result * where(Op.NE(result, result), Op.DETACH(result), 1.0)
+    return in_base(root, positive_zero(result))
 
 
 @rule("logexp.log1p", ACCURACY, *logs((1 + X).called("a")), *logs((1 - Y).called("a")))
@@ -141,18 +126,3 @@ def exp_minus_one(a: Value, x: Value, root: Value) -> Value:
     _check_uncompensated(a, Op.LOG)
     result = formulas.stable_expm1(x)
     return positive_zero(result if root.args[0].core is a else -result)
-
-
-RULES = (
-    log_sigmoid,
-    log_one_minus_sigmoid,
-    softplus,
-    softplus_of_sum,
-    exponential_share,
-    logistic,
-    log1mexp,
-    log_expm1,
-    log_of_exponentials,
-    log_one_plus,
-    exp_minus_one,
-)

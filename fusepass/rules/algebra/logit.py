@@ -19,11 +19,8 @@ def _log_odds(p: Value) -> Value:
     """The operator's slope is NaN outside [0, 1], where that of the formula is finite."""
     margin = torch.finfo(p.dtype).eps if p.dtype and p.dtype.is_floating_point else 1
     is_inside = is_positive(p) and p.bounds.high <= 1 - margin
-    return (
-        p.apply("fusepass.logit", p)
-        if p.dtype and (is_inside or not p.differentiable)
-        else log(p / (1 - p))
-    )
+    is_safe = p.dtype and (is_inside or not p.differentiable)
+    return p.apply("fusepass.logit", p) if is_safe else log(p / (1 - p))
 
 
 def _flat_at_infinity(p: Value) -> Value:
@@ -87,6 +84,3 @@ def builtin(root: Value) -> Value | None:
     if x.dtype is None or eps is not None and (not isinstance(eps, float) or not 0 <= eps <= 0.5):
         return None
     return x.apply("fusepass.logit", x, eps)
-
-
-RULES = (ratio, difference, reciprocal, two_clamps, builtin)

@@ -83,14 +83,9 @@ def neutral(term: Value, dead: Value) -> Value:
     if term.op not in table.LOGS:
         return absorbing(dead, 0.0, term)
     y = term.args[0].core
-    if (
-        y.op is Op.DIV
-        and y.args[1].op not in (Op.CONST, Op.SCALAR)
-        and y.args[0].op is not Op.CONST
-    ):
-        return term.apply(
-            term.op, absorbing(dead, 1.0, y.args[0]) / absorbing(dead, 1.0, y.args[1])
-        )
+    if y.op is Op.DIV and not is_constant(y.args[1]) and y.args[0].op is not Op.CONST:
+        above, below = (absorbing(dead, 1.0, side) for side in y.args)
+        return term.apply(term.op, above / below)
     return term.apply(term.op, absorbing(dead, 1.0, y))
 
 

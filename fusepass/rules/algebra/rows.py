@@ -27,6 +27,3 @@ def row_loss(root: Value) -> Value | None:
     backward, with no full-size temporary. Logits of -inf add 0.
     """
     return _emitted(root)
-
-
-RULES = (row_sum, row_loss)

@@ -2,23 +2,14 @@
 
 import math
 
+from fusepass import patterns
 from fusepass._torch import fakes
 from fusepass.graph.editor import Refusal
 from fusepass.graph.maths import exp, gate, log, log2, log10, log_softmax, mean, ne, softmax
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import (
-    ACCURACY,
-    EXACT,
-    REPAIR,
-    A,
-    B,
-    X,
-    epsilon_in_the_way,
-    rule,
-    without_epsilon,
-)
+from fusepass.patterns import ACCURACY, EXACT, REPAIR, A, B, X, rule, without_epsilon
 from fusepass.rules.algebra import formulas
 from fusepass.rules.algebra.exponentials import WEIGHT, ingredients, rescale, shifted_log_softmax
 from fusepass.rules.algebra.formulas import Shift
@@ -69,7 +60,9 @@ def _normaliser(a: Value, b: Value) -> Value | None:
             )
         return None
     if padded:
-        raise epsilon_in_the_way(padded[1], "torch.softmax cannot overflow and needs no epsilon")
+        raise patterns.epsilon_in_the_way(
+            padded[1], "torch.softmax cannot overflow and needs no epsilon"
+        )
     if not _broadcasts_back(b, reduction):
         raise Refusal(
             "the sum is broadcast along another axis than it was taken over, so this is no softmax",
@@ -138,7 +131,8 @@ def minus_logsumexp(x: Value, b: Value) -> Value | None:
 
 def _logsumexp(x: Value, reduction: Value, like: Shift) -> Value:
     # The slope of a row of -inf is NaN, and a later exp() would make its value finite.
-    present = gate(ne(x, -math.inf), x) if like == Shift.LOGSUMEXP else x
+    is_gated = like == Shift.LOGSUMEXP and x.differentiable
+    present = gate(ne(formulas.row_maximum(x, reduction.dims), -math.inf), x) if is_gated else x
     shift, _, normaliser = formulas.shifted_exponentials(present, reduction.dims, like)
     result, keepdim = shift + log(normaliser), reduction.params["keepdim"]
     if not keepdim:
@@ -162,9 +156,8 @@ def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
     if a.differentiable != shift.differentiable:
         return None
     # max() and amax() share the gradient among ties differently.
-    if a.differentiable and ("item" in top.params) != (
-        "item" in shift.behind(Op.EXPAND, Op.RESHAPE).params
-    ):
+    other = shift.behind(Op.EXPAND, Op.RESHAPE)
+    if a.differentiable and ("item" in top.params) != ("item" in other.params):
         return None
     result = _logsumexp(z, found[1], Shift.LOGSUMEXP)
     is_reshaped = not fakes.same_sizes(result.shape or (), root.shape)
@@ -178,7 +171,7 @@ def log_of_softmax(x: Value, root: Value) -> Value | None:
     if ingredients(padded[0] if padded else x) != {Op.SOFTMAX}:
         return None
     if padded:
-        raise epsilon_in_the_way(padded[1], "torch.log_softmax needs no epsilon")
+        raise patterns.epsilon_in_the_way(padded[1], "torch.log_softmax needs no epsilon")
     return formulas.in_base(root, rescale(x).logarithm())
 
 
@@ -198,6 +191,3 @@ def logsumexp(x: Value, root: Value) -> Value | None:
     if found and x.op is Op.SUM:
         return _logsumexp(*found, Shift.NONE)
     return formulas.in_base(root, rescale(x).logarithm())
-
-
-RULES = (shifted, unshifted, minus_logsumexp, shifted_logsumexp, log_of_softmax, logsumexp)

@@ -3,6 +3,7 @@
 import operator
 from functools import cache, reduce
 
+from fusepass import patterns
 from fusepass.graph import maths, table
 from fusepass.graph.bounds import is_positive
 from fusepass.graph.calls import parse
@@ -12,16 +13,7 @@ from fusepass.graph.names import op_of
 from fusepass.graph.normal import is_constant, product, rebuilt
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import (
-    REPAIR,
-    Pattern,
-    X,
-    Y,
-    any_of,
-    epsilon_in_the_way,
-    rule,
-    without_epsilon,
-)
+from fusepass.patterns import REPAIR, Pattern, X, Y, any_of, rule, without_epsilon
 from fusepass.rules.algebra import products
 from fusepass.rules.algebra.exponentials import log_probabilities
 from fusepass.rules.algebra.formulas import sheltered
@@ -139,7 +131,9 @@ def _note_epsilon(root: Value) -> None:
     for logarithm, other in (root.args, root.args[::-1]):
         padded = logarithm.core.op in table.LOGS and without_epsilon(logarithm.core.args[0])
         if padded and products.can_vanish(other.core) and not products.log_terms(other, []):
-            raise epsilon_in_the_way(padded[1], "without it, 0 * log(0) is repaired and unbiased")
+            raise patterns.epsilon_in_the_way(
+                padded[1], "without it, 0 * log(0) is repaired and unbiased"
+            )
 
 
 @rule("xlogy.log_space", REPAIR, *_PRODUCTS)
@@ -216,6 +210,3 @@ def soft_cross_entropy(root: Value) -> Value | None:
         shape = [-1] + [1] * (len(logits.shape) - classes - 1)
         terms = terms * root.apply("reshape", weight, shape)
     return reduced(root, -total(terms, classes))
-
-
-RULES = (guarded, bare, log_space, padding, builtin, entr, kl_div, soft_cross_entropy)

@@ -69,14 +69,9 @@ class _Twins:
         view, roles = self.view, self.selection.roles
         first_new = len(view.inserted)
         sinks: dict[Node, Node] = {}
-        emitters = {
-            Role.GATHER: self._gather,
-            Role.ROWWISE: self._rowwise,
-            Role.COUNT: self._count,
-            Role.SCATTER: self._scatter,
-            Role.REDUCE: self._reduce,
-            Role.USES_COUNT: self._use_count,
-        }
+        emitters = {Role.GATHER: self._gather, Role.ROWWISE: self._rowwise, Role.COUNT: self._count}
+        emitters |= {Role.SCATTER: self._scatter, Role.REDUCE: self._reduce}
+        emitters[Role.USES_COUNT] = self._use_count
         for node, role in roles.items():
             view.cursor = node
             if role in _RULE_OF:

@@ -42,7 +42,6 @@ ACOS_AT_ONE = Rule(
     REPAIR,
     "Reports acos or asin of a value clamped to [-1, 1]. Never rewrites.",
 )
-RULES = (EDGE, NORM_AT_ZERO, ACOS_AT_ONE)
 
 
 def flatten_edges(context: Context) -> None:
@@ -124,11 +123,8 @@ def _is_a_sum_of_squares(value: Value) -> bool:
     """Scaled and rearranged in any way, and with no epsilon."""
     parts = product(value.behind(*table.REARRANGEMENTS))
     factors = [f.behind(*table.REARRANGEMENTS) for f in parts.factors if f.differentiable]
-    return (
-        len(factors) == 1
-        and factors[0].op in (Op.SUM, Op.MEAN, Op.ADD, Op.VAR)
-        and (factors[0].bounds.low == 0)
-    )
+    is_a_sum = len(factors) == 1 and factors[0].op in (Op.SUM, Op.MEAN, Op.ADD, Op.VAR)
+    return is_a_sum and factors[0].bounds.low == 0
 
 
 def _passes_a_slope_at_its_bound(value: Value) -> bool:

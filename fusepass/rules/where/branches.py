@@ -39,7 +39,6 @@ RETURNED = Rule(
     REPAIR,
     "Reports a risky result that is one of several outputs. Never rewrites.",
 )
-RULES = (BRANCH, RETURNED)
 
 _MOST_EXITS = 8
 _MOST_LITERALS = 8
@@ -125,9 +124,8 @@ class _Pass:
 
     def _literal(self, select: Node, call: Call, index: int) -> Literal:
         condition = self.view.read(call.operands[0], select)
-        return (
-            (condition.args[0], index != 1) if condition.op is Op.NOT else (condition, index == 1)
-        )
+        is_negated = condition.op is Op.NOT
+        return condition.args[0] if is_negated else condition, (index == 1) != is_negated
 
     def _operand_mask(self, mask: Live | None, node: Node, call: Call, index: int) -> Live | None:
         if call.op is not Op.WHERE:
@@ -214,8 +212,8 @@ class _Pass:
         returned = [node for node in output.all_input_nodes if node in self.facts]
         for node in returned if len(returned) > 1 else ():
             value = self.facts[node].value.behind(*table.REARRANGEMENTS, Op.NEG, Op.SUM, Op.MEAN)
-            is_ordinary = value.op is Op.EXP or _is_a_mean(value)
-            if is_singular(value) and not is_ordinary and not self.facts[node].shielded_by:
+            is_risky = is_singular(value) and value.op is not Op.EXP and not _is_a_mean(value)
+            if is_risky and not self.facts[node].shielded_by:
                 refusal = Refusal(
                     f"this {value.op} is one of several outputs. If it is never backpropagated, a "
                     "compiled backward still multiplies its slope by zero, and 0 * inf is NaN",
@@ -226,11 +224,9 @@ class _Pass:
 
 def _is_a_mean(value: Value) -> bool:
     """A division by a count. Where that is 0 the value is NaN too, and the user sees it."""
-    return (
-        value.op is Op.DIV
-        and not value.args[1].differentiable
-        and (not value.args[1].shape or value.args[1].behind(Op.RESHAPE, Op.CAST).op is Op.SUM)
-    )
+    count = value.args[-1].behind(Op.RESHAPE, Op.CAST)
+    is_count = not count.differentiable and (not count.shape or count.op is Op.SUM)
+    return value.op is Op.DIV and is_count
 
 
 def _is_shielded(facts: _Facts, mask: Live | None) -> bool:

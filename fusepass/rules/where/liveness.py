@@ -142,13 +142,7 @@ def _carry(editor: Editor, mask: Node, node: Node, call: Call, index: int) -> No
         nowhere = insert(torch.zeros_like, operand, dtype=torch.bool)
         insert("copy_", editor.repeat(node, {operand: nowhere}), full)
         return nowhere
-    if op is Op.GATHER:
-        counts = insert(torch.zeros_like, operand, dtype=torch.int32)
-        hits = insert("to", full, torch.int32)
-        return insert(
-            operator.gt, insert("scatter_add", counts, dims[0], call.params["index"], hits), 0
-        )
-    if op is Op.INDEX:
+    if op in (Op.INDEX, Op.GATHER):
         # The same lookup in a table of positions says where each element came from.
         counts = insert("flatten", insert(torch.zeros_like, operand, dtype=torch.int64))
         positions = insert(operator.sub, insert("cumsum", insert(torch.ones_like, counts), 0), 1)

@@ -3,10 +3,11 @@
 import pytest
 import scaling
 import torch
-from helpers import assert_matches, evaluate, rewritten
+from helpers import ROOT, assert_matches, evaluate, rewritten
 from idioms import IDIOMS
 from lookalikes import LOOKALIKES
 
+from fusepass import rules
 from fusepass.rules import RULES
 
 REPORT_ONLY = {"where.returned", "where.norm_at_zero", "where.acos_at_one"}
@@ -104,3 +105,12 @@ def test_a_nan_under_the_mask_of_a_softmax_stays_visible():
 def test_a_chain_of_1000_guards_grows_by_a_constant_factor():
     before, after, _ = scaling.measure(scaling.guards, 1000)
     assert before + 1000 < after <= 2 * before
+
+
+def test_the_rule_on_the_architecture_page_works(monkeypatch):
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    names = {}
+    exec(page.partition("```python\n")[2].partition("```")[0], names)
+    monkeypatch.setattr(rules, "RULES", (names["log_two_cosh"], *RULES))
+    fn, record = rewritten(lambda x: (x.exp() + (-x).exp()).log())
+    assert fn(torch.tensor([200.0])) == 200 and record.rules == {"logexp.log_two_cosh"}

@@ -12,7 +12,7 @@ import torch
 from helpers import assert_matches, evaluate
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusepass.graph.calls import is_modelled
+from fusepass.graph.names import is_modelled
 
 SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 1))
 SHARDS = 4
