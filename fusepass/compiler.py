@@ -16,6 +16,7 @@ from fusepass.engine.settings import split_options
 from fusepass.graph import source
 from fusepass.inductor_lowerings import inductor_config, stock_config
 from fusepass.kernels.listing import kernels_in
+from fusepass.kernels.rows.launching import row_kernels_in
 from fusepass.log import headline, warn_once
 from fusepass.options import Given, Options, is_disabled_by_environment
 from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord, Miss
@@ -126,12 +127,12 @@ def _compile(
     record: GraphRecord,
     listeners: list[Listener],
 ) -> Compiled:
-    outcome = rewrite_module(gm, options, Surroundings(torch.is_grad_enabled()))
+    outcome = rewrite_module(gm, options, Surroundings(torch.is_grad_enabled(), runs_kernels=True))
 
     stock = stock_config(patches)
 
     def add_code(phase: str, module_source: str) -> None:
-        record.kernels += kernels_in(module_source, phase)
+        record.kernels += kernels_in(module_source, phase) + row_kernels_in(module_source, phase)
 
     def fall_back(error: Exception) -> dict[str, Any]:
         problem = headline(error)

@@ -2,7 +2,7 @@
 
 The fusepass operators are composites, so Inductor lowers their ATen definitions and fuses them
 with their neighbours. What is left to do here is to run our passes once autograd has, to switch on
-our code generation for this compile alone, and to lower the online row sum for GPUs.
+our code generation for this compile alone. Row programs are opaque to Inductor.
 """
 
 import hashlib
@@ -11,18 +11,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
-from torch._inductor import config, ir, lowering
+from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import inductor
-from fusepass.codegen import cpp, joint, online, row_fusion, triton
+from fusepass.codegen import cpp, joint, row_fusion
+from fusepass.kernels.rows import launching  # noqa: F401 - implements the row operators
 from fusepass.options import Options
 
-PATCHES = (cpp.VECTOR_MATHS, cpp.HUGE_PAGES, row_fusion.ROW_FUSION, triton.ONLINE_SUMS)
+PATCHES = (cpp.VECTOR_MATHS, cpp.HUGE_PAGES, row_fusion.ROW_FUSION)
 
 
 def inductor_config(options: Options, patches: dict[str, Any]) -> dict[str, Any]:
@@ -33,7 +33,6 @@ def inductor_config(options: Options, patches: dict[str, Any]) -> dict[str, Any]
         patch.install()
     hooks = {
         "joint_custom_post_pass": joint.simplify,
-        "post_grad_custom_pre_pass": _make_rows_online if triton.ONLINE_SUMS.install() else None,
         "post_grad_custom_post_pass": None,  # its presence is what switches our C++ on
     }
     theirs = stock_config(patches)
@@ -42,7 +41,7 @@ def inductor_config(options: Options, patches: dict[str, Any]) -> dict[str, Any]
 
 def stock_config(patches: dict[str, Any]) -> dict[str, Any]:
     """The user's Inductor options, with their own passes alone where ours would go."""
-    hooks = ("joint_custom_post_pass", "post_grad_custom_pre_pass", "post_grad_custom_post_pass")
+    hooks = ("joint_custom_post_pass", "post_grad_custom_post_pass")
     return {hook: getattr(config, hook) for hook in hooks} | patches
 
 
@@ -78,29 +77,3 @@ def _source_digest() -> str:
         if path.suffix in (".py", ".h"):
             digest.update(path.read_bytes())
     return digest.hexdigest()
-
-
-@lowering.register_lowering(online.ONLINE_SUM, type_promotion_kind=None)
-def _online_sum(x: Any, y: Any, own: float, other: float) -> Any:
-    """A reduction that needs no other, so Inductor puts all those of a row in one loop."""
-    *rows, length = x.get_size()
-    loaders = [operand.make_loader() for operand in (x, y) if operand is not None]
-    result = ir.TensorBox.create(
-        ir.Reduction(
-            device=x.get_device(),
-            dtype=x.get_dtype(),
-            inner_fn=lambda row, column: tuple(load([*row[:-1], *column]) for load in loaders),
-            ranges=[*rows, sympy.S.One],
-            reduction_ranges=[length],
-            reduction_type=triton.reduction_type(own, other),
-            src_dtype=x.get_dtype(),
-            reduction_hint=ir.ReductionHint.INNER,
-        )
-    )
-    result.realize()
-    return result
-
-
-def _make_rows_online(graph: Graph) -> None:
-    if triton.has_plain_reductions():
-        online.replace_row_sums(graph, triton.fills_the_device)

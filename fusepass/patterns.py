@@ -110,7 +110,6 @@ class Rule:
     replace: Callable[..., Value | None] | None = None
     hint: str = ""  # what to write instead, shown when an epsilon is in the way
     changes_values: bool = True  # False if a repair is of gradients alone
-    transient: bool = False  # True if only the reductions that it emits are worth storing
 
     @property
     def family(self) -> str:

@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._guards import tracing
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.fx import Graph
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -144,3 +148,19 @@ def may_return_a_view(operator: Any) -> bool:
     if not isinstance(operator, torch._ops.OpOverload):
         return False
     return operator.is_view or operator is torch.ops.aten._unsafe_view.default
+
+
+def traced_to_aten(function: Callable[..., Any], inputs: list[tuple[torch.dtype, bool]]) -> Graph:
+    """In simple ATen operators, for small tensors of these dtypes that need a gradient or not."""
+    extra = ["gelu", "elu", "elu_backward", "sinh", "cosh", "log_sigmoid_forward", "sgn"]
+    table = {**core_aten_decompositions(), **get_decompositions([aten_operator(n) for n in extra])}
+    with ExitStack() as stack:
+        for context in (tracing(None), unset_fake_temporarily(), torch.inference_mode(False)):
+            stack.enter_context(context)
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(_disable_saved_tensors_hooks_during_tracing())
+        tensors = [torch.ones(2, dtype=d, device="cpu", requires_grad=g) for d, g in inputs]
+        graph = make_fx(function, table)(*tensors).graph
+    graph.eliminate_dead_code()
+    return graph

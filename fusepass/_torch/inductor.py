@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import compile_fx, config, custom_graph_pass
+from torch._inductor import codecache, compile_fx, config, custom_graph_pass
 from torch.fx import GraphModule
 
 from fusepass._torch import fakes
@@ -35,6 +35,17 @@ def reset_cuda_graphs() -> None:
     from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
     reset_cudagraph_trees()
+
+
+def load_cpp(source: str) -> Any:
+    """A ctypes library, built for this CPU's vector width and kept in Inductor's cache."""
+    return codecache.CppCodeCache.load_async(
+        source, device_type="cpu", extra_flags=("-ffp-contract=off",)
+    )()
+
+
+def load_python(source: str) -> Any:
+    return codecache.PyCodeCache.load(source)
 
 
 def package(program: Any, path: str | None, patches: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusepass._torch import fakes, inductor
 from fusepass.codegen import nodes
 from fusepass.codegen.nodes import aten, behind_aliases, call_like, is_call, redirect_readers
-from fusepass.graph.editor import is_rewritten, is_transient
+from fusepass.graph.editor import is_rewritten
 
 _IN_BACKWARD = "must_be_in_backward"
 
@@ -24,8 +24,6 @@ def simplify(graph: Graph) -> None:
             for step in _STEPS.get(node.target, ()):
                 if step(node):
                     break
-    for node in filter(_is_recomputed, graph.nodes):
-        node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
     _snapshot_overwritten_inputs(graph)
 
 
@@ -49,13 +47,6 @@ def _snapshot_overwritten_inputs(graph: Graph) -> None:
             copy.meta = {"val": copy.meta["val"], "recompute": CheckpointPolicy.MUST_SAVE}
             copy.meta["partitioner_tag"] = "is_forward"
             redirect_readers(source, copy)
-
-
-def _is_recomputed(node: Node) -> bool:
-    """Left to itself, the partitioner saves some of a row kernel's full-size intermediates."""
-    is_forward = node.meta.get("partitioner_tag") == "is_forward"
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_transient(node) and is_forward and is_pointwise and "recompute" not in node.meta
 
 
 def _drop_gate(node: Any) -> bool:

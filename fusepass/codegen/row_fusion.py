@@ -10,11 +10,9 @@ from torch._inductor.virtualized import V
 
 from fusepass._torch.patching import Original, Patch
 from fusepass.codegen.cpp import settings
-from fusepass.graph.editor import is_transient
 
 _ROWS_A_THREAD = 4
 _LONG_ROW = 128
-_FEW_USERS = 8
 
 
 def _fuses_rows(
@@ -35,15 +33,12 @@ def _has_enough_rows(rows: Any) -> bool:
 
 
 def _realizes_on_reuse(original: Original, self: Any, users: int, *args: Any, **kwargs: Any) -> Any:
-    """Inductor stores any exp or log that is used twice. A row kernel is better off computing it
-    again, and a loop of its own for the log of each row's sum would keep the passes apart.
+    """Inductor stores any log that is used twice, and a loop of its own for the log of each row's
+    sum would keep the passes apart.
     """
-    if settings() is not None and isinstance(self.data, ir.Pointwise):
-        if users >= _LONG_ROW and _is_row_scalar(self.data):
-            return False
-        # A broadcast counts as one user for each copy.
-        if is_transient(V.graph.current_node) and users <= _FEW_USERS:
-            return False
+    is_pointwise = settings() is not None and isinstance(self.data, ir.Pointwise)
+    if is_pointwise and users >= _LONG_ROW and _is_row_scalar(self.data):
+        return False
     return original(self, users, *args, **kwargs)
 
 

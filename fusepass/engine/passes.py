@@ -12,6 +12,7 @@ from fusepass.graph.functional import remove_private_mutation
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
 from fusepass.patterns import Rule
+from fusepass.rows.regions import fuse_rows
 from fusepass.rules.algebra.sieve import pair_sieves
 from fusepass.rules.context import Context
 from fusepass.rules.mask.twins import densify_masks
@@ -30,7 +31,7 @@ def apply_patterns(context: Context) -> None:
         for op in dict.fromkeys(pattern.op for pattern in rule.patterns):
             by_root[op].append(rule)
     context.downstream  # noqa: B018 - computed before rules add tests of their own
-    view = context.view()
+    view = context.shared_view
     for node in list(context.graph.nodes):
         value = view[node]
         if value.dtype and not value.dtype.is_floating_point:
@@ -39,7 +40,10 @@ def apply_patterns(context: Context) -> None:
             _report_obstacle(context, view, node, by_root)
         elif node.users and view.computes(node) and node.meta.get(ORIGIN) != SEALED:
             any(_try(context, view, node, rule) for rule in by_root[value.op])
-    if view.inserted:  # later passes must not match what was replaced or refused
+
+
+def remove_what_was_replaced(context: Context) -> None:
+    if context.shared_view.inserted:  # later passes must not match it, or what was refused
         remove_dead_arithmetic(context.graph)
 
 
@@ -53,6 +57,7 @@ def _try(context: Context, view: View, node: Node, rule: Rule) -> bool:
             return False
         context.check_unobserved(rule, node)
         new = view.substitute(node, result)
+        context.originals[view[new].core] = (rule, root)
         context.rewrote(rule, node, new, view.inserted[first_new:])
     return True
 
@@ -70,6 +75,8 @@ PASSES: tuple[Callable[[Context], None], ...] = (
     turn_writes_into_values,
     densify_masks,  # so that the rules below see one graph, with selects in it
     apply_patterns,
+    fuse_rows,
+    remove_what_was_replaced,
     pair_sieves,
     flatten_edges,  # it depends on whether a pattern has repaired a value
     guard_branches,  # last, since the passes above write selects of their own

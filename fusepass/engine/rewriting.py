@@ -12,6 +12,7 @@ from fusepass.graph.names import tensor_of
 from fusepass.log import logger, warn_once
 from fusepass.options import Options
 from fusepass.reporting.findings import Findings
+from fusepass.rules import rows
 from fusepass.rules.context import Context, Surroundings
 
 # Higher-order operators whose bodies are ordinary tensor programs. Others, such as flex
@@ -54,7 +55,7 @@ def rewrite_module(module: GraphModule, options: Options, surroundings: Surround
 
 def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcome: Outcome) -> None:
     graph = _copy(module)
-    context = Context(graph, around, options.strict, frozenset(options.exclude))
+    context = Context(graph, around, options)
     for run in PASSES:
         run(context)
     for body, inner in _bodies(context).items():
@@ -100,6 +101,7 @@ def _bodies(context: Context) -> dict[GraphModule, Surroundings]:
             grad_enabled=any(modes[n].grad_enabled or "grad" in n.name for n in nodes),
             assume_gradients=context.surroundings.assume_gradients
             or any(map(passes_gradient, nodes)),
+            runs_kernels=context.surroundings.runs_kernels and rows.is_possible(context),
             outputs_tested=not tested.isdisjoint(nodes),
             outputs_near_a_pole=not near_a_pole.isdisjoint(nodes),
         )

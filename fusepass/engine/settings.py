@@ -1,9 +1,10 @@
 """Options, checked against the rules that exist."""
 
+from dataclasses import replace
 from typing import Any
 
 from fusepass.options import Given, Options, parse_options
-from fusepass.rules import FAMILIES, RULES, WITHDRAWN
+from fusepass.rules import ALIASES, FAMILIES, RULES
 
 
 def split_options(options: Given) -> tuple[Options, dict[str, Any]]:
@@ -11,12 +12,13 @@ def split_options(options: Given) -> tuple[Options, dict[str, Any]]:
     rules = [rule.name for rule in RULES]
     label = "fusepass.exclude" if "fusepass.exclude" in (options or ()) else "FUSEPASS_EXCLUDE"
     for name in ours.exclude:
-        if name not in (*FAMILIES, *rules, *WITHDRAWN):
+        if name not in (*FAMILIES, *rules, *ALIASES):
             raise ValueError(
                 f"{label} names {name!r}, which is no family or rule. "
                 f"Families: {', '.join(FAMILIES)}. Rules: {', '.join(rules)}"
             )
-    return ours, rest
+    exclude = {*ours.exclude, *(ALIASES.get(name, name) for name in ours.exclude)}
+    return replace(ours, exclude=tuple(sorted(exclude))), rest
 
 
 def rewriting_options(caller: str, options: Given) -> Options:

@@ -18,7 +18,7 @@ from fusepass.graph.table import Op, op_named
 class Params(TypedDict, total=False):
     """What a call is given besides its operands. In a Value, the nodes in here are values too."""
 
-    number: float
+    number: Any  # or None, for an operand that is absent
     dims: tuple[int, ...] | None
     keepdim: bool
     dtype: torch.dtype | Literal["same"] | None

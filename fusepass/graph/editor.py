@@ -20,17 +20,12 @@ HALVES = (torch.float16, torch.bfloat16)
 # ABSORBING select discards an infinity, and so must keep gradients from whatever made it.
 ABSORBING = "absorbing"
 ORIGIN, INSERTED, SEALED = "fusepass.origin", "inserted", "sealed"
-# Keys of node.meta["custom"], which survives autograd: a rule wrote the node; and it is to be
-# computed again, never stored.
-REWRITTEN, TRANSIENT = "fusepass.rewritten", "fusepass.transient"
+# A key of node.meta["custom"], which survives autograd: a rule wrote the node.
+REWRITTEN = "fusepass.rewritten"
 
 
 def is_rewritten(node: Node) -> bool:
     return REWRITTEN in node.meta.get("custom", ())
-
-
-def is_transient(node: Node | None) -> bool:
-    return node is not None and TRANSIENT in node.meta.get("custom", ())
 
 
 class Refusal(Exception):
@@ -164,9 +159,9 @@ class Editor:
             raise Refusal("the result has strides that a new tensor cannot have")
         return new
 
-    def replace(self, old: Node, new: Node) -> None:
+    def replace(self, old: Node, new: Node, is_moved: Callable[[Node], bool] = bool) -> None:
         """`new` must be a fresh tensor that conforms to `old`."""
-        old.replace_all_uses_with(new)
+        old.replace_all_uses_with(new, is_moved)
         self.effects.inherit(new, old)
         if "example_value" in old.meta:
             new.meta["example_value"] = old.meta["example_value"]

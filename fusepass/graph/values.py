@@ -37,7 +37,6 @@ class Bounds:
 class Builder(Editor, ABC):
     """What a value needs of the view that it belongs to. View documents each method."""
 
-    replaced: dict["Value", "Value"]
     precision: torch.dtype | None
 
     @abstractmethod

@@ -49,7 +49,6 @@ class View(Builder):
         self._assume_gradients = assume_gradients or not names.isdisjoint(_TRANSFORM_ENTRIES)
         self._values: dict[Node, Value] = {}
         self._interned: dict[Hashable, Value] = {}
-        self.replaced: dict[Value, Value] = {}  # what each rewritten value was before
         # What emitted arithmetic computes in. Halves and integers are widened to it.
         self.precision: torch.dtype | None = None
 
@@ -331,7 +330,6 @@ class View(Builder):
             grad_enabled = self.effects.mode[old].grad_enabled
             result = self._intern(Op.CAST, (result,), params, tensor, grad_enabled)
         self.replace(old, new)
-        self.replaced[result.core] = self[old]
         self._hold(new, result)
         return new
 

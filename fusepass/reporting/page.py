@@ -77,7 +77,7 @@ def _card(entry: text.Entry, anchor: str, links: str, expanded: bool) -> str:
     parts.append(f"<p>{escape(entry.summary if isinstance(entry, Rewrite) else entry.reason)}</p>")
     if isinstance(entry, Miss) and entry.hint:
         parts.append(f"<p><b>Help:</b> {escape(entry.hint)}</p>")
-    if isinstance(entry, Rewrite):
+    if isinstance(entry, Rewrite) and entry.after:
         sides = (
             f'<div><span class="quiet">{title}</span><pre>{escape(code)}</pre>{draw(graph)}</div>'
             for title, code, graph in (

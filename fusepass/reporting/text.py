@@ -61,7 +61,7 @@ def _entry(entry: Entry, by_hand: bool) -> str:
     lines += textwrap.wrap(entry.summary if isinstance(entry, Rewrite) else entry.reason, 96)
     if isinstance(entry, Miss) and entry.hint:
         lines += textwrap.wrap(f"help: {entry.hint}", 96, subsequent_indent=" " * 6)
-    if isinstance(entry, Rewrite) and by_hand:
+    if isinstance(entry, Rewrite) and by_hand and entry.after:
         first, *rest = entry.after.split("\n")
         lines += [f"by hand: {first}", *(" " * 9 + line for line in rest)]
     return "\n".join([heading, *("    " + line for line in lines)])

@@ -1,13 +1,14 @@
 """Every rule, in the order in which they are tried on a node: that of their definitions."""
 
 from fusepass.patterns import Rule
-from fusepass.rules.algebra import logexp, logit, rows, sieve, softmax, xlogy
+from fusepass.rules import rows
+from fusepass.rules.algebra import logexp, logit, sieve, softmax, xlogy
 from fusepass.rules.mask import twins
 from fusepass.rules.singular import edges
 from fusepass.rules.where import branches
 
-_MODULES = (logit, softmax, logexp, rows, xlogy, sieve, branches, edges, twins)
+_MODULES = (logit, softmax, logexp, xlogy, sieve, branches, edges, twins, rows)
 RULES = tuple(item for m in _MODULES for item in vars(m).values() if isinstance(item, Rule))
-FAMILIES = ("xlogy", "logit", "sieve", "softmax", "logexp", "where", "mask")
-# Names that `fusepass.exclude` still accepts.
-WITHDRAWN = ("xlogy.jensen_shannon",)
+FAMILIES = ("xlogy", "logit", "sieve", "softmax", "logexp", "where", "mask", "rows")
+# Older names that `fusepass.exclude` still accepts, and the rule that does their work.
+ALIASES = dict.fromkeys(["xlogy.row_sum", "xlogy.row_loss", "xlogy.jensen_shannon"], "rows.program")

@@ -8,10 +8,12 @@ from functools import cached_property
 from torch.fx import Graph, Node
 
 from fusepass.graph import downstream, source
-from fusepass.graph.editor import INSERTED, ORIGIN, REWRITTEN, TRANSIENT, Refusal
+from fusepass.graph.editor import INSERTED, ORIGIN, REWRITTEN, Refusal
 from fusepass.graph.effects import Effects
+from fusepass.graph.values import Value
 from fusepass.graph.view import View
 from fusepass.log import headline, logger, warn_once
+from fusepass.options import Options
 from fusepass.patterns import Changes, Rule
 from fusepass.reporting.findings import Findings, Miss, Rewrite
 
@@ -22,6 +24,7 @@ class Surroundings:
 
     grad_enabled: bool = True
     assume_gradients: bool = False  # any floating input may need a gradient
+    runs_kernels: bool = False  # it is compiled now, in this process
     outputs_tested: bool = False
     outputs_near_a_pole: bool = False
 
@@ -30,15 +33,22 @@ class Surroundings:
 class Context:
     graph: Graph
     surroundings: Surroundings
-    strict: bool
-    excluded: frozenset[str]
+    options: Options
     findings: Findings = field(default_factory=Findings)
     has_repaired_a_value: bool = False
+    originals: dict[Value, tuple[Rule, Value]] = field(
+        default_factory=dict
+    )  # of what patterns wrote
 
     def view(self) -> View:
         """A fresh view of the graph as it is now."""
         around = self.surroundings
         return View(self.graph, around.grad_enabled, around.assume_gradients)
+
+    @cached_property
+    def shared_view(self) -> View:
+        """For the patterns and then the row programs, which read what the patterns declared."""
+        return self.view()
 
     @cached_property
     def downstream(self) -> tuple[set[Node], set[Node]]:
@@ -51,9 +61,9 @@ class Context:
         )
 
     def allows(self, rule: Rule) -> bool:
-        if rule.name in self.excluded or rule.family in self.excluded:
+        if rule.name in self.options.exclude or rule.family in self.options.exclude:
             return False
-        return rule.is_strict or not self.strict
+        return rule.is_strict or not self.options.strict
 
     def check_unobserved(self, rule: Rule, node: Node) -> None:
         """Refuse a rewrite that could move a NaN or inf which somebody relies on."""
@@ -65,7 +75,7 @@ class Context:
                 "the result is later tested for NaN or inf, and a repair would change that test",
                 "remove the test, or write the safe form by hand",
             )
-        if self.strict and is_near_a_pole:
+        if self.options.strict and is_near_a_pole:
             raise Refusal(
                 "a more accurate value could move a later NaN or inf, and numerics is strict"
             )
@@ -88,12 +98,19 @@ class Context:
         miss = Miss(rule.name, rule.family, file, line, refusal.reason, refusal.hint)
         self.findings.misses.append(miss)
 
-    def rewrote(self, rule: Rule, old: Node, new: Node, inserted: list[Node]) -> None:
+    def rewrote(
+        self, rule: Rule, old: Node, new: Node, inserted: list[Node], is_spelled: bool = True
+    ) -> None:
         self.has_repaired_a_value |= rule.changes is Changes.VALUES
         for node in inserted:
             node.meta.setdefault(ORIGIN, INSERTED)
-            marks = dict.fromkeys([REWRITTEN, *[TRANSIENT] * rule.transient], True)
-            node.meta["custom"] = node.meta.get("custom", {}) | marks
+            node.meta["custom"] = node.meta.get("custom", {}) | {REWRITTEN: True}
+        if not is_spelled:  # it has no spelling in plain PyTorch
+            place = source.location(old)
+            self.findings.rewrites.append(
+                Rewrite(rule.name, rule.family, rule.effect, *place, "", "", rule.summary)
+            )
+            return
         after = source.with_anonymous_operands(source.cone(new, set(inserted).__contains__, 48))
         leaves = {n for node in after for n in node.all_input_nodes} - set(after)
         before = source.original_cone(old, leaves)

@@ -85,11 +85,11 @@ class Judge:
         return run(self.fn, arguments, forward, [*jitter, NothingFromNothing()])
 
     @cached_property
-    def is_beyond_float64(self):
+    def range_of_float64(self):
         watch = OutOfRange()
         self._limit([watch], afar=True)
         self._wide([watch])
-        return watch.happened
+        return watch
 
     @cached_property
     def real_nans(self):
@@ -158,7 +158,7 @@ class Judge:
             right, has_digits = is_right(4 * self.noise[name]), self.noise[name].isfinite()
         yield "is further from the truth than eager", was & now & ~right & has_digits
         wrong = ~was & now & ~right & has_digits
-        if wrong.any() and self.is_beyond_float64:
+        if wrong.any() and (self.range_of_float64.happened or self.range_of_float64.met_infinity):
             wrong &= exact.isfinite()
         yield "is a repair to the wrong number", wrong
         is_accident = torch.stack([same_kind(ours, t) for t in truths]).any(0) & (not strict)
@@ -170,7 +170,10 @@ class Judge:
                 self.real_nans[name] & eager.isnan() & exact.isnan() & ~ours.isnan(),
             )
             changed = eager.isinf() & (eager == exact) & ~now & (ours != eager)
-            yield "was an infinity", changed & (changed.any() and not self.is_beyond_float64)
+            yield (
+                "was an infinity",
+                changed & (changed.any() and not self.range_of_float64.happened),
+            )
             flipped = (ours.signbit() != eager.signbit()) & (ours.signbit() != exact.signbit())
             yield "has the wrong sign", (ours == 0) & (eager == 0) & flipped
 

@@ -135,7 +135,7 @@ class RealNaNs(TorchDispatchMode):
 class OutOfRange(TorchDispatchMode):
     """Notices when float64 itself overflows, underflows or saturates, and so knows no better."""
 
-    happened = False
+    happened = met_infinity = False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
@@ -146,7 +146,8 @@ class OutOfRange(TorchDispatchMode):
                 | (result == 1) & (name == "sigmoid")
             )
             is_lost |= (result == 1) & (args[0] != 0) & (name == "exp")
-            self.happened |= bool((is_lost & (args[0] > -torch.inf)).any())
+            self.happened |= bool((is_lost & args[0].isfinite()).any())
+            self.met_infinity |= bool((args[0] == torch.inf).any())
         return result
 
 

@@ -142,6 +142,11 @@ def shifted_exponentials(x: Value, dims: Dims, like: Shift) -> tuple[Value, Valu
     return shift, e, total(e, list(dims), keepdim=True)
 
 
+def keeps_masked_rows(softmax: Value) -> bool:
+    """Whether a softmax that a rule wrote leaves a fully masked row unshifted."""
+    return softmax.params.get("like") is Shift.NONE and _mask_fill(softmax.args[0]) is not None
+
+
 def _mask_fill(x: Value, depth: int = 8) -> float | None:
     """The very negative constant with which the graph masks elements of x, as it arrives in x."""
     x = x.behind(*table.REARRANGEMENTS, Op.CAST, Op.DETACH)

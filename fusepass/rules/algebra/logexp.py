@@ -66,9 +66,9 @@ def softplus_of_sum(x: Value, root: Value) -> Value | None:
     is_large = shift > 87
     if rest is not None:
         is_large = (is_large | (shift + log(Op.DETACH(rest)) > 80)) & (rest > 0)
-    level = shift if rest is None else shift + log(where(is_large, rest, 1.0))
+    level = where(is_large, shift if rest is None else shift + log(where(is_large, rest, 1.0)), 1.0)
     small = relative(Scaled(where(is_large, 0.0, shift), rest), 0)
-    return in_base(root, where(is_large, -logsigmoid(-level), log1p(small)))
+    return in_base(root, where(is_large, level, 0.0) + log1p(where(is_large, exp(-level), small)))
 
 
 @rule("logexp.sigmoid", REPAIR, exp(X) / (1 + exp(X)), exp(X) / (exp(X) + exp(Y)))
@@ -107,9 +107,10 @@ def log_of_exponentials(x: Value, root: Value) -> Value | None:
     kinds = ingredients(x)
     if kinds not in ({Op.EXP}, {Op.SIGMOID}, {Op.EXP, Op.ADD}, {Op.EXP, Op.ADD, WEIGHT}):
         return None
-    result = rescale(x).logarithm()
+    scaled = rescale(x)
+    result, shift = scaled.logarithm(), scaled.shift
     if kinds == {Op.EXP} and result.differentiable:  # log(exp(NaN)) has a slope of NaN, not of 1
-        result = result * where(Op.NE(result, result), Op.DETACH(result), 1.0)
+        result = result * where(Op.NE(shift, shift), Op.DETACH(shift), 1.0)
     return in_base(root, positive_zero(result))
 
 

@@ -7,7 +7,7 @@ from functools import reduce
 from fusepass.graph import table
 from fusepass.graph.bounds import is_nonzero, is_positive, is_singular
 from fusepass.graph.maths import eq
-from fusepass.graph.normal import is_constant, rebuilt, terms
+from fusepass.graph.normal import is_constant, product, rebuilt, terms
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.patterns import without_epsilon
@@ -34,11 +34,16 @@ def is_log_probability(value: Value, factors: list[Value]) -> bool:
         return bool(inner.bounds.doubt) or inner.op is Op.LOG_SOFTMAX
     if inner.params.get("loss") in table.CLASSIFICATIONS:
         return inner.params["reduction"] == "none"
+    # A temperature is one more factor, of the logits and of the whole product alike.
     partners = (factor.behind(Op.DETACH) for factor in factors)
-    return any(
-        partner.op in (Op.EXP, Op.SOFTMAX) and partner.args[0].behind(Op.DETACH) is inner
-        for partner in partners
-    )
+    logits = [p.args[0].behind(Op.DETACH) for p in partners if p.op in (Op.EXP, Op.SOFTMAX)]
+    return any(z is inner or _is_tempered(z, inner) for z in logits)
+
+
+def _is_tempered(logits: Value, source: Value) -> bool:
+    parts = product(logits)
+    is_positive_scale = parts.sign > 0 and all((c.number or 0) >= 0 for c in parts.constants)
+    return is_positive_scale and parts.sources == [source]
 
 
 def log_terms(factor: Value, factors: list[Value]) -> list[Value]:

@@ -2,8 +2,12 @@
 
 import math
 
+import torch
+from torch.fx import Node
+
 from fusepass import patterns
 from fusepass._torch import fakes
+from fusepass.graph.calls import is_number, parse
 from fusepass.graph.editor import Refusal
 from fusepass.graph.maths import exp, gate, log, log2, log10, log_softmax, mean, ne, softmax
 from fusepass.graph.normal import product
@@ -172,7 +176,27 @@ def log_of_softmax(x: Value, root: Value) -> Value | None:
         return None
     if padded:
         raise patterns.epsilon_in_the_way(padded[1], "torch.log_softmax needs no epsilon")
-    return formulas.in_base(root, rescale(x).logarithm())
+    logs = rescale(x).logarithm()
+    if x.op is Op.SOFTMAX and any(_is_mixed(node) for node, _ in x.holders):
+        # Against the logarithm of a mixture, only log(p) itself cancels the rounding of p.
+        is_normal = x > (1e-4 if x.dtype == torch.float16 else 1e-30)
+        exact = log(Op.WHERE(is_normal, x, 1.0))
+        logs = Op.WHERE(is_normal, exact, logs)
+    return formulas.in_base(root, logs)
+
+
+def _is_mixed(node: Node, depth: int = 2) -> bool:
+    """Whether it is added to another tensor, scaled or not."""
+    calls = [(user, call) for user in node.users if (call := parse(user))]
+    scaled = [
+        user
+        for user, call in calls
+        if call.op in (Op.MUL, Op.DIV) and any(map(is_number, call.operands))
+    ]
+    is_added = any(
+        call.op is Op.ADD and not any(map(is_number, call.operands)) for _, call in calls
+    )
+    return is_added or (depth > 0 and any(_is_mixed(user, depth - 1) for user in scaled))
 
 
 @rule("softmax.logsumexp", REPAIR, *LOGS)

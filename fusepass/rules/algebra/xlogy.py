@@ -186,7 +186,8 @@ def kl_div(root: Value) -> Value | None:
     lq, target = (arg.core for arg in root.args)
     if root.params["options"].get("log_target"):
         return reduced(root, operator.mul(*products.vanishing_product(exp(target), target - lq)))
-    if target.op is Op.SOFTMAX:
+    # Against the logarithm of a mixture, only log(p) itself cancels the rounding of p.
+    if target.op is Op.SOFTMAX and lq.op not in table.LOGS:
         ratio = log_probabilities(target) - lq
         return reduced(root, operator.mul(*products.vanishing_product(target, ratio)))
     p, finite = products.vanishing_product(target, lq)

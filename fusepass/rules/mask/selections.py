@@ -42,6 +42,7 @@ class Selection:
     symbols: set[object] = field(default_factory=set)
     roles: dict[Node, Role] = field(default_factory=dict)
     refusal: tuple[Node, Refusal] | None = None
+    skipped_widths: frozenset[int] = frozenset()  # of rows that a row program would not read
 
     def owns(self, node: Node) -> bool:
         """False for the nodes that end a selection, whose results are ordinary tensors."""
@@ -63,7 +64,7 @@ def scatter_of(node: Node) -> tuple[Node, Node, Node] | None:
     return (target, mask, source) if is_tensors and mask else None  # type: ignore[return-value]
 
 
-def find_selections(view: View) -> list[Selection]:
+def find_selections(view: View, skipped_widths: frozenset[int]) -> list[Selection]:
     by_mask: dict[Hashable, Selection] = {}
     owners: dict[Node, Selection] = {}
     for node in view.graph.nodes:
@@ -72,6 +73,7 @@ def find_selections(view: View) -> list[Selection]:
         involved = list({id(s): s for n in node.all_input_nodes if (s := owners.get(n))}.values())
         if call and call.op is Op.COMPACT and not involved and tensor_of(node) is not None:
             selection = _gathered(view, node, call, by_mask)
+            selection.skipped_widths = skipped_widths
         elif involved:
             selection = involved[0]
             _classify(view, node, call, involved)
@@ -236,7 +238,8 @@ def _tensor_role(node: Node, call: Call, selection: Selection) -> Role:
         for n in node.all_input_nodes
     ):
         raise _coupled(name)
-    if any(math.prod(map(fakes.size_hint, t.shape[1:])) > WIDEST_ROW for t in compact):
+    widths = [[fakes.size_hint(size) for size in t.shape[1:]] for t in compact]
+    if any(math.prod(w) > WIDEST_ROW and w[-1] not in selection.skipped_widths for w in widths):
         raise Refusal(f"{name} on rows this wide is cheaper on the selected rows alone")
     dims = call.params.get("dims") or ()
     rank = result.ndim if call.op is Op.STACK or not compact else compact[0].ndim

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import Call, parse
 from fusepass.graph.editor import HALVES, ORIGIN, SEALED, Refusal
@@ -18,6 +19,7 @@ from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
 from fusepass.patterns import EXACT, Rule
+from fusepass.rules import rows
 from fusepass.rules.context import Context
 from fusepass.rules.mask.selections import Role, Selection, find_selections, scatter_of
 
@@ -46,7 +48,9 @@ def densify_masks(context: Context) -> None:
             context.missed(
                 REDUCE, node, Refusal("a mask is made dense only if ranks are known", hint)
             )
-    for selection in find_selections(view):
+    lengths = map(rows.row_length, context.graph.nodes) if rows.is_possible(context) else ()
+    widths = frozenset(fakes.size_hint(length) for length in lengths if length is not None)
+    for selection in find_selections(view, widths):
         rules = {_RULE_OF[role] for role in selection.roles.values() if role in _RULE_OF}
         rule = ASSIGN if ASSIGN in rules else REDUCE
         if not all(map(context.allows, rules or RULES)):

@@ -1,0 +1,241 @@
+"""A schedule as C++ with OpenMP. Each kernel returns 0, or 1 plus a row whose label is bad."""
+
+import math
+
+import torch
+
+from fusepass import kernels
+from fusepass.kernels.rows.printing import INFIX, Scope, as_float32
+from fusepass.rows.expressions import TRUE, Expr, Fn, ordered
+from fusepass.rows.program import Schedule, Shape, corrected
+
+_TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Half"}
+_TYPES |= {torch.bool: "uint8_t", torch.int64: "int64_t"}
+_LAMBDA = "[&](int64_t i, auto part) __attribute__((always_inline)) {"
+_AHEAD = 512  # elements
+
+
+def _number(x: float) -> str:
+    x = as_float32(x)
+    return "kNaN" if math.isnan(x) else f"{x!r}f".replace("inff", "kInf")
+
+
+def _spell(x: Expr, args: list[str]) -> str:
+    fn, slot = x.fn, x.value
+    if fn in INFIX:
+        return f"{args[0]} {INFIX[fn]} {args[1]}"
+    if fn is Fn.CONST:
+        return f"Ints{{}} - {int(slot)}" if x.is_boolean else f"all({_number(slot)})"
+    label = f"*in{x.args[0].value}" if fn in (Fn.AT, Fn.IS_LABEL) else ""
+    spellings = {
+        Fn.LENGTH: "all(a.n)",
+        Fn.LOAD: f"load(in{slot} + i, part)",
+        Fn.ROW: f"all(*in{slot})",
+        Fn.LABEL: f"all(*in{slot})",
+        Fn.TANGENT: f"all(*tangent{slot})",
+        Fn.AT: f"one(in{slot} + {label})",
+        Fn.IS_LABEL: f"columns(i) == label{x.args[0].value}" if label else "",
+        Fn.WHERE: "{} ? {} : {}",
+        Fn.NEG: "-{}",
+        Fn.NOT: "~{}",
+        Fn.POW: "pow({}, {})",
+        **{each: f"{each.name.lower()}_by_lane({{}})" for each in (Fn.ERF, Fn.SIN, Fn.COS)},
+    }
+    return spellings.get(fn, f"{fn.name.lower()}({{}})").format(*args)
+
+
+def _begin(schedule: Schedule, loop: list[str], others: list[tuple[str, str]]) -> Scope:
+    """Opens the loop over rows, with a pointer to this row of every tensor."""
+    scope = Scope(_spell, "const auto {} = {};")
+    scope.lines += [
+        "namespace fusepass::lanes {",
+        'extern "C" int64_t kernel(const Arguments& a) {',
+    ]
+    scope.lines += ["  int64_t failed = 0;", *loop]
+    inputs = [(f"in{i}", f"const {_TYPES[x.dtype]}") for i, x in enumerate(schedule.program.inputs)]
+    for index, (name, kind) in enumerate([*inputs, *others]):
+        row = "omp_get_thread_num()" if name.startswith("column") else "r"
+        scope.write(f"{kind}* const {name} = a.tensors[{index}].row<{kind}>({row});")
+    for i, x in enumerate(schedule.program.inputs):
+        if x.shape is Shape.LABEL:
+            scope.write(f"if (*in{i} < 0 || *in{i} >= a.n) {{ failed = r + 1; continue; }}")
+            scope.write(f"const int32_t label{i} = *in{i};")
+    return scope
+
+
+def _end(scope: Scope) -> str:
+    return kernels.row_header() + "\n".join([*scope.lines, "  }", "  return failed;", "}", "}", ""])
+
+
+def _skip_if_dead(scope: Scope, schedule: Schedule, statements: list[str]) -> None:
+    if schedule.program.live is not TRUE:
+        scope.write(f"if (!{scope[schedule.program.live]}[0]) {{")
+        scope.inner().write(*statements, "continue;")
+        scope.write("}")
+
+
+def _streams(schedule: Schedule, roots: list[Expr]) -> list[str]:
+    """The wide inputs that these read. The hardware's own prefetches stop at every page."""
+    loads = (x for x in ordered(roots, lambda x: not x.is_wide) if x.fn is Fn.LOAD)
+    return [
+        f"in{x.value}" for x in loads if schedule.program.inputs[int(x.value)].shape is Shape.WIDE
+    ]
+
+
+def forward(schedule: Schedule) -> str:
+    results, saved = schedule.program.results, schedule.saved
+    loop = [
+        "  const int threads = a.parts() == 1 ? a.workers() : 1;",
+        "  const int64_t chunk = std::max<int64_t>(1, kShortestPart / a.n);",
+        "#pragma omp parallel for schedule(dynamic, chunk) reduction(max : failed)"
+        " num_threads(threads) if (threads > 1)",
+        "  for (int64_t r = 0; r < a.rows; ++r) {",
+    ]
+    outputs = [f"out{i}" for i in range(len(results))]
+    scope = _begin(schedule, loop, [(name, "float") for name in (*outputs, "saved")])
+    clear = [f"*{name} = 0;" for name in outputs] + [f"std::fill_n(saved, {len(saved)}, 0.0f);"]
+    _skip_if_dead(scope, schedule, clear)
+    for index, reductions in enumerate(schedule.passes):
+        summands = [x.args[0] for x in reductions]
+        # The first pass waits for memory. Later ones find the row in the cache.
+        _pass(scope, f"s{index}", reductions, _streams(schedule, summands) if not index else [])
+    for name, x in [
+        *zip(outputs, results, strict=True),
+        *((f"(saved + {i})", x) for i, x in enumerate(saved)),
+    ]:
+        scope.write(f"*{name} = {scope[x]}[0];")
+    return _end(scope)
+
+
+def _pass(scope: Scope, name: str, reductions: list[Expr], streams: list[str]) -> None:
+    slots = {x: i for i, x in enumerate(reductions)}
+    tops = [x for x in reductions if x.fn is Fn.TOP]
+    sums = [x for x in reductions if x.fn is not Fn.TOP]
+    scope.hoist([x.args[0] for x in reductions], reductions[0].stage)
+    state = f"State{name}"
+    first = {Fn.TOP: "all(-kLargest)", Fn.MAX: "all(-kInf)"}
+    scope.write(f"struct {state} {{ Floats at[{len(reductions)}]; }};")
+
+    scope.write(f"auto raise_{name} = [&]({state}& s, const {state}& to) {{")
+    inner = scope.inner()
+    inner.names |= {x: f"s.at[{i}]" for x, i in slots.items()}
+    drops = (x for x in ordered(sums) if x.fn is Fn.DROP and x.args[0] in tops)
+    inner.names |= {x: f"(s.at[{slots[x.args[0]]}] - to.at[{slots[x.args[0]]}])" for x in drops}
+    new = {x: inner[corrected(x)] for x in sums if x.fn is Fn.RUNNING}
+    new |= {x: f"to.at[{slots[x]}]" for x in tops}
+    inner.write(*(f"s.at[{slots[x]}] = {value};" for x, value in new.items()))
+    scope.write("};")
+
+    scope.write(f"auto block_{name} = [&]({state}& s, int64_t begin, int64_t end) {{")
+    block, kept = scope.inner(), {}
+    if tops:
+        block.write(
+            *(f"Floats block{slots[x]}[kBlock / kCount];" for x in tops),
+            f"each(begin, end, {_LAMBDA}",
+        )
+        inner = block.inner()
+        for x in tops:
+            kept[x.args[0]] = f"block{slots[x]}[uint64_t(i - begin) / kCount]"
+            inner.write(f"{kept[x.args[0]]} = inside(part, {inner[x.args[0]]}, -kInf);")
+        block.write("});", f"{state} to = s;")
+        for x in tops:
+            i = slots[x]
+            block.write(f"const Floats top{i} = top_of(block{i}, end - begin, s.at[{i}]);")
+            block.write(f"to.at[{i}] = top{i};")
+            block.names[x] = f"top{slots[x]}"
+        block.write(f"raise_{name}(s, to);")
+    block.write(
+        *(f"Floats sum{slots[x]} = {first.get(x.fn, 'Floats{}')};" for x in sums),
+        f"each(begin, end, {_LAMBDA}",
+    )
+    inner = block.inner()
+    inner.names |= kept
+    inner.write(*(f"prefetch<0>({stream}, i + kBlock);" for stream in streams))
+    for x in sums:
+        own, summand = f"sum{slots[x]}", inner[x.args[0]]
+        is_sum = x.fn is not Fn.MAX
+        inner.write(
+            f"{own} += inside(part, {summand}, 0);"
+            if is_sum
+            else f"{own} = larger({own}, inside(part, {summand}, -kInf));"
+        )
+    block.write("});")
+    block.write(
+        *(
+            _combined(
+                x, f"s.at[{slots[x]}]", f"{'largest' if x.fn is Fn.MAX else 'total'}(sum{slots[x]})"
+            )
+            for x in sums
+        )
+    )
+    scope.write("};")
+
+    scope.write(f"auto merge_{name} = [&]({state}& s, {state} later) {{")
+    inner = scope.inner()
+    inner.write(
+        f"{state} to = s;",
+        *(_combined(x, f"to.at[{slots[x]}]", f"later.at[{slots[x]}]") for x in tops),
+    )
+    inner.write(f"raise_{name}(s, to), raise_{name}(later, to);")
+    inner.write(*(_combined(x, f"s.at[{slots[x]}]", f"later.at[{slots[x]}]") for x in sums))
+    scope.write("};")
+
+    start = ", ".join(first.get(x.fn, "Floats{}") for x in reductions)
+    scope.write(f"const auto {name} = pass(a, {state}{{{{{start}}}}}, block_{name}, merge_{name});")
+    scope.names |= {x: f"{name}.at[{i}]" for x, i in slots.items()}
+
+
+def _combined(reduction: Expr, own: str, other: str) -> str:
+    is_sum = reduction.fn in (Fn.SUM, Fn.RUNNING)
+    return f"{own} += {other};" if is_sum else f"{own} = larger({own}, {other});"
+
+
+def backward(schedule: Schedule) -> str:
+    inputs, gradients = schedule.program.inputs, schedule.gradients
+    loop = [
+        "  const int64_t parts = a.parts();",
+        "  const int64_t chunk = std::max<int64_t>(1, kShortestPart / a.n);",
+        "#pragma omp parallel for schedule(static, chunk)"
+        " num_threads(a.workers()) if (a.workers() > 1)",
+        "  for (int64_t task = 0; task < a.rows * parts; ++task) {",
+        "    const int64_t r = task / parts;",
+        "    const int64_t begin = a.start(task % parts), end = a.start(task % parts + 1);",
+    ]
+    names = {i: f"{inputs[i].shape.value}{i}" for i in gradients}
+    others = [
+        ("saved", "const float"),
+        *((f"tangent{i}", "const float") for i in schedule.tangents),
+    ]
+    others += [(name, _TYPES[inputs[i].dtype]) for i, name in names.items()]
+    scope = _begin(schedule, loop, others)
+    by_shape = {shape: [i for i in gradients if inputs[i].shape is shape] for shape in Shape}
+    clear = [
+        f"std::memset({names[i]} + begin, 0, (end - begin) * sizeof(*{names[i]}));"
+        for i in by_shape[Shape.WIDE]
+    ]
+    _skip_if_dead(
+        scope, schedule, clear + [f"if (!begin) *{names[i]} = 0;" for i in by_shape[Shape.ROW]]
+    )
+    for index, x in enumerate(schedule.saved):
+        scope.write(f"const Floats saved{index} = all(saved[{index}]);")
+        scope.names[x] = f"saved{index}"
+    scope.hoist(gradients.values(), math.inf)
+    scope.write(
+        *(f"if (!begin) *{names[i]} = {scope[gradients[i]]}[0];" for i in by_shape[Shape.ROW])
+    )
+    if along := by_shape[Shape.WIDE] + by_shape[Shape.COLUMN]:
+        scope.write(f"each(begin, end, {_LAMBDA}")
+        inner = scope.inner()
+        inner.write(
+            *(
+                f"prefetch<0>({s}, i + {2 * _AHEAD});"
+                for s in _streams(schedule, [gradients[i] for i in along])
+            )
+        )
+        inner.write(*(f"prefetch<1>({names[i]}, i + {_AHEAD});" for i in by_shape[Shape.WIDE]))
+        values = {i: inner[gradients[i]] for i in along}  # before any store, which may be in place
+        for i, value in values.items():
+            earlier = f"load({names[i]} + i, part) + " if inputs[i].shape is Shape.COLUMN else ""
+            inner.write(f"store({names[i]} + i, {earlier}{value}, part);")
+        scope.write("});")
+    return _end(scope)

@@ -1,0 +1,171 @@
+"""Builds a row program's kernels on first use, and runs them."""
+
+import ctypes
+import math
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from fusepass._torch import fakes, inductor
+from fusepass.kernels import huge_pages, without_header
+from fusepass.kernels.rows import aten, cpp, triton
+from fusepass.log import headline, warn_once
+from fusepass.reporting.findings import Kernel
+from fusepass.rows.operators import empty_gradients, empty_results, library
+from fusepass.rows.program import Schedule, Shape, scheduled
+
+# Gets the inputs, then the other tensors. Returns 0, or 1 plus a row whose label is out of range.
+Launch = Callable[[Sequence[Tensor], Sequence[Tensor]], int]
+_COLUMN_COPIES = 16  # so that fewer of a GPU's atomic additions meet
+_CALL = re.compile(r"fusepass\._row_(forward|backward)\.default\('(.*?)', \[([\d, ]*)\]")
+
+
+class LabelError(IndexError, RuntimeError):
+    """Eager raises the first for cross_entropy and the second for gather."""
+
+
+def _described(x: Tensor, has_columns: bool) -> tuple[Tensor, int, int, int]:
+    """The tensor, copied only if it must be, with (inner, outer, step) as the kernels take them."""
+    if not has_columns:
+        return x, len(x), 0, x.stride(0)
+    if x.ndim == 1:
+        return x.contiguous(), 1, 0, 0
+    runs: list[tuple[int, int]] = []
+    for size, stride in zip(x.shape[-2::-1], x.stride()[-2::-1], strict=True):
+        if runs and math.prod(runs[-1]) == stride:
+            runs[-1] = (runs[-1][0] * size, runs[-1][1])
+        elif size != 1:
+            runs.append((size, stride))
+    if len(runs) > 2 or (x.stride(-1) != 1 and x.size(-1) > 1):
+        return _described(x.contiguous(), True)
+    (inner, step), (_, outer), *_ = *runs, (1, 0), (1, 0)
+    return x, max(inner, 1), outer, step
+
+
+def _layouts(
+    schedule: Schedule, inputs: Sequence[Tensor], others: Sequence[Tensor]
+) -> list[tuple[Tensor, int, int, int]]:
+    kinds = (kind.shape in (Shape.WIDE, Shape.COLUMN) for kind in schedule.program.inputs)
+    is_one_row = inputs[0].ndim == 1
+    return [
+        *map(_described, inputs, kinds),
+        *(_described(x, is_one_row or x.ndim > 1) for x in others),
+    ]
+
+
+def _cpp(schedule: Schedule, phase: str) -> Launch:
+    kernel = inductor.load_cpp(getattr(cpp, phase)(schedule)).kernel
+    kernel.restype = ctypes.c_int64
+
+    def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
+        layouts, n = _layouts(schedule, inputs, others), inputs[0].size(-1)
+        numbers = [inputs[0].numel() // n, n, torch.get_num_threads()]
+        for tensor, *layout in layouts:
+            numbers += (tensor.data_ptr(), *layout)
+        return int(kernel((ctypes.c_int64 * len(numbers))(*numbers)))
+
+    return launch
+
+
+def triton_settings(schedule: Schedule, phase: str, n: int) -> dict[str, int]:
+    """Blocks as large as leave each thread its registers. Fused products would let a huge logit
+    differ from its own maximum, and only a debug build keeps the check of the labels.
+    """
+    wide = sum(kind.shape is Shape.WIDE for kind in schedule.program.inputs)
+    block = min(4096 if wide <= 2 else 2048, 1 << (n - 1).bit_length())
+    has_labels = phase == "forward" and any(
+        kind.shape is Shape.LABEL for kind in schedule.program.inputs
+    )
+    checks = {"debug": has_labels, "sanitize_overflow": False, "enable_fp_fusion": False}
+    return {"BLOCK": block, "num_warps": max(1, min(8, block // 256)), **checks}
+
+
+def _triton(schedule: Schedule, phase: str) -> Launch:
+    kernel = getattr(inductor.load_python(getattr(triton, phase)(schedule)), f"row_{phase}")
+
+    def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
+        n = inputs[0].size(-1)
+        settings = triton_settings(schedule, phase, n)
+        blocks = 1 if phase == "forward" else -(-n // settings["BLOCK"])
+        arguments = [item for layout in _layouts(schedule, inputs, others) for item in layout]
+        with torch.cuda.device_of(inputs[0]):
+            kernel[(inputs[0].numel() // n * blocks,)](*arguments, n, **settings)
+        return 0
+
+    return launch
+
+
+@cache
+def built(schedule: Schedule, phase: str, is_on_cpu: bool) -> Launch:
+    """The first launch is part of the build, since Triton compiles then."""
+    fallback: Launch = partial(getattr(aten, phase), schedule)
+    chosen: list[Launch] = []
+
+    def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
+        if not chosen:
+            try:
+                kernel = (_cpp if is_on_cpu else _triton)(schedule, phase)
+                status = kernel(inputs, others)
+                chosen.append(kernel)
+                return status
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                warn_once(
+                    "rows",
+                    f"runs a row program unfused, as its kernel failed with {headline(error)}",
+                )
+                chosen.append(fallback)
+        return chosen[0](inputs, others)
+
+    return launch
+
+
+def _forward(text: str, wanted: list[int], inputs: list[Tensor]) -> list[Tensor]:
+    schedule, n = scheduled(text, tuple(wanted)), inputs[0].size(-1)
+    outputs = empty_results(schedule, inputs[0])
+    if failed := built(schedule, "forward", fakes.is_on_cpu(inputs[0]))(inputs, outputs):
+        given = (int(x[failed - 1]) for x in inputs if x.dtype == torch.int64)
+        label = next(label for label in given if not 0 <= label < n)
+        raise LabelError(f"Target {label} is out of bounds for {n} classes.")
+    return outputs
+
+
+def _backward(
+    text: str, wanted: list[int], inputs: list[Tensor], saved: Tensor, tangents: list[Tensor]
+) -> list[Tensor]:
+    schedule, is_on_cpu = scheduled(text, tuple(wanted)), fakes.is_on_cpu(inputs[0])
+    gradients = empty_gradients(schedule, inputs)
+    if is_on_cpu and schedule.program.huge_pages:
+        gradients = list(map(huge_pages.advise, gradients))
+    copies = torch.get_num_threads() if is_on_cpu else _COLUMN_COPIES
+    targets = [
+        x.new_zeros(copies, len(x)) if schedule.program.inputs[i].shape is Shape.COLUMN else x
+        for i, x in zip(wanted, gradients, strict=True)
+    ]
+    built(schedule, "backward", is_on_cpu)(inputs, [saved, *tangents, *targets])
+    return [
+        x if target is x else target.sum(0) for x, target in zip(gradients, targets, strict=True)
+    ]
+
+
+library.impl("_row_forward", _forward, "CompositeExplicitAutograd")
+library.impl("_row_backward", _backward, "CompositeExplicitAutograd")
+
+
+def row_kernels_in(module_source: str, phase: str) -> list[Kernel]:
+    """Those that a module which Inductor generated calls."""
+    emitter, language = (
+        (triton, "triton")
+        if "empty_strided_cuda(" in module_source or ".run(" in module_source
+        else (cpp, "cpp")
+    )
+    kernels = []
+    for half, text, wanted in _CALL.findall(module_source):
+        schedule = scheduled(text, tuple(map(int, re.findall(r"\d+", wanted))))
+        source = without_header(getattr(emitter, half)(schedule))
+        kernels.append(Kernel(f"row_{half}", language, phase, source))
+    return kernels

@@ -1,0 +1,136 @@
+"""A schedule as Triton: one program for each row forward, and one for each block backward."""
+
+import math
+
+from fusepass.kernels.rows.printing import INFIX, LARGEST, Scope, as_float32
+from fusepass.rows.expressions import TRUE, Expr, Fn, ordered
+from fusepass.rows.program import Schedule, Shape, corrected
+
+_IMPORTS = (
+    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+)
+_IN_LIBDEVICE = (Fn.EXPM1, Fn.LOG1P, Fn.TANH, Fn.ERF, Fn.SIN, Fn.COS)
+
+
+def _number(x: float) -> str:
+    x = as_float32(x)
+    return (
+        f"tl.full([], {x!r}, tl.float32)"
+        if math.isfinite(x)
+        else f'tl.full([], float("{x}"), tl.float32)'
+    )
+
+
+def _spell(x: Expr, args: list[str]) -> str:
+    fn, slot = x.fn, x.value
+    if fn in INFIX:
+        return f"{args[0]} {INFIX[fn]} {args[1]}"
+    if fn is Fn.CONST:
+        return f"{_number(slot)} != 0" if x.is_boolean else _number(slot)
+    label = f"label{x.args[0].value}" if fn in (Fn.AT, Fn.IS_LABEL) else ""
+    spellings = {
+        Fn.LENGTH: f"{_number(0)} + n",
+        Fn.LOAD: f"tl.load(in{slot} + i, inside & live, 0).to(tl.float32)",
+        Fn.ROW: f"tl.load(in{slot})",
+        Fn.LABEL: f"label{slot}.to(tl.float32)",
+        Fn.TANGENT: f"tl.load(tangent{slot})",
+        Fn.AT: f"tl.load(in{slot} + {label}, live, 0).to(tl.float32)",
+        Fn.IS_LABEL: f"i == {label}",
+        Fn.WHERE: "tl.where({}, {}, {})",
+        Fn.NEG: "{} * -1.0",
+        Fn.NOT: "~{}",
+        Fn.EXP: "tl.exp2({} * 1.4426950408889634)",
+        Fn.SIGMOID: "1 / (1 + tl.exp2({} * -1.4426950408889634))",
+        Fn.POW: "libdevice.pow({}, {})",
+        **{each: f"libdevice.{each.name.lower()}({{}})" for each in _IN_LIBDEVICE},
+    }
+    return spellings.get(fn, f"tl.{fn.name.lower()}({{}})").format(*args)
+
+
+def _begin(schedule: Schedule, name: str, row: str, others: list[str]) -> Scope:
+    """Each tensor comes with its layout: row r starts at r // inner * outer + r % inner * step."""
+    program = schedule.program
+    tensors = [*(f"in{i}" for i in range(len(program.inputs))), *others]
+    parameters = "".join(f"{t}, {t}_inner, {t}_outer, {t}_step, " for t in tensors)
+    scope = Scope(_spell, "{} = {}")
+    scope.lines += [_IMPORTS, "", "@triton.jit", f"def {name}({parameters}n, BLOCK: tl.constexpr):"]
+    scope.write(f"r = ({row}).to(tl.int64)")
+    scope.write(*(f"{t} += r // {t}_inner * {t}_outer + r % {t}_inner * {t}_step" for t in tensors))
+    for i, x in enumerate(program.inputs):
+        if x.shape is Shape.LABEL:
+            scope.write(
+                f"given{i} = tl.load(in{i})", f"is_valid{i} = (given{i} >= 0) & (given{i} < n)"
+            )
+            scope.write(f'tl.device_assert(is_valid{i}, "fusepass: a label is out of bounds")')
+            scope.write(f"label{i} = tl.where(is_valid{i}, given{i}, 0).to(tl.int32)")
+    scope.write(f"live = {scope[program.live]}")
+    return scope
+
+
+def _if_live(schedule: Schedule, value: str) -> str:
+    return value if schedule.program.live is TRUE else f"tl.where(live, {value}, 0.0)"
+
+
+def forward(schedule: Schedule) -> str:
+    outputs = [f"out{i}" for i in range(len(schedule.program.results))]
+    scope = _begin(schedule, "row_forward", "tl.program_id(0)", [*outputs, "saved"])
+    scope.write("end = tl.where(live, n, 0)")
+    for index, reductions in enumerate(schedule.passes):
+        _pass(scope, f"s{index}", reductions)
+    targets = [*outputs, *(f"saved + {i}" for i in range(len(schedule.saved)))]
+    for target, x in zip(targets, [*schedule.program.results, *schedule.saved], strict=True):
+        scope.write(f"tl.store({target}, {_if_live(schedule, scope[x])})")
+    return "\n".join([*scope.lines, ""])
+
+
+def _pass(scope: Scope, name: str, reductions: list[Expr]) -> None:
+    scope.hoist([x.args[0] for x in reductions], reductions[0].stage)
+    own = {x: f"{name}_{i}" for i, x in enumerate(reductions)}
+    first = {Fn.TOP: -LARGEST, Fn.MAX: -math.inf}
+    scope.write(*(f"{own[x]} = {_number(first.get(x.fn, 0))}" for x in reductions))
+    scope.names |= own
+    scope.write("for start in range(0, end, BLOCK):")
+    block = scope.inner()
+    block.write("i = start + tl.arange(0, BLOCK)", "inside = i < n")
+
+    def largest(x: Expr) -> str:
+        element = block[x.args[0]]
+        numbers = f'tl.where(inside & ({element} == {element}), {element}, float("-inf"))'
+        return f"tl.maximum({own[x]}, tl.max({numbers}))"
+
+    tops = [x for x in reductions if x.fn is Fn.TOP]
+    for x in tops:
+        block.write(f"{own[x]}_new = tl.minimum({largest(x)}, {_number(LARGEST)})")
+    drops = (x for x in ordered(reductions) if x.fn is Fn.DROP and x.args[0] in tops)
+    block.names |= {x: f"({own[x.args[0]]} - {own[x.args[0]]}_new)" for x in drops}
+    earlier = {x: block[corrected(x)] for x in reductions if x.fn is Fn.RUNNING}
+    block.write(*(f"{own[x]} = {own[x]}_new" for x in tops))
+    updates = {
+        x: largest(x)
+        if x.fn is Fn.MAX
+        else f"{earlier.get(x, own[x])} + tl.sum(tl.where(inside, {block[x.args[0]]}, 0.0))"
+        for x in reductions
+        if x not in tops
+    }
+    block.write(*(f"{own[x]} = {update}" for x, update in updates.items()))
+
+
+def backward(schedule: Schedule) -> str:
+    inputs, gradients = schedule.program.inputs, schedule.gradients
+    names = {i: f"gradient{i}" for i in gradients}
+    others = ["saved", *(f"tangent{i}" for i in schedule.tangents), *names.values()]
+    scope = _begin(schedule, "row_backward", "tl.program_id(0) // tl.cdiv(n, BLOCK)", others)
+    scope.write("start = tl.program_id(0) % tl.cdiv(n, BLOCK) * BLOCK")
+    scope.write("i = start + tl.arange(0, BLOCK)", "inside = i < n")
+    for index, x in enumerate(schedule.saved):
+        scope.write(f"saved{index} = tl.load(saved + {index})")
+        scope.names[x] = f"saved{index}"
+    values = {i: _if_live(schedule, scope[x]) for i, x in gradients.items()}
+    for i, value in values.items():
+        stores = {
+            Shape.WIDE: f"tl.store({names[i]} + i, {value}, inside)",
+            Shape.COLUMN: f'tl.atomic_add({names[i]} + i, {value}, inside, sem="relaxed")',
+            Shape.ROW: f"tl.store({names[i]}, {value}, start == 0)",
+        }
+        scope.write(stores[inputs[i].shape])
+    return "\n".join([*scope.lines, ""])

@@ -1,0 +1,533 @@
+"""Reads the graph's values, as the rules have left them, into a row program."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import torch
+from torch.fx import Node
+
+from fusepass._torch import fakes
+from fusepass.graph import table
+from fusepass.graph.bounds import is_singular
+from fusepass.graph.calls import parse
+from fusepass.graph.editor import HALVES, Refusal
+from fusepass.graph.names import name_of
+from fusepass.graph.normal import product
+from fusepass.graph.table import Op
+from fusepass.graph.values import Value
+from fusepass.rows import calculus, pointwise
+from fusepass.rows import expressions as ex
+from fusepass.rows.calculus import Softmax, Traced, constant
+from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, equal, node
+from fusepass.rows.frames import Frame, Rows, source_dim
+from fusepass.rows.program import Shape
+from fusepass.rows.sums import is_exponential, is_present, scaled
+from fusepass.rules.algebra import formulas, products
+from fusepass.rules.context import Context
+
+FLOATS = (torch.float32, *HALVES)
+ROW_REDUCTIONS = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
+_DEEPEST = 48
+_UNCHANGED = (Op.CAST, Op.DETACH, Op.EXPAND)
+_VANISHING_RULES = ("xlogy.bare", "xlogy.log_space", "xlogy.kl_div", "xlogy.cross_entropy")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input of a program. `build` emits it in the form that the kernel takes."""
+
+    shape: Shape
+    traced: Traced
+    values: tuple[Value, ...]  # what it is made from
+    build: Callable[[Rows], Node]
+
+
+@dataclass(frozen=True)
+class Lifted:
+    traced: Traced
+    frame: Frame | None = None  # None if it is the same for every row
+
+
+class Misaligned(Exception):
+    """Two operands come from their logits through different slices."""
+
+
+def is_mask(value: Value) -> bool:
+    """Bool or integer at its source, so that a 0 discards what it multiplies."""
+    source = value.behind(Op.CAST, Op.RESHAPE, Op.EXPAND, Op.DETACH)
+    is_discrete = source.dtype is not None and not source.dtype.is_floating_point
+    return value.bounds.is_mask or (is_discrete and source.op is not Op.CONST)
+
+
+def row_dim(value: Value) -> int | None:
+    """The one dim that a reduction or a softmax runs along."""
+    dims = value.params.get("dims") or ()
+    return dims[0] if len(dims) == 1 else None
+
+
+class Lifter:
+    """With `guards`, what is discarded or absent sends no gradient back: a repair."""
+
+    def __init__(self, context: Context, guards: bool, sees_through_slices: bool) -> None:
+        self.context, self.guards, self.sees_through_slices = context, guards, sees_through_slices
+        self.operands: list[Operand] = []
+        self.softmaxes: dict[Traced, Softmax] = {}
+        self.wide_values: dict[Expr, list[Value]] = {}  # the softmaxes that each top belongs to
+        self._known: dict[object, Lifted] = {}
+        self._depth = 0
+
+    def written(self, value: Value) -> Value | None:
+        """What a rule for 0 * log(0) made this value of. Its own spelling suits a kernel better."""
+        rule, original = self.context.originals.get(value.core, (None, None))
+        return original if rule and rule.name in _VANISHING_RULES else None
+
+    def is_input(self, value: Value) -> bool:
+        return any(each.shape is Shape.WIDE and value in each.values for each in self.operands)
+
+    def _operand(
+        self, key: object, shape: Shape, values: tuple[Value, ...], build: Callable[[Rows], Node]
+    ) -> Traced:
+        if (shape, key) not in self._known:
+            fn = {Shape.ROW: Fn.ROW, Shape.LABEL: Fn.LABEL}.get(shape, Fn.LOAD)
+            needs = any(value.differentiable for value in values)
+            traced = Traced(node(fn, value=len(self.operands)), fn is Fn.LOAD, is_input=needs)
+            self.operands.append(Operand(shape, traced, values, build))
+            self._known[shape, key] = Lifted(traced)
+        return self._known[shape, key].traced
+
+    def per_row(
+        self,
+        values: tuple[Value, ...],
+        frame: Frame,
+        build: Callable[[Rows], Node],
+        role: object,
+        shape: Shape = Shape.ROW,
+    ) -> Traced:
+        """`build` gives an element for each row of the frame. Other rows of the logits get 0."""
+        dtype = torch.int64 if shape is Shape.LABEL else torch.float32
+
+        def flat(rows: Rows) -> Node:
+            return rows.scattered(rows.insert("to", build(rows), dtype), frame, 0)
+
+        return self._operand((values, frame, role), shape, values, flat)
+
+    def label(self, labels: Value, frame: Frame) -> Expr:
+        def build(rows: Rows) -> Node:
+            return rows.view.holder(labels)
+
+        return self.per_row((labels,), frame, build, None, Shape.LABEL).expr
+
+    def per_column(self, value: Value) -> Traced:
+        def build(rows: Rows) -> Node:
+            flat = rows.insert("flatten", rows.view.holder(value))
+            return rows.insert("contiguous", rows.insert("float", flat))
+
+        return self._operand(value, Shape.COLUMN, (value,), build)
+
+    def _as_input(self, value: Value, dim: int, like: Value | None = None) -> Lifted:
+        """A wide input, or one that is broadcast to the shape of `like`."""
+        example, shape = value.example, (like or value).shape or ()
+        if example is None or example.dtype == torch.float64:
+            raise Refusal("it is computed in float64")
+        is_dense = example.ndim >= -dim and fakes.known(example.stride(dim) == 1)
+        if not is_dense:
+            raise Refusal("the elements of a row do not lie next to each other in memory")
+
+        def build(rows: Rows | None) -> Node:
+            view = value.view
+            found = view.stable(view.holder(value))  # type: ignore[attr-defined]
+            if example.dtype not in (*FLOATS, torch.bool):
+                found = view.insert("float", found)
+            if like is not None and like.node is not None:
+                found = view.insert(
+                    "expand", found, [view.size(like.node, d) for d in range(len(shape))]
+                )
+            return found if dim == -1 else view.insert("movedim", found, dim, -1)
+
+        traced = self._operand((value, dim, like and str(shape)), Shape.WIDE, (value,), build)
+        return Lifted(traced, Frame.of(shape, dim))
+
+    def wide(self, value: Value, dim: int) -> Lifted:
+        """A value whose `dim` is the row."""
+        if (value, dim) not in self._known:
+            self._depth += 1
+            try:
+                found = self._wide(value, dim) if self._depth < _DEEPEST else None
+            finally:
+                self._depth -= 1
+            self._known[value, dim] = _like(value, found or self._as_input(value, dim))
+        return self._known[value, dim]
+
+    def _wide(self, value: Value, dim: int) -> Lifted | None:
+        op, args = value.op, value.args
+        if value.dtype == torch.float64:
+            raise Refusal("it is computed in float64")
+        if (original := self.written(value)) and (found := self._vanishing(original, dim)):
+            return found
+        if op in (Op.SOFTMAX, Op.LOG_SOFTMAX) and row_dim(value) == dim:
+            x = self.wide(args[0], dim)
+            softmax = self.softmax(x, value)
+            self.wide_values.setdefault(softmax.exponential.args[0].args[1], []).append(value)
+            return replace(x, traced=softmax.probabilities if op is Op.SOFTMAX else softmax.logs)
+        if op in (Op.RESHAPE, Op.PERMUTE, Op.SLICE):
+            return self._viewed(value, dim)
+        if op is Op.OPAQUE and value.node and name_of(value.node) == "one_hot" and dim == -1:
+            return self._one_hot(value)
+        if op in (Op.LOGSUMEXP, Op.SUM, Op.MEAN) and args[0].core.op is Op.STACK:
+            return self._across_a_stack(value, dim)
+        if op in table.POINTWISE or op is Op.EXPAND:
+            return self._pointwise(value, dim)
+        return None
+
+    def softmax(self, x: Lifted, user: Value) -> Softmax:
+        if formulas.keeps_masked_rows(user):
+            raise Refusal("its own spelling treats a fully masked row otherwise than torch.softmax")
+        if x.traced not in self.softmaxes:
+            self.softmaxes[x.traced] = Softmax(x.traced, self.guards)
+        return self.softmaxes[x.traced]
+
+    def _viewed(self, value: Value, dim: int) -> Lifted | None:
+        inner = source_dim(value, dim)
+        if inner is None:
+            return None
+        order = [
+            d
+            for i, d in enumerate(value.params.get("order", ()), -len(value.shape or ()))
+            if i != dim
+        ]
+        is_a_step = value.op is Op.SLICE or order != sorted(order)
+        if is_a_step and not (self.sees_through_slices and value.node and parse(value.node)):
+            return None
+        x = self.wide(value.args[0], inner)
+        assert x.frame is not None
+        return replace(x, frame=x.frame.after(value, inner)) if is_a_step else x
+
+    def _one_hot(self, value: Value) -> Lifted | None:
+        source = value.node.args[0] if value.node and value.node.args else None
+        if not isinstance(source, Node) or value.node is None:
+            return None
+        frame = Frame.of(value.shape or (), -1)
+        label = self.label(value.view.read(source, value.node), frame)
+        return Lifted(constant(ex.as_number(node(Fn.IS_LABEL, label))), frame)
+
+    def _across_a_stack(self, value: Value, dim: int) -> Lifted | None:
+        stack = value.args[0].core
+        if value.dims != stack.dims or value.params["keepdim"]:
+            return None
+        parts = [self.wide(part, dim) for part in stack.args]
+        traced = [part.traced for part in parts]
+        if value.op is Op.LOGSUMEXP:
+            result = reduce(lambda a, b: calculus.log_add_exp(a, b, self.guards), traced)
+        else:
+            result = reduce(Traced.__add__, traced)
+            result = result / constant(len(parts)) if value.op is Op.MEAN else result
+        return Lifted(result, _common(parts))
+
+    def operands_of(
+        self, values: list[Value], like: Value, dim: int
+    ) -> tuple[list[Traced], Frame] | None:
+        """A pointwise result's operands, each broadcast in its own way. None if none is wide."""
+        shape = like.shape or ()
+        lifted = {v: self.wide(v, dim) for v in values if not _is_number(v) and _fits(v, shape)}
+        inside = {v: self._row_inside(v, shape, dim) for v in values if v not in lifted}
+        frame = _common([*lifted.values(), *filter(None, inside.values())])
+        if not lifted or frame is None:
+            return None
+        return [
+            (lifted.get(v) or inside[v] or self._narrow(v, like, dim, frame)).traced for v in values
+        ], frame
+
+    def _narrow(self, value: Value, like: Value, dim: int, frame: Frame) -> Lifted:
+        """An operand that is broadcast, and is computed outside the program."""
+        if _is_number(value):
+            return Lifted(constant(value.number or 0))
+        shape = value.shape or ()
+        if len(shape) >= -dim and not fakes.known(shape[dim] == 1):
+            is_deterministic = value.differentiable and torch.are_deterministic_algorithms_enabled()
+            if fakes.known(math.prod(shape) == shape[dim]) and not is_deterministic:
+                return Lifted(self.per_column(value))
+            found = self._as_input(value, dim, like)
+            _common([found, Lifted(found.traced, frame)])
+            return found
+
+        def build(rows: Rows) -> Node:
+            source = rows.view.holder(value)
+            if value.example is None:
+                source = rows.insert(
+                    "mul", rows.insert("new_ones", rows.logits, [], dtype=torch.float32), source
+                )
+            elif like.example is not None and value.example.device != like.example.device:
+                source = rows.insert("to", source, like.example.device)
+            return rows.insert("expand", rows.view.stable(source), rows.shape(like, dim))
+
+        return Lifted(self.per_row((value,), frame, build, (str(like.shape), dim)))
+
+    def _row_inside(self, value: Value, shape: tuple[fakes.Size, ...], dim: int) -> Lifted | None:
+        """A per-row operand that comes from a reduction over rows of this shape."""
+        kept = [1 if d == dim else size for d, size in enumerate(shape, -len(shape))]
+        own = [1] * (len(shape) - len(value.shape or ())) + list(value.shape or ())
+        return (
+            self._row(value, shape[dim], 8) if value.shape and fakes.same_sizes(own, kept) else None
+        )
+
+    def _row(self, value: Value, length: fakes.Size, depth: int) -> Lifted | None:
+        if value.op in ROW_REDUCTIONS:
+            dim, shape = row_dim(value), value.args[0].shape or ()
+            return self.reduced(value, dim) if dim and fakes.known(shape[dim] == length) else None
+        if not depth or (value.op not in table.POINTWISE and value.op is not Op.RESHAPE):
+            return None
+        if value.op is Op.RESHAPE:
+            return self._row(value.args[0], length, depth - 1)
+        same = [a for a in value.args if a.shape and _fits(a, value.shape or ())]
+        inside = {a: found for a in same if (found := self._row(a, length, depth - 1))}
+        frame = _common(list(inside.values()))
+        if frame is None or any(a not in inside and not _is_number(a) for a in value.args):
+            return None
+        operands = [
+            inside[a].traced if a in inside else constant(a.number or 0) for a in value.args
+        ]
+        result = self._applied(value, operands)
+        return _like(value, Lifted(result, frame)) if result else None
+
+    def reduced(self, value: Value, dim: int) -> Lifted | None:
+        """A reduction's result for each row, whatever other dims it goes on to reduce."""
+        source = value.args[0]
+        if value.op is Op.GATHER:
+            shape = [
+                1 if d == dim else n
+                for d, n in enumerate(source.shape or (), -len(source.shape or ()))
+            ]
+            if not fakes.same_sizes(value.shape or (), shape):
+                return None
+        elif value.op in (Op.AMAX, Op.AMIN) and "item" in value.params and value.differentiable:
+            return None  # it gives the gradient to one of several ties
+        x = self.wide(source, dim)
+        assert x.frame is not None
+        if value.op is Op.GATHER:
+            result = calculus.pick(x.traced, self.label(value.params["index"], x.frame))
+        elif value.op is Op.LOGSUMEXP:
+            result = self.softmax(x, value).log_total
+        elif value.op in (Op.AMAX, Op.AMIN):
+            result = (
+                calculus.largest(x.traced) if value.op is Op.AMAX else -calculus.largest(-x.traced)
+            )
+        else:
+            result = calculus.total(x.traced)
+            result = result / constant(ex.LENGTH) if value.op is Op.MEAN else result
+        return _like(value, Lifted(result, x.frame))
+
+    def _pointwise(self, value: Value, dim: int) -> Lifted | None:
+        is_exact = value.dtype in (*FLOATS, torch.bool) or value.op in _UNCHANGED
+        if not is_exact or (value.op in table.PREDICATES and _compares_integers(value)):
+            return None
+        if value.op is Op.CAST and value.dtype not in FLOATS:
+            return None
+        if value.op is Op.KL_DIV:
+            return self.kl_div(value, value, dim, vanishes=False)
+        found = self.operands_of(list(value.args), value, dim)
+        result = found and self._applied(value, found[0])
+        return Lifted(result, found[1]) if found and result else None
+
+    def _applied(self, value: Value, args: list[Traced]) -> Traced | None:
+        op, a, b = value.op, args[0], args[-1]
+        if op in _UNCHANGED:
+            return a
+        if op is Op.MUL:
+            return self._masked(a * b, list(zip(value.args, args, strict=True)))
+        if op in _ARITHMETIC:
+            return _ARITHMETIC[op](*args)
+        if op in _PREDICATES:
+            return constant(_PREDICATES[op](*(arg.expr for arg in args)))
+        if op is Op.WHERE:
+            return calculus.select(a.expr, args[1], args[2], self.guards)
+        if op is Op.EXP:
+            return self.exp(a)
+        if op is Op.LOG:
+            return _log(a)
+        if op is Op.LOGADDEXP and value.node and name_of(value.node) == "logaddexp":
+            return calculus.log_add_exp(a, b, self.guards)
+        return self._by_autograd(value, args)
+
+    def exp(self, x: Traced) -> Traced:
+        for softmax in self.softmaxes.values():
+            if x.expr is softmax.logs.expr and (x is softmax.logs or not x.is_differentiable):
+                return (
+                    softmax.probabilities if x is softmax.logs else softmax.probabilities.detached()
+                )
+        result = call(Fn.EXP, x.expr)
+        return calculus.pointwise(result, (x, result))
+
+    def _masked(self, result: Traced, factors: list[tuple[Value, Traced]]) -> Traced:
+        masks = [x.expr for value, x in factors if is_mask(value) and not x.is_wide]
+        live = ex.every(map(ex.as_boolean, masks)) if self.guards else TRUE
+        return result if live is TRUE else calculus.select(live, result, constant(0), True)
+
+    def _by_autograd(self, value: Value, args: list[Traced]) -> Traced | None:
+        found = parse(value.node) if value.node else None
+        if value.node is None or found is None or found.op is not value.op:
+            return None
+        given = {n: x for n, x in zip(found.operands, args, strict=True) if isinstance(n, Node)}
+        wanted = [n for n, x in given.items() if x.is_differentiable and value.differentiable]
+        try:
+            result, slopes = pointwise.differentiated(
+                value.node, {n: x.expr for n, x in given.items()}, wanted
+            )
+        except pointwise.Unsupported:
+            return None
+        live = TRUE
+        if self.context.has_repaired_a_value and self.guards and is_singular(value):
+            live = ex.every(~equal(args[0].expr, point) for point in value.op.row.steep_at)
+        return calculus.pointwise(
+            result, *zip((given[n] for n in wanted), slopes, strict=True), live=live
+        )
+
+    def _vanishing(self, original: Value, dim: int) -> Lifted | None:
+        """A product in which 0 * log(0) is 0. None leaves it as the rule wrote it."""
+        if original.op is Op.KL_DIV:
+            return self.kl_div(original, original, dim, vanishes=True)
+        if original.op is Op.WHERE:
+            found = self.operands_of(list(original.args), original, dim)
+            sides = [
+                self._vanishing(x, dim) if _is_log_product(x) else None for x in original.args[1:]
+            ]
+            if not found or any(
+                _is_log_product(x) and not side
+                for x, side in zip(original.args[1:], sides, strict=True)
+            ):
+                return None
+            a, b = (side.traced if side else x for side, x in zip(sides, found[0][1:], strict=True))
+            return Lifted(calculus.select(found[0][0].expr, a, b, self.guards), found[1])
+        parts = product(original)
+        values = [*parts.factors, *parts.constants]
+        found = self.operands_of([*values, *parts.divisors], original, dim)
+        logs = [i for i, f in enumerate(parts.factors) if products.log_terms(f, parts.factors)]
+        if not found or len(logs) != 1:
+            return None
+        factors = list(zip(values, found[0], strict=False))
+        weights = [
+            x
+            for i, (v, x) in enumerate(factors)
+            if i != logs[0]
+            and products.can_vanish(v)
+            and (x.is_wide or not (self.guards and is_mask(v)))
+        ]
+        finite = self.neutral(factors[logs[0]][1], weights)
+        if finite is None:
+            return None
+        result = reduce(
+            Traced.__mul__, (finite if i == logs[0] else x for i, (_, x) in enumerate(factors))
+        )
+        result = reduce(Traced.__truediv__, found[0][len(values) :], result)
+        return Lifted(self._masked(result if parts.sign > 0 else -result, factors), found[1])
+
+    def neutral(self, logarithm: Traced, weights: list[Traced]) -> Traced | None:
+        """The logarithm, but 0 wherever a weight is 0. That hides no NaN if all that it reads also
+        goes into a normaliser, and changes no gradient if the weight's own slope is 0 there.
+        """
+        parts = ex.ordered([logarithm.expr, *(weight.expr for weight in weights)])
+        normalised = set(ex.ordered(x for x in parts if x.fn is Fn.TOP))
+        if any(
+            x.fn in (Fn.LOAD, Fn.ROW) and x not in normalised for x in ex.ordered([logarithm.expr])
+        ):
+            return None
+        # A mixture of probabilities can underflow to 0 just before each of them does.
+        has_logs = any(x.fn is Fn.LOG and x.is_wide for x in ex.ordered([logarithm.expr]))
+        live = TRUE
+        for weight in weights:
+            e = scaled(weight.expr)[1]
+            if is_exponential(e):
+                live &= ~(weight.expr < 1e-37) if has_logs else is_present(e)
+            elif weight.is_wide and not weight.is_differentiable:
+                live &= ex.as_boolean(weight.expr)
+            else:
+                return None
+        return calculus.select(live, logarithm, constant(0), True)
+
+    def kl_div(self, loss: Value, like: Value, dim: int, vanishes: bool) -> Lifted | None:
+        """The elements of kl_div."""
+        found = self.operands_of(list(loss.args), like, dim)
+        if found is None:
+            return None
+        (lq, target), frame = found
+        known = [s for s in self.softmaxes.values() if s.probabilities.expr is target.expr]
+        if loss.params["options"].get("log_target"):
+            p, own = self.exp(target), target
+        elif (
+            known
+            and vanishes
+            and not any(x.fn is Fn.LOG and x.is_wide for x in ex.ordered([lq.expr]))
+        ):
+            logs = next(
+                (s.logs for s in known if s.probabilities is target), known[0].logs.detached()
+            )
+            if target.is_differentiable and not logs.is_differentiable:
+                return None
+            p, own = target, logs
+        else:
+            # As xlogy: 0 where the target is, and with no repair a slope of NaN there.
+            zero = equal(target.expr, 0)
+            entropy = target * _log(calculus.select(zero, constant(1), target, vanishes))
+            if not vanishes:
+                slope = ex.where(zero, math.nan, call(Fn.LOG, target.expr) + 1)
+                return Lifted(
+                    calculus.pointwise(entropy.expr, (target, slope)) - target * lq, frame
+                )
+            if known:
+                finite = self.neutral(_log(target) - lq, [target])
+                return Lifted(target * finite, frame) if finite else None
+            finite = self.neutral(lq, [target])
+            return Lifted(entropy - target * finite, frame) if finite else None
+        ratio = self.neutral(own - lq, [p]) if vanishes else own - lq
+        return Lifted(p * ratio, frame) if ratio else None
+
+
+_ARITHMETIC: dict[Op, Callable[..., Traced]] = {
+    Op.ADD: Traced.__add__,
+    Op.SUB: Traced.__sub__,
+    Op.NEG: Traced.__neg__,
+    Op.DIV: Traced.__truediv__,
+}
+_PREDICATES: dict[Op, Callable[..., Expr]] = {
+    Op.EQ: equal,
+    Op.GT: Expr.__gt__,
+    Op.GE: lambda a, b: call(Fn.LE, b, a),
+    Op.NOT: Expr.__invert__,
+    Op.AND: Expr.__and__,
+    Op.OR: Expr.__or__,
+}
+
+
+def _log(x: Traced) -> Traced:
+    return calculus.pointwise(call(Fn.LOG, x.expr), (x, ONE / x.expr))
+
+
+def _like(value: Value, lifted: Lifted) -> Lifted:
+    """With the value's stop-gradient, if it has one."""
+    is_cut = lifted.traced.is_differentiable and not value.differentiable
+    return replace(lifted, traced=lifted.traced.detached()) if is_cut else lifted
+
+
+def _common(parts: list[Lifted]) -> Frame | None:
+    frames = {part.frame for part in parts if part.frame}
+    if len(frames) > 1:
+        raise Misaligned
+    return next(iter(frames), None)
+
+
+def _is_number(value: Value) -> bool:
+    return value.op is Op.CONST
+
+
+def _fits(value: Value, shape: tuple[fakes.Size, ...]) -> bool:
+    return fakes.same_sizes(value.shape or (), shape)
+
+
+def _compares_integers(value: Value) -> bool:
+    return any(arg.dtype not in (*FLOATS, torch.bool, None) for arg in value.args)
+
+
+def _is_log_product(value: Value) -> bool:
+    factors = product(value).factors
+    return len(factors) > 1 and any(products.log_terms(f, factors) for f in factors)

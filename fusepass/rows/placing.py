@@ -1,0 +1,89 @@
+"""Where a program's one call goes: at its last result, with the uses of earlier ones after it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.fx import Node
+
+from fusepass.graph.calls import parse
+from fusepass.graph.effects import Mode
+from fusepass.graph.names import op_of, tensor_of
+from fusepass.graph.table import Op
+from fusepass.graph.view import View
+from fusepass.rows.results import Result
+
+Sources = Callable[[list[Result]], list[Node]]
+
+
+def users_to_move(view: View, results: list[Result], live: set[Node]) -> list[Node]:
+    """The nodes before the last result that depend on an earlier one, in graph order."""
+    replaced = {result.node for result in results}
+    moved: dict[Node, None] = {}
+    node = results[0].node
+    while node is not results[-1].node:
+        is_needed = node in live and node not in replaced
+        if any(n in moved or (is_needed and n in replaced) for n in node.all_input_nodes):
+            moved[node] = None
+        node = node.next
+    return list(moved)
+
+
+def runs(
+    view: View, results: list[Result], live: set[Node], sources: Sources
+) -> Iterator[list[Result]]:
+    """The results in as few runs as can each come from one call."""
+    run: list[Result] = []
+    for result in results:
+        if run and not _can_share(view, [*run, result], live, sources):
+            yield run
+            run = []
+        run.append(result)
+    yield run
+
+
+def _can_share(view: View, results: list[Result], live: set[Node], sources: Sources) -> bool:
+    effects, last = view.effects, results[-1].node
+    moved, inputs = users_to_move(view, results, live), sources(results)
+    if not set(inputs).isdisjoint([*moved, *(result.node for result in results)]):
+        return False
+
+    def is_intact(source: Node, reader: Node) -> bool:
+        then, now = (effects.version_before(source, effects.position[n]) for n in (reader, last))
+        return then == now
+
+    def can_move(node: Node) -> bool:
+        if node not in live:  # but it may be asked for a size before the call
+            return all(isinstance(size, int) for size in getattr(tensor_of(node), "shape", ()))
+        here, there = effects.mode[node], effects.mode[last]
+        is_inert = not any(view[source].differentiable for source in node.all_input_nodes)
+        is_alike = here == there or (here.autocast == there.autocast and is_inert)
+        is_pure = (
+            parse(node) is not None or op_of(node) is Op.QUERY
+        ) and node not in effects.writers
+        return is_pure and is_alike and all(is_intact(n, node) for n in node.all_input_nodes)
+
+    is_unwritten = all(is_intact(n, result.node) for result in results for n in sources([result]))
+    return is_unwritten and all(map(can_move, moved))
+
+
+@contextmanager
+def with_gradients(view: View, are_needed: bool) -> Iterator[None]:
+    """The last result may be a metric under no_grad, though an earlier one is a loss."""
+    cursor = view.cursor
+    mode = view.effects.mode[cursor]
+    if mode.grad_enabled or not are_needed:
+        yield
+        return
+
+    def switch(is_on: bool) -> None:
+        with view.graph.inserting_before(cursor):
+            node = view.graph.call_function(torch._C._set_grad_enabled, (is_on,))
+        view.effects.add(node, view.position, view.effects.mode[cursor])
+        view.effects.mode[cursor] = Mode(is_on, mode.autocast)
+
+    switch(True)
+    try:
+        yield
+    finally:
+        switch(False)

@@ -1,0 +1,301 @@
+"""Finds the row programs of a graph, and puts one call in the place of each."""
+
+import math
+import operator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch.fx import Node
+
+from fusepass._torch import fakes
+from fusepass.graph import table
+from fusepass.graph.calls import parse
+from fusepass.graph.editor import Refusal
+from fusepass.graph.names import example_of, name_of, op_of, tensor_of
+from fusepass.graph.table import Op
+from fusepass.graph.view import View
+from fusepass.rows import calculus, discards, placing
+from fusepass.rows import expressions as ex
+from fusepass.rows.expressions import TRUE, Expr, Fn
+from fusepass.rows.frames import Rows
+from fusepass.rows.lifting import Lifter, Misaligned, Operand
+from fusepass.rows.operators import ROW_PROGRAM
+from fusepass.rows.program import Input, RowProgram, Schedule, Shape, support
+from fusepass.rows.results import Result, result_of
+from fusepass.rules.context import Context
+from fusepass.rules.rows import DISCARDED, PROGRAM, is_possible, row_length
+from fusepass.rules.where.branches import BRANCH
+
+_LARGEST_PROGRAM = 1500  # operations
+_SLOTS = (Fn.LOAD, Fn.ROW, Fn.LABEL, Fn.AT)
+
+
+def fuse_rows(context: Context) -> None:
+    view = context.shared_view
+    softmaxes = {n: length for n in context.graph.nodes if (length := row_length(n)) is not None}
+    if not softmaxes or not is_possible(context):
+        return
+    with context.attempt(PROGRAM, next(iter(softmaxes))):
+        try:
+            _Search(context, view, softmaxes, sees_through_slices=True).run()
+        except Misaligned:
+            _Search(context, view, softmaxes, sees_through_slices=False).run()
+
+
+@dataclass
+class _Group:
+    """Results that share their logits."""
+
+    results: list[Result] = field(default_factory=list)
+    wide: set[int] = field(default_factory=set)
+
+
+class _Search:
+    def __init__(
+        self,
+        context: Context,
+        view: View,
+        softmaxes: dict[Node, fakes.Size],
+        sees_through_slices: bool,
+    ) -> None:
+        self.context, self.view, self.softmaxes = context, view, softmaxes
+        self.lengths = set(map(str, softmaxes.values()))
+        is_tested = not context.downstream[0].isdisjoint(softmaxes)
+        guards = context.allows(DISCARDED) and context.allows(BRANCH) and not is_tested
+        self.lifter = Lifter(context, guards, sees_through_slices)
+        self.refusals: dict[Node, Refusal] = {}
+        self.reported: set[Node] = set()
+
+    def run(self) -> None:
+        found: dict[Node, Result] = {}
+        self._live(found, search=True)
+        groups = [g for g in self._grouped(list(found.values())[::-1]) if self._tops(g.results)]
+        live = self._live({r.node: r for group in groups for r in group.results})
+        for group in groups:
+            if self._is_needed_whole(group, live):
+                continue
+            for results in placing.runs(self.view, group.results, live, self._sources):
+                if self._tops(results):
+                    with self.context.attempt(PROGRAM, results[-1].node):
+                        self._replace(results, live)
+        self._report_misses(self._live({}))
+
+    def _live(self, results: dict[Node, Result], search: bool = False) -> set[Node]:
+        """The nodes that are still needed once these results come from programs."""
+        view, live = self.view, set()
+        for node in reversed(view.graph.nodes):
+            is_pure = parse(node) is not None or name_of(node) in ("one_hot", "arange")
+            if op_of(node) is Op.QUERY or (
+                is_pure and node not in live and node not in view.effects.writers
+            ):
+                continue
+            live.add(node)
+            if search and (result := self._result(node)):
+                results[node] = result
+            live.update(self._sources([results[node]]) if node in results else node.all_input_nodes)
+        return live
+
+    def _result(self, node: Node) -> Result | None:
+        view = self.view
+        if tensor_of(node) is None or node in view.effects.watched or view.effects.obstacle(node):
+            return None
+        try:
+            return result_of(self.lifter, node, view[node], self.lengths)
+        except Misaligned:
+            if self.lifter.sees_through_slices:
+                raise
+            self.refusals[node] = Refusal("its operands do not have the same rows")
+        except Refusal as refusal:
+            self.refusals[node] = refusal
+        return None
+
+    def _slots(self, roots: list[Expr]) -> list[int]:
+        slots = dict.fromkeys(int(x.value) for x in ex.ordered(roots) if x.fn in _SLOTS)
+        return sorted(slots, key=lambda slot: self.lifter.operands[slot].shape is not Shape.WIDE)
+
+    def _operands(self, results: list[Result]) -> list[Operand]:
+        return [
+            self.lifter.operands[slot] for slot in self._slots([r.traced.expr for r in results])
+        ]
+
+    def _sources(self, results: list[Result]) -> list[Node]:
+        values = (value for operand in self._operands(results) for value in operand.values)
+        return [value.holders[-1][0] for value in values if value.holders]
+
+    def _tops(self, results: list[Result]) -> list[Expr]:
+        return [x for x in ex.ordered(r.traced.expr for r in results) if x.fn is Fn.TOP]
+
+    def _grouped(self, results: list[Result]) -> list[_Group]:
+        groups: list[_Group] = []
+        for result in results:
+            slots = self._slots([result.traced.expr])
+            own = _Group(
+                [result], {s for s in slots if self.lifter.operands[s].shape is Shape.WIDE}
+            )
+            for other in [group for group in groups if group.wide & own.wide]:
+                groups.remove(other)
+                own = _Group(
+                    sorted(other.results + own.results, key=lambda r: r.node), own.wide | other.wide
+                )
+            groups += [own] if own.wide else []
+        return groups
+
+    def _is_needed_whole(self, group: _Group, live: set[Node]) -> bool:
+        """Whether one of its softmaxes has to exist at full size anyway."""
+        values = (
+            v for top in self._tops(group.results) for v in self.lifter.wide_values.get(top, ())
+        )
+        needed = [node for value in values for node, _ in value.holders if node in live]
+        for node in needed[:1]:
+            self._report(node, live - {r.node for r in group.results}, is_a_loss=True)
+        return bool(needed)
+
+    def _replace(self, results: list[Result], live: set[Node]) -> None:
+        view = self.view
+        view.cursor, first_new = results[-1].node, len(view.inserted)
+        moved = placing.users_to_move(view, results, live)
+        masks = [
+            discards.discards_of(view, r.node, live) if self._is_per_row(r) else [] for r in results
+        ]
+        traced = [
+            self._where_used(result, found) for result, found in zip(results, masks, strict=True)
+        ]
+        program, operands = self._program(traced)
+        with placing.with_gradients(view, any(each.is_differentiable for each in traced)):
+            logits = operands[0].build(None)  # type: ignore[arg-type]
+            rows = Rows(view, logits)
+            inputs = [logits, *(view.stable(operand.build(rows)) for operand in operands[1:])]
+            kinds = (
+                Input(o.shape, example_of(n).dtype) for o, n in zip(operands, inputs, strict=True)
+            )
+            program = replace(program, inputs=tuple(kinds))
+            call = view.insert(ROW_PROGRAM, program.to_text(), inputs)
+            new = []
+            for index, result in enumerate(results):
+                flat = rows.gathered(view.insert(operator.getitem, call, index), result.frame)
+                shaped = view.insert("reshape", flat, rows.shape(result.like, result.dim))
+                new.append(
+                    view.conform(view.insert("clone", result.finish(rows, shaped)), result.node)
+                )
+        self._announce(program, results, new[-1], logits, view.inserted[first_new:])
+        for node in moved:
+            view.cursor.prepend(node)
+            view.effects.position[node] = view.position
+        for result, node in zip(results, new, strict=True):
+            view.replace(result.node, node, lambda user: user in live or user in moved)
+            view.alias(node, result.node)
+            view[node].holders.append((node, view.effects.version_created(node)))
+        for discard in dict.fromkeys(each for found in masks for each in found):
+            if program.live is not TRUE:
+                discards.make_select(view, discard)
+        live.update(view.inserted[first_new:])
+
+    def _is_per_row(self, result: Result) -> bool:
+        shape, own = result.like.shape or (), example_of(result.node).shape
+        return self.lifter.guards and fakes.known(
+            math.prod(own) * shape[result.dim] == math.prod(shape)
+        )
+
+    def _where_used(self, result: Result, found: list[discards.Discard]) -> calculus.Traced:
+        """The result, but 0 in the rows that a slice leaves out or a later mask discards."""
+
+        def kept(rows: Rows) -> Node:
+            if not found:
+                return rows.insert(torch.ones_like, rows.positions(result.frame))
+            mask = discards.at_cursor(rows.view, found[0].mask, found[0].user)
+            return rows.insert(operator.ne if found[0].keeps_nonzero else operator.eq, mask, 0)
+
+        if not found and not result.frame.steps:
+            return result.traced
+        mask = found and (self.view.read(found[0].mask, found[0].user), found[0].keeps_nonzero)
+        is_kept = self.lifter.per_row((), result.frame, kept, mask or None).expr
+        return calculus.select(is_kept, result.traced, calculus.constant(0), True)
+
+    def _program(self, results: list[calculus.Traced]) -> tuple[RowProgram, list[Operand]]:
+        gradients = calculus.gradients(results)
+        values = [ex.as_number(result.expr) for result in results]
+        live = ex.FALSE
+        for value in values:
+            live |= support(value) if self.lifter.guards else TRUE
+        slots = self._slots([*values, *gradients.values(), *(x.expr for x in gradients)])
+        operands = [self.lifter.operands[slot] for slot in slots]
+        position = {slot: index for index, slot in enumerate(slots)}
+
+        def renumbered(roots: list[Expr]) -> list[Expr]:
+            new: dict[Expr, Expr] = {}
+            for x in ex.ordered(roots):
+                value = position[int(x.value)] if x.fn in _SLOTS else x.value
+                new[x] = ex.node(x.fn, *(new[arg] for arg in x.args), value=value)
+            return [new[root] for root in roots]
+
+        # A row that is read is live, so its kernel need not ask again.
+        certain = {c: TRUE for c in ex.parts(Fn.AND, live)} | {
+            c.args[0]: ex.FALSE for c in ex.parts(Fn.AND, live) if c.fn is Fn.NOT
+        }
+        roots = renumbered(ex.substituted([*values, *gradients.values()], certain.get))
+        if len(ex.ordered(roots)) > _LARGEST_PROGRAM:
+            raise Refusal("it does too much for one kernel")
+        by_input = dict(zip(gradients, roots[len(values) :], strict=True))
+        slopes = tuple(by_input.get(operand.traced) for operand in operands)
+        huge_pages = self.context.options.huge_pages
+        return RowProgram(
+            (), tuple(roots[: len(values)]), slopes, renumbered([live])[0], huge_pages
+        ), operands
+
+    def _announce(
+        self,
+        program: RowProgram,
+        results: list[Result],
+        new: Node,
+        logits: Node,
+        inserted: list[Node],
+    ) -> None:
+        schedule = Schedule(program, tuple(i for i, x in enumerate(program.gradients) if x))
+        shape = list(map(fakes.size_hint, example_of(logits).shape))
+        softmaxes = len(self._tops(results))
+        passes = "once" if len(schedule.passes) == 1 else f"{len(schedule.passes)} times"
+        backward = f", saves {len(schedule.saved)} numbers a row, and reads it once backward"
+        summary = (
+            f"A row program over {math.prod(shape[:-1])} x {shape[-1]} reads each row {passes} "
+            f"forward{backward * bool(schedule.wanted)}. No softmax exists at full size, which "
+            f"saves {softmaxes * math.prod(shape) * 4 / 2**20:.1f} MB over eager."
+        )
+        old = results[-1].node
+        self.context.rewrote(
+            replace(PROGRAM, summary=summary), old, new, inserted, is_spelled=False
+        )
+        if program.live is not TRUE:
+            self.context.rewrote(DISCARDED, old, new, [], is_spelled=False)
+
+    def _report_misses(self, live: set[Node]) -> None:
+        for node in self.softmaxes:
+            if node in live and op_of(node) is not Op.AMAX and node not in self.reported:
+                self._report(node, live)
+
+    def _report(self, softmax: Node, live: set[Node], is_a_loss: bool = False) -> None:
+        """Names what keeps a softmax whole. Attention and plain probabilities are no losses."""
+        self.reported.add(softmax)
+        cone: list[Node] = [softmax]
+        ends: list[Node] = []
+        for node in cone:
+            for user in (user for user in node.users if user in live and user not in cone):
+                call, tensor = parse(user), tensor_of(user)
+                is_carried = call and call.op in (*table.POINTWISE, Op.RESHAPE, Op.PERMUTE)
+                (cone if is_carried and tensor is not None else ends).append(user)
+        refusal = next((self.refusals[n] for n in (softmax, *ends) if n in self.refusals), None)
+        blockers = [n for n in ends if op_of(n) not in (Op.SUM, Op.MEAN, Op.LOSS, *table.LOSSES)]
+        is_attention = any(op_of(n) in (*table.LAYERS, Op.RANDOM) for n in ends)
+        is_returned = all(n.op == "output" for n in ends)
+        if refusal is None and (
+            op_of(softmax) in (Op.LOGSUMEXP, Op.CROSS_ENTROPY)
+            or (not is_a_loss and (is_attention or is_returned))
+        ):
+            return
+        if refusal is None:
+            unknown = [n for n in cone if self.lifter.is_input(self.view[n]) and n is not softmax]
+            stop = next(iter(unknown + blockers + ends))
+            name = name_of(stop) or getattr(stop.target, "__name__", str(stop.target))
+            reason = "it is also returned" if stop.op == "output" else f"{name} needs it whole"
+            refusal = Refusal(reason, "take only sums, maxima and picks by label from it")
+        reason = f"this softmax is not part of a row program, because {refusal.reason}"
+        self.context.missed(PROGRAM, softmax, Refusal(reason, refusal.hint))

@@ -1,0 +1,212 @@
+"""The nodes that end a row program: reductions along the row, picks by label, built-in losses."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from fusepass._torch import fakes
+from fusepass.graph import table
+from fusepass.graph.names import example_of, name_of
+from fusepass.graph.table import Op
+from fusepass.graph.values import Value
+from fusepass.rows import calculus
+from fusepass.rows import expressions as ex
+from fusepass.rows.calculus import Traced, constant
+from fusepass.rows.frames import Frame, Rows, without
+from fusepass.rows.lifting import FLOATS, ROW_REDUCTIONS, Lifted, Lifter
+from fusepass.rows.program import Shape
+
+Finish = Callable[[Rows, Node], Node]
+
+
+@dataclass
+class Result:
+    """A node as a per-row result. `finish` makes the node from it, given the shape of `like` with
+    1 at `dim`.
+    """
+
+    node: Node
+    traced: Traced
+    frame: Frame
+    like: Value
+    dim: int
+    finish: Finish
+
+
+def result_of(lifter: Lifter, node: Node, value: Value, lengths: set[str]) -> Result | None:
+    """`lengths` are those of the rows that are worth a program."""
+    original = lifter.written(value)
+    vanishes = original is not None and original.op is Op.LOSS
+    value = original if original and vanishes else value.core
+    if value.dtype not in FLOATS or not value.args or not value.args[0].shape:
+        return None
+    shape = value.args[0].shape
+    if fakes.data_dependent_symbols(shape):
+        return None
+    dims = [d for d in range(-1, -len(shape) - 1, -1) if str(shape[d]) in lengths]
+    found: list[tuple[int, Lifted, Finish]] = []
+    for dim in dims:
+        if lifted := _lifted(lifter, value, dim, vanishes):
+            found.append((dim, *lifted))
+            if lifted[0].traced.expr.stage and _has_a_softmax(lifted[0].traced):
+                found = found[-1:]
+                break
+    if not found:
+        return None
+    dim, lifted_rows, finish = found[0]
+    traced = lifted_rows.traced if value.differentiable else lifted_rows.traced.detached()
+    assert lifted_rows.frame is not None
+    return Result(node, traced, lifted_rows.frame, value.args[0], dim, finish)
+
+
+def _has_a_softmax(traced: Traced) -> bool:
+    return any(x.fn is ex.Fn.TOP for x in ex.ordered([traced.expr]))
+
+
+def _lifted(lifter: Lifter, value: Value, dim: int, vanishes: bool) -> tuple[Lifted, Finish] | None:
+    if value.op is Op.LOSS and value.params["loss"] in table.CLASSIFICATIONS:
+        rank = len(value.args[0].shape or ())
+        return (
+            _classification(lifter, value, dim, vanishes)
+            if dim == min(1, rank - 1) - rank
+            else None
+        )
+    if value.op is Op.LOSS and value.params["loss"] is Op.KL_DIV:
+        fits = fakes.same_sizes(*(arg.shape or () for arg in value.args))
+        elements = lifter.kl_div(value, value.args[0], dim, vanishes) if fits else None
+        if elements is None:
+            return None
+        rows = calculus.total(elements.traced)
+        is_mean = value.params["reduction"] == "mean"
+        return Lifted(rows / constant(ex.LENGTH) if is_mean else rows, elements.frame), _reducing(
+            value, dim
+        )
+    if value.op is Op.INDEX:
+        return _indexed(lifter, value) if dim == -1 else None
+    if value.op not in ROW_REDUCTIONS or dim not in value.dims:
+        return None
+    is_linear = value.op in (Op.SUM, Op.MEAN)
+    rows_lifted = lifter.reduced(value, dim) if is_linear or len(value.dims) == 1 else None
+
+    def finish(rows: Rows, result: Node) -> Node:
+        keepdim = value.params.get("keepdim", True)
+        if len(value.dims) > 1:
+            return rows.insert(str(value.op), result, list(value.dims), keepdim)
+        return result if keepdim else rows.insert("squeeze", result, dim)
+
+    return (rows_lifted, finish) if rows_lifted else None
+
+
+def _reducing(loss: Value, dim: int, count: Callable[[Rows], Node] | None = None) -> Finish:
+    def finish(rows: Rows, result: Node) -> Node:
+        reduction = loss.params["reduction"]
+        if reduction == "none":
+            return rows.insert("squeeze", result, dim)
+        total = rows.insert("mean" if reduction == "mean" and count is None else "sum", result)
+        if reduction == "batchmean":
+            assert loss.args[0].node is not None
+            return rows.insert(operator.truediv, total, rows.view.size(loss.args[0].node, 0))
+        return (
+            rows.insert(operator.truediv, total, count(rows))
+            if count and reduction == "mean"
+            else total
+        )
+
+    return finish
+
+
+def _classification(
+    lifter: Lifter, loss: Value, dim: int, vanishes: bool
+) -> tuple[Lifted, Finish] | None:
+    options, (logits, target) = loss.params["options"], loss.args[:2]
+    x = lifter.wide(logits, dim)
+    frame, smoothing = x.frame, options.get("label_smoothing", 0.0)
+    assert frame is not None
+    logs = lifter.softmax(x, loss).logs if loss.params["loss"] is Op.CROSS_ENTROPY else x.traced
+    weight: Value | None = options.get("weight")
+    weighted = logs * lifter.per_column(weight) if weight else logs
+    if target.dtype in FLOATS:
+        found = lifter.operands_of([logits, target], logits, dim)
+        p = found[0][1] if found else constant(0)
+        p = (
+            p * constant(1 - smoothing) + constant(ex.const(smoothing) / ex.LENGTH)
+            if smoothing
+            else p
+        )
+        finite = lifter.neutral(logs, [p]) if vanishes else logs
+        if not found or finite is None:
+            return None
+        elements = p * finite * lifter.per_column(weight) if weight else p * finite
+        return Lifted(-calculus.total(elements), frame), _reducing(loss, dim)
+    if target.dtype != torch.int64:
+        return None
+    ignored = options.get("ignore_index", -100)
+
+    def counted(rows: Rows) -> Node:
+        return rows.insert(operator.ne, rows.view.holder(target), ignored)
+
+    def labels(rows: Rows) -> Node:
+        return rows.insert(torch.where, counted(rows), rows.view.holder(target), 0)
+
+    def count(rows: Rows) -> Node:
+        if weight is None:
+            return rows.insert("sum", counted(rows))
+        # The kernel reports a label that is out of range, so this lookup need not.
+        table_of = rows.insert("float", rows.view.holder(weight))
+        safe = rows.insert("remainder", labels(rows), rows.view.size(table_of, 0))
+        chosen = rows.insert(operator.getitem, table_of, safe)
+        return rows.insert("sum", rows.insert(torch.where, counted(rows), chosen, 0.0))
+
+    label = lifter.per_row((target,), frame, labels, ignored, Shape.LABEL).expr
+    result = calculus.pick(weighted, label)
+    if smoothing:
+        spread = calculus.total(weighted) * constant(ex.const(smoothing) / ex.LENGTH)
+        result = result * constant(1 - smoothing) + spread
+    live = lifter.per_row((target,), frame, counted, ("counted", ignored)).expr
+    result = calculus.select(live, -result, constant(0), lifter.guards)
+    return Lifted(result, frame), _reducing(loss, dim, count)
+
+
+def _indexed(lifter: Lifter, value: Value) -> tuple[Lifted, Finish] | None:
+    """z[torch.arange(len(z)), labels], and take_along_dim."""
+    node, shape = value.node, value.args[0].shape or ()
+    if node is None or len(node.args) < 2:
+        return None
+    index = node.args[1]
+    if name_of(node) == "take_along_dim":
+        along = node.args[2] if node.args[2:] else node.kwargs.get("dim")
+        fits = along in (-1, len(shape) - 1) and fakes.same_sizes(
+            value.shape or (), [*shape[:-1], 1]
+        )
+        source = index if fits else None
+    else:
+        pair = (
+            index
+            if isinstance(index, (tuple, list)) and len(index) == len(shape) == 2
+            else [None] * 2
+        )
+        is_each_row = (
+            isinstance(pair[0], Node) and name_of(pair[0]) == "arange" and len(pair[0].args) == 1
+        )
+        fits = is_each_row and all(
+            isinstance(n, Node) and fakes.same_sizes(example_of(n).shape, without(shape, -1))
+            for n in pair
+        )
+        source = pair[1] if fits and not value.view.effects.is_written_after(pair[0], 0) else None  # type: ignore[arg-type]
+    if not isinstance(source, Node) or example_of(source).dtype != torch.int64:
+        return None
+    x, labels = lifter.wide(value.args[0], -1), value.view.read(source, node)
+    assert x.frame is not None
+
+    def wrapped(rows: Rows) -> Node:
+        given = rows.view.holder(labels)
+        from_the_end = rows.insert(operator.add, given, rows.view.size(rows.logits, -1))
+        return rows.insert(torch.where, rows.insert(operator.lt, given, 0), from_the_end, given)
+
+    label = lifter.per_row((labels,), x.frame, wrapped, "wrapped", Shape.LABEL).expr
+    keeps_dim = len(value.shape or ()) == len(shape)
+    picked = Lifted(calculus.pick(x.traced, label), x.frame)
+    return picked, lambda rows, result: result if keeps_dim else rows.insert("squeeze", result, -1)
