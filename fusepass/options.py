@@ -1,7 +1,9 @@
 """Our own options, from `options=` and the environment, validated once."""
 
+import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,7 @@ class Options:
     dump_dir: str | None = None
     huge_pages: bool = True
     disable: bool = False
+    chunk_mb: float | None = None  # None leaves it to the device
 
     @property
     def strict(self) -> bool:
@@ -65,6 +68,13 @@ def _dump_dir(value: object, label: str) -> str | None:
     return os.fspath(value) if value else None
 
 
+def _chunk_mb(value: Any, label: str) -> float:
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and 0 <= float(value) < math.inf:
+            return float(value)
+    raise ValueError(f"{label} must be a number of megabytes, or 0 for no chunks, got {value!r}")
+
+
 def _flag(value: object, label: str) -> bool:
     if str(value).lower() not in _FLAGS:
         raise ValueError(f"{label} must be true or false (or 1 or 0), got {value!r}")
@@ -72,4 +82,4 @@ def _flag(value: object, label: str) -> bool:
 
 
 _CHECKS = {"numerics": _numerics, "exclude": _exclude, "dump_dir": _dump_dir}
-_CHECKS |= dict.fromkeys(["huge_pages", "disable"], _flag)
+_CHECKS |= {"huge_pages": _flag, "disable": _flag, "chunk_mb": _chunk_mb}

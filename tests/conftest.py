@@ -2,10 +2,12 @@ import os
 
 import pytest
 import torch
+from helpers import unfused
 
 import fusepass
 from fusepass import log
 from fusepass._torch import inductor
+from fusepass.kernels.rows import launching
 
 DEVICES = os.environ.get("TEST_DEVICES", "cpu cuda" if torch.cuda.is_available() else "cpu").split()
 
@@ -29,6 +31,11 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(inductor, "compile_graph", trace)
     return seen
+
+
+@pytest.fixture
+def no_row_kernels(monkeypatch):
+    monkeypatch.setattr(launching, "built", unfused)
 
 
 @pytest.fixture(autouse=True)

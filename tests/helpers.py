@@ -3,12 +3,14 @@
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.engine.settings import split_options
+from fusepass.kernels.rows import aten
 from fusepass.rules.context import Surroundings
 
 INF, NAN = float("inf"), float("nan")
@@ -26,7 +28,8 @@ class Rewriter:
 
     def __call__(self, gm, inputs):
         options = split_options(self.options)[0]
-        findings = rewrite_module(gm, options, Surroundings(torch.is_grad_enabled())).findings
+        around = Surroundings(torch.is_grad_enabled(), runs_kernels=True)
+        findings = rewrite_module(gm, options, around).findings
         self.rewrites += findings.rewrites
         self.misses += findings.misses
         self.graphs.append(gm)
@@ -46,6 +49,11 @@ def rewritten(fn, dynamic=None, **options):
     torch._dynamo.reset()
     rewriter = Rewriter({f"fusepass.{name}": value for name, value in options.items()})
     return torch.compile(fn, backend=rewriter.__call__, fullgraph=True, dynamic=dynamic), rewriter
+
+
+def unfused(schedule, phase, is_on_cpu):
+    """In place of `launching.built`: a row program runs without a compiler."""
+    return partial(getattr(aten, phase), schedule)
 
 
 def evaluate(fn, inputs, dtype=None, device=None):

@@ -49,12 +49,6 @@ def kahan_expm1(x, y):
     return (u - 1) * (x / log(u))
 
 
-def lopsided_mixture(x, y):
-    p, q = x.softmax(1), y.softmax(1)
-    log_m = log((p + q) / 2)
-    return 0.3 * F.kl_div(log_m, p, reduction="sum") + 0.7 * F.kl_div(log_m, q, reduction="sum")
-
-
 def coupled(x, y):
     out = torch.zeros_like(x)
     out[y > 0.5] = x[y > 0.5].cumsum(0)
@@ -88,16 +82,15 @@ unlike("xlogy.builtin", constant=lambda x, y: torch.xlogy(2.0, y))
 unlike("xlogy.entr", positive=lambda x, y: torch.special.entr(x.clamp(min=0.01)))
 unlike("xlogy.kl_div", other_loss=lambda x, y: F.mse_loss(x, y))
 unlike("xlogy.cross_entropy", smoothed=lambda x, y: F.cross_entropy(x, y, label_smoothing=0.1))
+unlike("rows.program", short=lambda x, y: (x.softmax(1) * y.log_softmax(1)).sum(1))
+unlike("rows.program", attention=lambda x, y: x.repeat(1, 50).softmax(1) @ y.repeat(50, 1))
 unlike(
-    "xlogy.row_sum",
-    other_axis=lambda x, y: (x.softmax(1) * x.log_softmax(1)).sum(0),
-    crossed_axes=lambda x, y: (x.softmax(1) * y.log_softmax(0)).sum(1),
-    weighted=lambda x, y: (x.softmax(1) * x.log_softmax(1) * y).sum(1),
+    "rows.program",
+    "cumsum needs it whole",
+    cumulative=lambda x, y: x.repeat(1, 50).softmax(1).cumsum(1).mean(1),
 )
-unlike(
-    "xlogy.row_loss", crossed=lambda x, y: F.kl_div(x.log_softmax(0), y.softmax(1), reduction="sum")
-)
-unlike("xlogy.row_loss", mixture=lopsided_mixture)
+unlike("rows.head", small=lambda x, y: (x @ y.repeat(1, 50)).logsumexp(1))
+unlike("rows.discarded", weights=lambda x, y: (x.repeat(1, 50).logsumexp(1) * y[0]).sum())
 unlike("where.edge", nothing_repaired=lambda x, y: x.sqrt() * y)
 unlike("logit.ratio", "the 1e-06 makes", epsilon=lambda x, y: log(x / (1 - x + 1e-6)))
 unlike(

@@ -164,3 +164,14 @@ def traced_to_aten(function: Callable[..., Any], inputs: list[tuple[torch.dtype,
         graph = make_fx(function, table)(*tensors).graph
     graph.eliminate_dead_code()
     return graph
+
+
+def traced_on(function: Callable[..., Any], examples: list[Any]) -> Graph:
+    """In ATen operators, for these fake tensors and symbolic sizes. It may call autograd."""
+    with ExitStack() as stack:
+        for context in (mode_of(examples), enable_python_dispatcher(), torch.enable_grad()):
+            stack.enter_context(context)
+        stack.enter_context(_disable_saved_tensors_hooks_during_tracing())
+        graph = make_fx(function)(*tree_map_only(Tensor, Tensor.detach, examples)).graph
+    graph.eliminate_dead_code()
+    return graph

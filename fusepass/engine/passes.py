@@ -12,6 +12,7 @@ from fusepass.graph.functional import remove_private_mutation
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
 from fusepass.patterns import Rule
+from fusepass.rows.heads import fuse_heads
 from fusepass.rows.regions import fuse_rows
 from fusepass.rules.algebra.sieve import pair_sieves
 from fusepass.rules.context import Context
@@ -79,5 +80,6 @@ PASSES: tuple[Callable[[Context], None], ...] = (
     remove_what_was_replaced,
     pair_sieves,
     flatten_edges,  # it depends on whether a pattern has repaired a value
-    guard_branches,  # last, since the passes above write selects of their own
+    guard_branches,  # after the passes that write selects of their own
+    fuse_heads,  # it reads the guards around a loss
 )

@@ -420,6 +420,9 @@ def _getitem(node: Node, name: str) -> Call:
             return Call(Op.RESHAPE, (x,), {"inserted": inserted} | _as_written(node))
     _refuse_if(is_indexable)
     copies = any(isinstance(i, (list, tuple, bool)) or tensor_of(i) is not None for i in items)
+    result = tensor_of(node)
+    if not copies and result is not None and fakes.known(result.numel() == example_of(x).numel()):
+        return Call(Op.RESHAPE, (x,))
     return Call(Op.INDEX if copies or name == "index" else Op.SLICE, (x,), _as_written(node))
 
 

@@ -120,9 +120,10 @@ def total(x: Traced) -> Traced:
     return Traced(row_sum(x.expr), False, [(x, lambda term: [term])])
 
 
-def pick(x: Traced, label: Expr) -> Traced:
+def pick(x: Traced, label: Expr, guards: bool) -> Traced:
     is_label = node(Fn.IS_LABEL, label)
-    return Traced(ex.at(x.expr, label), False, [(x, lambda term: [term.times(ONE, is_label)])])
+    slope = (ONE, is_label) if guards else (ex.as_number(is_label), TRUE)
+    return Traced(ex.at(x.expr, label), False, [(x, lambda term: [term.times(*slope)])])
 
 
 def largest(x: Traced) -> Traced:
@@ -174,7 +175,7 @@ def log_add_exp(a: Traced, b: Traced, guards: bool) -> Traced:
     result = where(difference < 0, b.expr, a.expr) + call(Fn.LOG1P, small)
     larger = ONE / (small + 1)
     if not guards:
-        larger = where(equal(call(Fn.ABS, result), math.inf), math.nan, larger)
+        larger = where(equal(a.expr, b.expr), larger + (a.expr - b.expr), larger)  # inf - inf
     shares = [where(difference < 0, *pair) * larger for pair in ((small, ONE), (ONE, small))]
     present = ~equal(result, -math.inf) if guards else TRUE
     return pointwise(result, (a, shares[0]), (b, shares[1]), live=present)

@@ -306,7 +306,9 @@ class Lifter:
         x = self.wide(source, dim)
         assert x.frame is not None
         if value.op is Op.GATHER:
-            result = calculus.pick(x.traced, self.label(value.params["index"], x.frame))
+            result = calculus.pick(
+                x.traced, self.label(value.params["index"], x.frame), self.guards
+            )
         elif value.op is Op.LOGSUMEXP:
             result = self.softmax(x, value).log_total
         elif value.op in (Op.AMAX, Op.AMIN):
@@ -525,7 +527,8 @@ def _fits(value: Value, shape: tuple[fakes.Size, ...]) -> bool:
 
 
 def _compares_integers(value: Value) -> bool:
-    return any(arg.dtype not in (*FLOATS, torch.bool, None) for arg in value.args)
+    others = (a for a in value.args if not (a.node and name_of(a.node) == "one_hot"))
+    return any(arg.dtype not in (*FLOATS, torch.bool, None) for arg in others)
 
 
 def _is_log_product(value: Value) -> bool:

@@ -93,7 +93,8 @@ class Schedule:
 
     @cached_property
     def saved(self) -> list[Expr]:
-        return _reductions(ex.ordered(self.gradients.values(), lambda x: x.fn in REDUCTIONS))
+        """Picks by label too, since a gradient may be written over the logits."""
+        return [x for x in ex.ordered(self.gradients.values(), _is_saved) if _is_saved(x)]
 
     @cached_property
     def passes(self) -> list[list[Expr]]:
@@ -105,6 +106,10 @@ class Schedule:
         """The results that the backward needs a tangent for."""
         parts = ex.ordered(self.gradients.values(), lambda x: x.fn in REDUCTIONS)
         return sorted(int(x.value) for x in parts if x.fn is Fn.TANGENT)
+
+
+def _is_saved(x: Expr) -> bool:
+    return x.fn in (*REDUCTIONS, Fn.AT)
 
 
 def _reductions(parts: list[Expr]) -> list[Expr]:

@@ -209,7 +209,7 @@ class _Search:
             return result.traced
         mask = found and (self.view.read(found[0].mask, found[0].user), found[0].keeps_nonzero)
         is_kept = self.lifter.per_row((), result.frame, kept, mask or None).expr
-        return calculus.select(is_kept, result.traced, calculus.constant(0), True)
+        return calculus.select(is_kept, result.traced, calculus.constant(0), self.lifter.guards)
 
     def _program(self, results: list[calculus.Traced]) -> tuple[RowProgram, list[Operand]]:
         gradients = calculus.gradients(results)

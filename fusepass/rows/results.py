@@ -20,6 +20,7 @@ from fusepass.rows.lifting import FLOATS, ROW_REDUCTIONS, Lifted, Lifter
 from fusepass.rows.program import Shape
 
 Finish = Callable[[Rows, Node], Node]
+_FURTHEST = 32
 
 
 @dataclass
@@ -57,9 +58,20 @@ def result_of(lifter: Lifter, node: Node, value: Value, lengths: set[str]) -> Re
     if not found:
         return None
     dim, lifted_rows, finish = found[0]
-    traced = lifted_rows.traced if value.differentiable else lifted_rows.traced.detached()
+    traced = lifted_rows.traced if _gets_a_gradient(value, node) else lifted_rows.traced.detached()
     assert lifted_rows.frame is not None
     return Result(node, traced, lifted_rows.frame, value.args[0], dim, finish)
+
+
+def _gets_a_gradient(value: Value, node: Node) -> bool:
+    """A result that is only used detached would get zeros, and 0 times a NaN slope is NaN."""
+    view, cone = value.view, [node] * value.differentiable
+    for source in cone:
+        for user in source.users:
+            if user.op == "output" or user in view.effects.writers or len(cone) > _FURTHEST:
+                return True
+            cone += [user] * (user not in cone and view[user].differentiable)
+    return False
 
 
 def _has_a_softmax(traced: Traced) -> bool:
@@ -161,7 +173,7 @@ def _classification(
         return rows.insert("sum", rows.insert(torch.where, counted(rows), chosen, 0.0))
 
     label = lifter.per_row((target,), frame, labels, ignored, Shape.LABEL).expr
-    result = calculus.pick(weighted, label)
+    result = calculus.pick(weighted, label, lifter.guards)
     if smoothing:
         spread = calculus.total(weighted) * constant(ex.const(smoothing) / ex.LENGTH)
         result = result * constant(1 - smoothing) + spread
@@ -208,5 +220,5 @@ def _indexed(lifter: Lifter, value: Value) -> tuple[Lifted, Finish] | None:
 
     label = lifter.per_row((labels,), x.frame, wrapped, "wrapped", Shape.LABEL).expr
     keeps_dim = len(value.shape or ()) == len(shape)
-    picked = Lifted(calculus.pick(x.traced, label), x.frame)
+    picked = Lifted(calculus.pick(x.traced, label, lifter.guards), x.frame)
     return picked, lambda rows, result: result if keeps_dim else rows.insert("squeeze", result, -1)

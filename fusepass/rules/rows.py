@@ -23,6 +23,11 @@ DISCARDED = Rule(
     "Rows that a mask or ignore_index discards are not read, so a NaN or inf in one reaches "
     "neither the loss nor a gradient.",
 )
+HEAD = Rule(
+    "rows.head",
+    EXACT,
+    "The output layer and its loss run in chunks of rows, so the logits never exist whole.",
+)
 # Below this length, Inductor's own loops are as fast.
 SHORTEST_ROW = 256
 
@@ -31,7 +36,7 @@ def row_length(node: Node) -> fakes.Size | None:
     """That of a softmax, logsumexp or cross-entropy over rows that are long enough."""
     call = parse(node) if op_of(node) in _SOFTMAXES else None
     tensor = tensor_of(call.operands[0]) if call else None
-    if call is None or tensor is None:
+    if call is None or tensor is None or call.op is Op.MAXIMUM:
         return None
     dims = (min(1, tensor.ndim - 1),) if call.op is Op.LOSS else call.params["dims"] or ()
     if len(dims) != 1 or any(fakes.known(size == 0) for size in tensor.shape):

@@ -19,6 +19,24 @@ def test_cuda_graphs_hold_masked_code():
     assert not counters["inductor"]["cudagraph_skips"] and not counters["graph_break"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("chunk_mb", [0, 1 / 64])
+def test_cuda_graphs_hold_row_programs_and_heads(chunk_mb, dtype):
+    def loss(x, w, y):
+        return torch.nn.functional.cross_entropy((x @ w.T).float(), y)
+
+    counters.clear()
+    options = {"fusepass.chunk_mb": chunk_mb, "triton.cudagraphs": True}
+    fn = torch.compile(loss, backend="fusepass", options=options)
+    for seed in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        given = [noise(40, 16, seed=seed), noise(1000, 16) / 4, torch.arange(40) * 7 - 100]
+        given[2].clamp_(min=0)[::5] = -100
+        got, want = (evaluate(f, given, dtype, "cuda") for f in (fn, loss))
+        assert_matches(got, want, *(2e-2, 1e-3) if dtype == torch.bfloat16 else ())
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
 def test_cuda_online_row_loss():
     def kl_div(t, s):
         return torch.nn.functional.kl_div(s.log_softmax(-1), t.softmax(-1), reduction="sum")

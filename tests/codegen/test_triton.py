@@ -15,7 +15,7 @@ ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join(str(ROOT / d) for d in ("", "tests", "tools"))
 }
 # These end in a sum over rows, which takes a second, small kernel.
-SUMMED = ("cross_entropy", "jensen_shannon", "row_loss", "long kl_div", "long Jensen-Shannon")
+SUMMED = ("cross_entropy",)
 COMPILE = """
 import json, sys
 from simulated_cuda import device
@@ -31,7 +31,7 @@ def test_kernels_are_right_few_and_compile_for_sm90(tmp_path):
     path = tmp_path / "kernels.json"
     python(ROOT / "tests/programs/interpreted_cuda.py", path, env=ENVIRONMENT)
     cases = json.loads(path.read_text())
-    assert {name.partition(".")[0] for name in cases} >= set(FAMILIES)
+    assert {name.partition(".")[0] for name in cases} >= set(FAMILIES) - {"rows"}
     for name, case in cases.items():
         launches = [call.count(".run(") for call in case["calls"]]
         assert launches == [2 if name.endswith(SUMMED) else 1, 1], name
@@ -43,11 +43,27 @@ def test_kernels_are_right_few_and_compile_for_sm90(tmp_path):
         assert all(
             "fusepass::" not in source.partition("@triton.jit")[2] for _, source in case["kernels"]
         )
-    for name in ("long kl_div", "long entropy", "long entropy bfloat16"):
-        forward, backward = (cases[name]["kernels"][i][1] for i in (0, -1))
-        assert forward.count("for r0_offset") == 1 and "for r0_offset" not in backward, name
     compiled = python("-c", COMPILE, path, env=ENVIRONMENT).stdout.split()
     assert len(compiled) > len(cases) and set(compiled) == {"True"}
+
+
+def test_row_kernels_are_right_in_the_interpreter():
+    assert not python(ROOT / "tests/programs/interpreted_rows.py", env=ENVIRONMENT).stdout
+
+
+def test_row_kernels_move_the_floor_share_their_exponentials_and_do_not_spill():
+    run = python(ROOT / "tests/programs/row_kernels_for_sm90.py", env=ENVIRONMENT)
+    # Softmaxes, and the forward's passes. A mixture takes one more exponential for its logarithm.
+    expected = {"distillation": (2, 1), "skewed_jensen_shannon": (2, 2)}
+    expected |= dict.fromkeys(["focal", "with_metrics"], (1, 2))
+    for name, kernels in json.loads(run.stdout).items():
+        (softmaxes, passes), is_mixture = expected.get(name, (1, 1)), "jensen" in name
+        forward, backward = kernels["forward"], kernels["backward"]
+        assert forward["sweeps"] == [passes] * softmaxes, name
+        assert sorted(backward["sweeps"]) == [1] * (softmaxes - 1) + [2], name
+        assert forward["exponentials"] == softmaxes * passes + is_mixture, name
+        assert backward["exponentials"] == softmaxes + is_mixture, name
+        assert all(k["is_vectorised"] and not k["spills"] for k in kernels.values()), name
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="stock's nonzero needs a CUDA build of torch")
@@ -55,9 +71,8 @@ def test_traffic_is_never_above_stock_and_is_below_on_row_losses_and_masks():
     for row in json.loads(python(ROOT / "benchmarks/gpu_traffic.py", "--json").stdout):
         stock, ours, work = row["inductor"], row["fusepass"], row["work"]
         assert ours["kernels"] <= stock["kernels"] and ours["moved"] <= stock["moved"], work
-        # A backward with no reduction needs that many more float32 scalars for each of 2048 rows.
-        scalars = {"entropy of a softmax": 1, "Jensen-Shannon": 2}.get(work.partition(",")[0], 0)
-        assert ours["saved"] <= stock["saved"] + scalars * 4 * 2048, work
+        # A row program saves a few float32 scalars for each of 2048 rows.
+        assert ours["saved"] <= stock["saved"] + 4 * 4 * 2048, work
         if work.startswith(("distillation", "entropy of a", "Jensen", "masked")):
             assert ours["moved"] < 0.75 * stock["moved"], work
 

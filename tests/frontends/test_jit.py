@@ -12,7 +12,7 @@ if not hasattr(torch.jit, "script"):
 
 X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 0.75, 0.5, 0.25]])
 # These need ranks or dtypes, which a TorchScript graph does not record.
-NEED_SHAPES = ("mask.", "sieve.", "xlogy.row", "xlogy.jensen", "xlogy.cross", "logit.builtin")
+NEED_SHAPES = ("mask.", "sieve.", "rows.", "xlogy.cross", "logit.builtin")
 TRACEABLE = [
     i for i in {i.rule: i for i in reversed(IDIOMS)}.values() if not i.rule.startswith(NEED_SHAPES)
 ]

@@ -116,7 +116,7 @@ def divergence(t, s):
 
 
 idioms(
-    "xlogy.row_sum",
+    "xlogy.log_space",
     [TEACHER],
     entropy,
     builtins=lambda z: -(z.softmax(-1) * z.log_softmax(-1)).sum(-1),
@@ -131,7 +131,7 @@ idioms(
     from_logsumexp=lambda z: z.logsumexp(-1) - (z * z.softmax(-1)).sum(-1),
 )
 idioms(
-    "xlogy.row_loss",
+    "xlogy.kl_div",
     [TEACHER, STUDENT],
     lambda t, s: divergence(t, s).mean(),
     atol=3e-6,
@@ -141,7 +141,7 @@ idioms(
     ),
 )
 idioms(
-    "xlogy.row_loss",
+    "xlogy.cross_entropy",
     [TEACHER, STUDENT],
     lambda t, s: (divergence(t, s) + entropy(t)).mean(),
     atol=3e-6,

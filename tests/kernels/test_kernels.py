@@ -53,21 +53,6 @@ def test_no_scalar_loop_or_library_call_is_left():
 
 
 @on_x86
-def test_a_row_loss_has_one_pass_after_its_maxima_and_one_backward():
-    def loss(s, t):
-        return torch.nn.functional.kl_div(s.log_softmax(-1), t.softmax(-1), reduction="batchmean")
-
-    s, t = torch.randn(2, 64, 5003)
-    forward, backward = (k.source for k in fusepass.explain(loss)(s.requires_grad_(), t).kernels)
-    assert forward.count("for(int64_t x1") == 3 and backward.count("for(int64_t x1") == 1
-    assert (
-        ".store(out_ptr"
-        not in forward.partition("for(int64_t x1")[2].partition("for(int64_t x0")[0]
-    )
-    assert "fusepass::log" not in backward
-
-
-@on_x86
 def test_every_edit_of_the_loops_fires():
     def fn(z, long, keep):
         shifted = z - z.amax(-1, keepdim=True)

@@ -158,6 +158,8 @@ class Judge:
             right, has_digits = is_right(4 * self.noise[name]), self.noise[name].isfinite()
         yield "is further from the truth than eager", was & now & ~right & has_digits
         wrong = ~was & now & ~right & has_digits
+        if is_moot:  # a logit of -inf is absent even from a row that is NaN
+            wrong &= (ours != 0) | (self.program.inputs[name == "dy"] != -torch.inf)
         if wrong.any() and (self.range_of_float64.happened or self.range_of_float64.met_infinity):
             wrong &= exact.isfinite()
         yield "is a repair to the wrong number", wrong

@@ -111,11 +111,24 @@ class NothingFromNothing(TorchDispatchMode):
 
 class RealNaNs(TorchDispatchMode):
     """NaNs that are born of an infinity or of 0 / 0 are replaced by numbers. Those that are left
-    came in as NaN or from outside a domain, and no repair may hide them.
+    came in as NaN or from outside a domain, and only a bool or integer factor of 0 may hide them.
     """
+
+    def __init__(self):
+        super().__init__()
+        self.casts = []
+
+    def is_mask(self, x):
+        return isinstance(x, Tensor) and (
+            not x.is_floating_point() or any(x is cast for cast in self.casts)
+        )
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
+        if (func.overloadpacket is aten._to_copy or func.is_view) and self.is_mask(args[0]):
+            self.casts.append(result)
+        for mask in filter(self.is_mask, args) if func.overloadpacket is aten.mul else ():
+            result = result.masked_fill(result.isnan() & (mask == 0), 0)
         if (
             func._schema.is_mutable
             or func.is_view

@@ -22,16 +22,16 @@ class BothNumerics:
     def __call__(self, gm, inputs):
         variants = {}
         for numerics in ("stable", "strict"):
-            outcome = rewrite_module(gm, Options(numerics), Surroundings())
+            outcome = rewrite_module(gm, Options(numerics), Surroundings(runs_kernels=True))
             self.rules |= {rewrite.rule for rewrite in outcome.findings.rewrites}
             variants[numerics] = torch.fx.GraphModule(gm, gm.graph).forward
             outcome.undo()
         return lambda *args: variants[self.numerics](*args)
 
 
-def as_graphs(program):
+def as_graphs(program, backend=None):
     """The rewritten graph runs eagerly, in both numerics."""
-    judge, backend = Judge(program), BothNumerics()
+    judge, backend = Judge(program), backend or BothNumerics()
     compiled = torch.compile(judge.fn, backend=backend.__call__, dynamic=program.seed % 8 == 0)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         for backend.numerics in ("stable", "strict"):

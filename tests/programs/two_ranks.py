@@ -44,6 +44,34 @@ torch.compile(sharded, backend=fusepass.backend)(mine).backward()
 compare("FSDP2", sharded.layer.weight.grad.full_tensor(), want)
 
 
+class LanguageModel(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.head = torch.nn.Linear(8, 8), torch.nn.Linear(8, 300)
+
+    def forward(self, x, is_coupled):
+        logits = self.head(self.layer(x))
+        each = torch.nn.functional.cross_entropy(logits, x.argmax(1), reduction="none")
+        return each.view(-1, 3).prod(1).mean() if is_coupled else each.mean()
+
+
+model, options = LanguageModel(), {"fusepass.chunk_mb": 2 * 300 * 4 / 2**20}
+for is_coupled in (False, True):
+    want = torch.autograd.grad(model(batch, is_coupled), [model.layer.weight, model.head.weight])
+    replica, sharded = copy.deepcopy(model), fully_shard(copy.deepcopy(model), mesh=mesh)
+    for wrapped in (DistributedDataParallel(replica), sharded):
+        with torch.profiler.profile() as profile:
+            torch.compile(wrapped, backend="fusepass", options=options)(mine, is_coupled).backward()
+        kernel = "fusepass::_head_backward" if is_coupled else "fusepass::_head_both"
+        assert kernel in {event.name for event in profile.events()}
+    compare("DDP's head", (replica.layer.weight.grad, replica.head.weight.grad), want)
+    compare(
+        "FSDP2's head",
+        [m.weight.grad.full_tensor() for m in (sharded.layer, sharded.head)],
+        list(want),
+    )
+
+
 def entropy(p):
     return p * p.log()
 

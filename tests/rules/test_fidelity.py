@@ -264,6 +264,6 @@ def test_lowest_finite_logits_leave_a_row_loss_finite():
     def loss(s, t):
         return F.cross_entropy(s, t.softmax(-1), reduction="none")
 
-    s, t = noise(2, 200), noise(2, 200, seed=1)
+    s, t = noise(2, 400), noise(2, 400, seed=1)
     s[1, 100:] = torch.finfo(s.dtype).min
     assert_matches([rewritten(loss)[0](s, t)], [loss(s.double(), t.double())])

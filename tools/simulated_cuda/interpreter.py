@@ -42,6 +42,16 @@ def complete():
         return tensor.view(torch.bfloat16).float().view(torch.uint32).numpy()
 
     interpreter._convert_float = convert_rounding
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_keeping_booleans(builder, kind, scalar):
+        """A comparison of scalars is labelled with the type of its operands."""
+        is_boolean = scalar.data.dtype == bool
+        return splat(
+            builder, kind, interpreter.TensorHandle(scalar.data, tl.int1) if is_boolean else scalar
+        )
+
+    interpreter.InterpreterBuilder.create_splat = splat_keeping_booleans
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_with_index(tensor, scope):

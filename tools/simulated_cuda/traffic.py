@@ -8,7 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fusepass.kernels.listing import kernels_in
-from simulated_cuda import device
+from fusepass.rows import operators
+from fusepass.rows.program import scheduled
+from simulated_cuda import device, rows
 
 
 @dataclass
@@ -38,12 +40,23 @@ class CountedCalls(TorchDispatchMode):
     """An ATen call counts as one kernel that moves each operand and result once: a lower bound."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "fusepass":
+            return counted_rows(operator.__name__.split(".")[0].removeprefix("_row_"), *args)
         result = operator(*args, **(kwargs or {}))
         if not operator.is_view and "empty" not in operator.name():
             tensors = {id(t): t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)}
             total.kernels += 1
             total.moved += sum(tensor.nbytes for tensor in tensors.values())
         return result
+
+
+def counted_rows(phase, text, wanted, inputs, *_):
+    schedule = scheduled(text, tuple(wanted))
+    total.kernels += 1
+    total.moved += sum(inputs[i].nbytes * n for i, n in rows.sweeps(schedule, phase).items())
+    if phase == "forward":
+        return operators.empty_results(schedule, inputs[0])
+    return operators.empty_gradients(schedule, inputs)
 
 
 def counted(call):

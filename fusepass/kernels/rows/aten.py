@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusepass.kernels.rows.printing import LARGEST, as_float32
-from fusepass.rows.expressions import Expr, Fn, ordered
+from fusepass.rows.expressions import ONE, Expr, Fn, ordered
 from fusepass.rows.program import Schedule, Shape
 
 _RENAMED = {Fn.SHIFTED: "sub", Fn.AND: "logical_and", Fn.OR: "logical_or", Fn.NOT: "logical_not"}
@@ -18,10 +18,10 @@ def _evaluated(
     """Each value is rows x n, rows x 1 or a scalar. Running sums run when their tops are final."""
     n, device = inputs[0].size(-1), inputs[0].device
     rows = inputs[0].numel() // n
-    flat = [
-        x.reshape(-1, n if kind.shape in (Shape.WIDE, Shape.COLUMN) else 1)
-        for x, kind in zip(inputs, schedule.program.inputs, strict=True)
-    ]
+
+    def flat(slot: float) -> Tensor:
+        is_wide = schedule.program.inputs[int(slot)].shape in (Shape.WIDE, Shape.COLUMN)
+        return inputs[int(slot)].reshape(-1, n if is_wide else 1)
 
     def largest(x: Tensor) -> Tensor:
         return x.masked_fill(x.isnan(), -torch.inf).expand(rows, n).amax(1, keepdim=True)
@@ -34,9 +34,9 @@ def _evaluated(
                 device=device,
             ),
             Fn.LENGTH: lambda: torch.tensor(n, dtype=torch.float32, device=device),
-            **dict.fromkeys([Fn.LOAD, Fn.ROW], lambda: flat[int(x.value)].float()),
-            Fn.LABEL: lambda: flat[int(x.value)],
-            Fn.AT: lambda: flat[int(x.value)].expand(rows, n).gather(1, args[0]).float(),
+            **dict.fromkeys([Fn.LOAD, Fn.ROW], lambda: flat(x.value).float()),
+            Fn.LABEL: lambda: flat(x.value),
+            Fn.AT: lambda: flat(x.value).expand(rows, n).gather(1, args[0]).float(),
             Fn.IS_LABEL: lambda: torch.arange(n, device=device) == args[0],
             Fn.TOP: lambda: largest(args[0]).clamp(-LARGEST, LARGEST),
             Fn.MAX: lambda: largest(args[0]),
@@ -56,6 +56,11 @@ def _evaluated(
             known[x] = evaluate(x, *(known[arg] for arg in x.args))
     live = known[schedule.program.live].expand(rows, 1)
     return [torch.where(live, known[root], 0) for root in roots]
+
+
+def live_rows(schedule: Schedule, inputs: Sequence[Tensor]) -> Tensor:
+    """It reads only the per-row inputs."""
+    return _evaluated(schedule, [ONE], inputs, {})[0][:, 0] != 0
 
 
 def forward(schedule: Schedule, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int:

@@ -20,7 +20,9 @@ from fusepass.rows.program import Schedule, Shape, scheduled
 # Gets the inputs, then the other tensors. Returns 0, or 1 plus a row whose label is out of range.
 Launch = Callable[[Sequence[Tensor], Sequence[Tensor]], int]
 _COLUMN_COPIES = 16  # so that fewer of a GPU's atomic additions meet
-_CALL = re.compile(r"fusepass\._row_(forward|backward)\.default\('(.*?)', \[([\d, ]*)\]")
+_CALL = re.compile(
+    r"fusepass\._(?:row|head)_(forward|backward|both)\.default\('(.*?)', \[([\d, ]*)\]"
+)
 
 
 class LabelError(IndexError, RuntimeError):
@@ -124,9 +126,8 @@ def built(schedule: Schedule, phase: str, is_on_cpu: bool) -> Launch:
     return launch
 
 
-def _forward(text: str, wanted: list[int], inputs: list[Tensor]) -> list[Tensor]:
-    schedule, n = scheduled(text, tuple(wanted)), inputs[0].size(-1)
-    outputs = empty_results(schedule, inputs[0])
+def forward(schedule: Schedule, inputs: Sequence[Tensor]) -> list[Tensor]:
+    n, outputs = inputs[0].size(-1), empty_results(schedule, inputs[0])
     if failed := built(schedule, "forward", fakes.is_on_cpu(inputs[0]))(inputs, outputs):
         given = (int(x[failed - 1]) for x in inputs if x.dtype == torch.int64)
         label = next(label for label in given if not 0 <= label < n)
@@ -134,26 +135,39 @@ def _forward(text: str, wanted: list[int], inputs: list[Tensor]) -> list[Tensor]
     return outputs
 
 
-def _backward(
-    text: str, wanted: list[int], inputs: list[Tensor], saved: Tensor, tangents: list[Tensor]
+def backward(
+    schedule: Schedule, inputs: Sequence[Tensor], given: list[Tensor], gradients: list[Tensor]
 ) -> list[Tensor]:
-    schedule, is_on_cpu = scheduled(text, tuple(wanted)), fakes.is_on_cpu(inputs[0])
-    gradients = empty_gradients(schedule, inputs)
-    if is_on_cpu and schedule.program.huge_pages:
-        gradients = list(map(huge_pages.advise, gradients))
+    """`given` is what the forward saved, and then the tangents."""
+    is_on_cpu = fakes.is_on_cpu(inputs[0])
     copies = torch.get_num_threads() if is_on_cpu else _COLUMN_COPIES
     targets = [
         x.new_zeros(copies, len(x)) if schedule.program.inputs[i].shape is Shape.COLUMN else x
-        for i, x in zip(wanted, gradients, strict=True)
+        for i, x in zip(schedule.wanted, gradients, strict=True)
     ]
-    built(schedule, "backward", is_on_cpu)(inputs, [saved, *tangents, *targets])
+    built(schedule, "backward", is_on_cpu)(inputs, [*given, *targets])
     return [
         x if target is x else target.sum(0) for x, target in zip(gradients, targets, strict=True)
     ]
 
 
-library.impl("_row_forward", _forward, "CompositeExplicitAutograd")
-library.impl("_row_backward", _backward, "CompositeExplicitAutograd")
+def on_huge_pages(schedule: Schedule, fresh: Tensor) -> Tensor:
+    wants = fakes.is_on_cpu(fresh) and schedule.program.huge_pages
+    return huge_pages.advise(fresh) if wants else fresh
+
+
+@torch.library.impl("fusepass::_row_forward", "CompositeExplicitAutograd", lib=library)
+def _row_forward(text: str, wanted: list[int], inputs: list[Tensor]) -> list[Tensor]:
+    return forward(scheduled(text, tuple(wanted)), inputs)
+
+
+@torch.library.impl("fusepass::_row_backward", "CompositeExplicitAutograd", lib=library)
+def _row_backward(
+    text: str, wanted: list[int], inputs: list[Tensor], saved: Tensor, tangents: list[Tensor]
+) -> list[Tensor]:
+    schedule = scheduled(text, tuple(wanted))
+    gradients = [on_huge_pages(schedule, x) for x in empty_gradients(schedule, inputs)]
+    return backward(schedule, inputs, [saved, *tangents], gradients)
 
 
 def row_kernels_in(module_source: str, phase: str) -> list[Kernel]:
@@ -166,6 +180,7 @@ def row_kernels_in(module_source: str, phase: str) -> list[Kernel]:
     kernels = []
     for half, text, wanted in _CALL.findall(module_source):
         schedule = scheduled(text, tuple(map(int, re.findall(r"\d+", wanted))))
-        source = without_header(getattr(emitter, half)(schedule))
-        kernels.append(Kernel(f"row_{half}", language, phase, source))
+        for each in ("forward", "backward") if half == "both" else (half,):
+            source = without_header(getattr(emitter, each)(schedule))
+            kernels.append(Kernel(f"row_{each}", language, phase, source))
     return kernels

@@ -1,0 +1,179 @@
+"""Joins a row program with the linear layers that give its logits, where nothing else needs them."""
+
+import math
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fusepass._torch import fakes
+from fusepass.graph.calls import parse
+from fusepass.graph.editor import Refusal, remove_dead_arithmetic
+from fusepass.graph.names import example_of, name_of, op_of, tensor_of
+from fusepass.graph.table import Op
+from fusepass.graph.view import View
+from fusepass.rows.head_operators import HEAD_PROGRAM
+from fusepass.rows.lifting import FLOATS
+from fusepass.rows.operators import ROW_PROGRAM
+from fusepass.rows.program import RowProgram, Shape
+from fusepass.rows.tails import Tail, tail_of
+from fusepass.rules.context import Context
+from fusepass.rules.rows import HEAD
+from fusepass.rules.where.branches import BRANCH
+
+_DEFAULT_MB = {"cpu": 64, "cuda": 512}
+_ONLY_THE_LOSS = "compile a function that runs the layer and the loss, and returns only the loss"
+
+
+@dataclass(frozen=True)
+class _Layer:
+    hidden: Node
+    weight: Node
+    bias: Node | None = None
+    is_transposed: bool = False  # the weight is hidden x words
+
+
+def fuse_heads(context: Context) -> None:
+    calls = context.graph.find_nodes(op="call_function", target=ROW_PROGRAM)
+    for call in calls if context.allows(HEAD) and context.options.chunk_mb != 0 else ():
+        remove_dead_arithmetic(context.graph)
+        if call.users:
+            with context.attempt(HEAD, call):
+                _fuse(context, context.view(), call)
+
+
+def _layer(node: Node) -> _Layer | None:
+    name, found = name_of(node), None
+    args: Any = node.args
+    if name == "linear":
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | node.kwargs
+        found = _Layer(given["input"], given["weight"], given.get("bias"))
+    elif node.kwargs:
+        return None
+    elif name in ("matmul", "mm"):
+        found = _Layer(*args, is_transposed=True)
+    elif name == "addmm" and len(args) == 3:
+        found = _Layer(args[1], args[2], args[0], is_transposed=True)
+    elif name == "einsum" and isinstance(args[0], str):
+        found = _contraction(args[0], args[1] if len(args) == 2 else args[1:])
+    if found is None or example_of(found.weight).ndim != 2 or example_of(node).dtype not in FLOATS:
+        return None
+    hidden, logits, bias = example_of(found.hidden), example_of(node), tensor_of(found.bias)
+    is_plain = bias is None or fakes.same_sizes(bias.shape, logits.shape[-1:])
+    width = example_of(found.weight).size(0 if found.is_transposed else 1)
+    return (
+        found if is_plain and hidden.ndim >= 2 and fakes.known(hidden.size(-1) == width) else None
+    )
+
+
+def _contraction(equation: str, operands: Any) -> _Layer | None:
+    given, _, result = equation.replace(" ", "").partition("->")
+    pairs = list(zip(given.split(","), operands, strict=False)) if result else []
+    for (x, hidden), (w, weight) in (pairs, pairs[::-1]) if len(pairs) == 2 else ():
+        letters = x.replace(".", "") + result[-1]
+        is_linear = x[:-1] == result[:-1] and sorted(w) == sorted(x[-1] + result[-1])
+        if is_linear and len(set(letters)) == len(letters):
+            return _Layer(hidden, weight, is_transposed=w[0] == x[-1])
+    return None
+
+
+def _other_reader(view: View, node: Node, call: Node) -> Node | None:
+    """What else needs the node's elements."""
+    cone = [node]
+    for source in cone:
+        for user in source.users:
+            if user is call or user in cone or op_of(user) in (Op.QUERY, Op.CONST):
+                continue
+            if parse(user) is None or user in view.effects.writers:
+                return user
+            cone.append(user)
+    return None
+
+
+def _fuse(context: Context, view: View, call: Node) -> None:
+    text, inputs = call.args
+    assert isinstance(text, str) and isinstance(inputs, list)
+    program, logits = RowProgram.from_text(text), example_of(inputs[0])
+    megabytes = context.options.chunk_mb or _DEFAULT_MB[logits.device.type]
+    layers: dict[int, _Layer] = {}
+    limit, largest = int(megabytes * 2**20), 0.0
+    for i, node in enumerate(inputs):
+        size = math.prod(example_of(node).shape) * example_of(node).element_size()
+        if program.inputs[i].shape is not Shape.WIDE or fakes.known(size <= limit):
+            continue
+        layer, hint = _layer(node), fakes.size_hint(size) / 2**20
+        reader = layer and _other_reader(view, node, call)
+        is_alone = sum(each is node for each in inputs) == 1
+        if layer and not reader and is_alone and node not in view.effects.watched:
+            layers[i], largest = layer, max(largest, hint)
+        elif hint > megabytes and (reason := _obstacle(node, reader)):
+            refusal = Refusal(
+                f"{hint:.0f} MB of logits exist whole, because {reason}", _ONLY_THE_LOSS
+            )
+            context.missed(HEAD, call, refusal)
+    if not layers:
+        return
+    view.cursor, first_new = call, len(view.inserted)
+    # A gradient in float16 would underflow before a GradScaler's factor had reached it.
+    has_range = all(kind.dtype != torch.float16 for kind in program.inputs)
+    tail = tail_of(view, call, program, guards=context.allows(BRANCH)) if has_range else None
+    new = _call(view, program, inputs, layers, limit, tail)
+    call.replace_all_uses_with(new)
+    if tail:
+        view.cursor, users = tail.loss.next, list(tail.loss.users)
+        view.effects.mode[view.cursor] = view.effects.mode[tail.loss]
+        carrier = view.insert(operator.getitem, new, len(program.results))
+        carrier = view.insert("to", carrier, example_of(tail.loss).dtype)
+        loss = view.insert(operator.add, tail.loss, carrier)
+        for user in users:
+            user.replace_input_with(tail.loss, loss)
+    schedule = (
+        "Gradients are taken in the forward." if tail else "The backward recomputes each chunk."
+    )
+    has_gradients = any(x.requires_grad for x in example_of(new))
+    summary = (
+        f"The output layer and its loss run in chunks of at most {megabytes:g} MB, so "
+        f"{largest:.0f} MB of logits never exist whole. {schedule * has_gradients}"
+    )
+    rule = replace(HEAD, summary=summary.strip())
+    context.rewrote(rule, call, new, view.inserted[first_new:], is_spelled=False)
+    context.graph.erase_node(call)
+    remove_dead_arithmetic(context.graph)
+    for node in (inputs[i] for i in layers if not inputs[i].users):
+        context.graph.erase_node(node)
+
+
+def _obstacle(logits: Node, reader: Node | None) -> str | None:
+    if reader:
+        name = name_of(reader) or getattr(reader.target, "__name__", reader.target)
+        return "they are also returned" if reader.op == "output" else f"{name} needs them too"
+    if logits.op == "placeholder" and not example_of(logits).is_leaf:
+        return "their layer is outside this graph, before the compiled function or a graph break"
+    return None
+
+
+def _call(
+    view: View,
+    program: RowProgram,
+    inputs: list[Any],
+    layers: dict[int, _Layer],
+    limit: int,
+    tail: Tail | None,
+) -> Node:
+    tensors, heads = [*inputs, *(tail.inputs if tail else ())], []
+
+    def operand(node: Node, logits: Node) -> Node:
+        """As the layer saw it, under its autocast and its grad mode."""
+        node = view.stable(view.unchanged(node, logits))
+        node = node if view.effects.mode[logits].grad_enabled else view.insert("detach", node)
+        return view.insert("to", node, example_of(logits).dtype)
+
+    for i, layer in layers.items():
+        tensors[i], weight = (operand(n, inputs[i]) for n in (layer.hidden, layer.weight))
+        heads += [i, len(tensors), len(tensors) + 1 if layer.bias else -1]
+        tensors.append(view.insert(torch.t, weight) if layer.is_transposed else weight)
+        tensors += [operand(layer.bias, inputs[i])] if layer.bias else []
+    text = (tail.program if tail else program).to_text()
+    return view.insert(HEAD_PROGRAM, text, heads, limit, tensors, tail is not None)

@@ -1,0 +1,190 @@
+"""Output layers joined with their loss. The rows' kernels are tested elsewhere."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import NAN, assert_matches, evaluate, rewritten
+from row_losses import LOSSES, causal, distillation, inputs, preference
+from torch.utils.checkpoint import checkpoint
+
+import fusepass
+from fusepass.kernels.rows import chunks
+
+pytestmark = pytest.mark.usefixtures("no_row_kernels")
+FOUR_ROWS = 4 * 301 * 4 / 2**20
+OPTIONS = {"fusepass.chunk_mb": FOUR_ROWS}
+
+
+def given(tokens=5):
+    generator = torch.Generator().manual_seed(tokens)
+    x, w, b = (torch.randn(s, generator=generator) for s in [(2, tokens, 8), (301, 8), (301,)])
+    return [x, w / 2, b, *inputs(2, tokens)[1:]]
+
+
+def headed(loss, layer=F.linear):
+    return lambda x, w, b, t, y, a: loss(layer(x, w, b), t, y, a)
+
+
+def summary(record):
+    (found,) = (r.summary for r in record.rewrites if r.rule == "rows.head")
+    return found
+
+
+@pytest.mark.parametrize(
+    "numerics, dynamic", [("stable", False), ("stable", True), ("strict", False)]
+)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_every_loss_is_right_and_recomputes_only_if_it_must(loss, numerics, dynamic, device):
+    fn, record = rewritten(headed(loss), dynamic, numerics=numerics, chunk_mb=FOUR_ROWS)
+    got = evaluate(fn, given(), device=device)
+    assert_matches(got, evaluate(headed(loss), given(), torch.float64), atol=2e-5)
+    assert ("recomputes" in summary(record)) == (loss is preference)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w, b: x @ w.T + b,
+        lambda x, w, b: F.linear(x, weight=w.detach()) * 0.5,
+        lambda x, w, b: F.linear(x.detach()[:, :, :4], w[:, 2:6], bias=b),
+        lambda x, w, b: F.linear(x + w[:5], w),
+        lambda x, w, b: torch.einsum("bth,vh->btv", x, w),
+        lambda x, w, b: torch.einsum("hv, ...h -> ...v", w.t().contiguous(), x),
+        lambda x, w, b: torch.addmm(b, x.view(-1, 8), w.t()).view(2, 5, -1),
+    ],
+)
+def test_spellings_of_the_layer(layer):
+    fn, record = rewritten(headed(causal, layer), chunk_mb=FOUR_ROWS)
+    assert_matches(evaluate(fn, given()), evaluate(headed(causal, layer), given(), torch.float64))
+    assert "in the forward" in summary(record)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda each, a: each,
+        lambda each, a: (each.mean(), each.square().mean()),
+        lambda each, a: (each * each.detach().softmax(0)).sum(),
+        lambda each, a: ((each - each.mean()) ** 2).sum(),
+        lambda each, a: each.sum() / each.detach().sum() + each.mean(),
+        lambda each, a: (each.view(2, 5) * a.softmax(1))[:, 1:].sum(1).mean().sqrt(),
+        lambda each, a: each.topk(3).values.mean(),
+        lambda each, a: (each[:, None] * each).mean(),
+    ],
+)
+def test_any_tail_gets_the_right_gradient(tail):
+    def loss(z, t, y, a):
+        return tail(F.cross_entropy(z.flatten(0, 1), y.flatten(), reduction="none"), a)
+
+    fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS)
+    assert_matches(evaluate(fn, given()), evaluate(headed(loss), given(), torch.float64), atol=2e-5)
+    assert summary(record)
+
+
+def by_sequence(z, t, y, a):
+    return z.logsumexp(-1).mean(-1).square().sum()
+
+
+@pytest.mark.parametrize("loss, matmuls", [(distillation, 3), (by_sequence, 4), (None, 1)])
+def test_the_matmuls_and_the_largest_tensor(loss, matmuls):
+    x, w, b, t, y, a = given(40)
+    fn, _ = rewritten(headed(loss or distillation), chunk_mb=FOUR_ROWS, exclude=["rows.discarded"])
+
+    def step():
+        with torch.set_grad_enabled(loss is not None):
+            result = fn(x.requires_grad_(), w.requires_grad_(), b, t, y, a)
+        if loss:
+            result.backward()
+
+    step()
+    with torch.profiler.profile(with_flops=True, profile_memory=True) as profile:
+        step()
+    shapes = [e.input_shapes for e in profile.events() if "mm" in e.name]
+    pairs = [[s for s in each if len(s) == 2] for each in shapes]
+    work = sum(max(map(math.prod, p)) * min(n for s in p for n in s) for p in pairs)
+    assert work == matmuls * 80 * 8 * 301
+    assert max(e.self_cpu_memory_usage for e in profile.events()) <= w.nbytes
+
+
+def test_a_new_token_count_does_not_recompile(graphs):
+    fn = torch.compile(headed(causal), backend="fusepass", options=OPTIONS, dynamic=True)
+    for tokens in (5, 11, 3):
+        assert_matches(evaluate(fn, given(tokens)), evaluate(headed(causal), given(tokens)))
+    assert len(graphs) == 1 and "_head_program" in graphs[0].code
+
+
+@pytest.mark.parametrize("loss", [causal, preference])
+def test_checkpointing_accumulation_and_a_retained_graph(loss, graphs):
+    def step(*arguments):
+        return checkpoint(headed(loss), *arguments, use_reentrant=False)
+
+    found = []
+    for fn in (torch.compile(step, backend="fusepass", options=OPTIONS), step):
+        x, w, *rest = given()
+        result = fn(x.requires_grad_(), w.requires_grad_(), *rest)
+        result.backward(retain_graph=True)
+        (result * 3).backward()
+        found.append([result, x.grad, w.grad])
+    assert_matches(*found, atol=1e-5)
+    assert "_head_program" in graphs[0].print_readable(print_output=False)
+
+
+def test_a_float16_gradient_waits_for_its_scale(graphs):
+    def tiny(x, w, b, t, y, a):
+        return (
+            F.cross_entropy(F.linear(x, w).flatten(0, 1), y.flatten(), reduction="none") * 1e-6
+        ).sum()
+
+    def mixed(*arguments):
+        with torch.autocast("cpu", torch.float16):
+            return tiny(*arguments)
+
+    compiled = torch.compile(mixed, backend="fusepass", options=OPTIONS)
+    got = evaluate(lambda *arguments: compiled(*arguments) * 2**20, given())
+    want = evaluate(lambda *arguments: tiny(*arguments) * 2**20, given(), torch.float64)
+    assert "_head_program" in graphs[0].code
+    for ours, exact in zip(got[:3], want, strict=False):
+        assert (ours - exact).norm() <= 3e-3 * exact.norm()
+
+
+@pytest.mark.parametrize("is_cpu", [True, False])
+def test_a_nan_in_a_discarded_row_does_not_reach_the_weights(is_cpu, monkeypatch):
+    monkeypatch.setattr(chunks.fakes, "is_on_cpu", lambda _: is_cpu)
+    x, *rest = given()
+    x[:, 0] = NAN
+    got = evaluate(rewritten(headed(causal), chunk_mb=FOUR_ROWS)[0], [x, *rest])
+    assert_matches(got, evaluate(headed(causal), [x.nan_to_num(), *rest]))
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_no_tokens_and_no_labels(tokens):
+    def loss(z, t, y, a):
+        return F.cross_entropy(z.flatten(0, 1), y.flatten() * 0 - 100, reduction="sum")
+
+    got = evaluate(rewritten(headed(loss), chunk_mb=FOUR_ROWS)[0], given(tokens))
+    assert all((x == 0).all() for x in got)
+
+
+def test_logits_that_are_returned_stay_whole_and_are_reported():
+    def loss(z, t, y, a):
+        return causal(z, t, y, a), z
+
+    fn, record = rewritten(headed(loss), chunk_mb=1)
+    assert_matches(evaluate(fn, given(900)), evaluate(headed(loss), given(900)), 1e-3, 1e-2)
+    assert "rows.program" in record.rules and "rows.head" not in record.rules
+    assert "2 MB of logits exist whole, because they are also returned" in record.reasons
+
+
+@pytest.mark.parametrize("chunk_mb", [0, 1])
+def test_small_logits_stay_whole_and_0_turns_it_off(chunk_mb):
+    fn, record = rewritten(headed(causal), chunk_mb=chunk_mb)
+    evaluate(fn, given(5 if chunk_mb else 900))
+    assert "rows.program" in record.rules and "rows.head" not in record.rules and not record.misses
+
+
+@pytest.mark.parametrize("value", [-1, "much", True, NAN, None])
+def test_a_bad_chunk_size_is_a_clear_error(value):
+    with pytest.raises(ValueError, match="chunk_mb must be a number of megabytes"):
+        fusepass.explain(torch.sin, options={"fusepass.chunk_mb": value})(torch.ones(1))

@@ -1,0 +1,69 @@
+"""The C++ kernels of row programs. On a machine with a GPU, the Triton ones too."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import INF, assert_matches, evaluate, rewritten
+from idioms import divergence
+from oracle import rows, shards
+from row_losses import causal, clipped_policy, inputs, learned_temperature_and_bias
+
+import fusepass
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("seed", range(100, 103))
+def test_generated_programs_keep_the_contract(seed):
+    assert not list(shards.as_graphs(rows.generate(seed)))
+
+
+def test_few_long_rows_that_start_masked_or_keep_rising(threads, device):
+    def loss(t, s):
+        return F.kl_div(s.log_softmax(-1), t.softmax(-1), reduction="none").sum(-1)
+
+    t, s = torch.randn(2, 4, 40003) * 3
+    t[0, :29000] = s[0, :5000] = -INF
+    t[1, :9000] = s[1, :9000] = torch.finfo(t.dtype).min
+    t[2] += torch.linspace(0, 150, t.size(1))
+    got = evaluate(rewritten(loss)[0], [t, s], device=device)
+    assert_matches(got, evaluate(divergence, [t, s], torch.float64), atol=1e-5)
+
+
+def test_a_gradient_that_is_summed_over_rows(threads, device):
+    given, loss = inputs(3, 7, 4099), learned_temperature_and_bias
+    got = evaluate(rewritten(loss)[0], given, device=device)
+    assert_matches(got, evaluate(loss, given, torch.float64))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_halves_are_right_to_their_last_place(dtype, device):
+    def loss(z, t, y, a):
+        return clipped_policy(z.float(), t.float(), y, a)
+
+    given = inputs(dtype=dtype)
+    got = evaluate(rewritten(loss)[0], given, device=device)
+    want = evaluate(clipped_policy, given, torch.float64)
+    assert_matches(got, want, rtol=torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("label", [301, -7, 1 << 40])
+def test_a_label_out_of_range_is_an_error(label):
+    z, t, y, a = inputs()
+    y[1, 3] = label
+    with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
+        rewritten(causal)[0](z, t, y, a)
+
+
+def test_through_inductor_the_report_shows_one_kernel_each_way():
+    z, *rest = inputs()
+    names = [k.name for k in fusepass.explain(causal)(z.requires_grad_(), *rest).kernels]
+    assert [name for name in names if name.startswith("row_")] == ["row_forward", "row_backward"]
+    got = evaluate(torch.compile(causal, backend="fusepass"), inputs())
+    assert_matches(got, evaluate(causal, inputs(), torch.float64))
