@@ -108,7 +108,7 @@ def test_ddp_fsdp2_and_dtensor_on_two_ranks(tmp_path):
     if sys.platform == "linux":
         env["GLOO_SOCKET_IFNAME"] = "lo"
     run = python(*launcher, ROOT / "tests/programs/two_ranks.py", env=env)
-    assert run.stdout.count("agrees") == 6
+    assert run.stdout.count("agrees") == 14
     assert {path.parent.name for path in tmp_path.glob("*/index.html")} == {
         "run1_rank0",
         "run1_rank1",

@@ -127,5 +127,5 @@ def _evaluated(step: Node, values: dict[Node, Expr]) -> Expr:
             return values[argument]
         return const(argument) if isinstance(argument, (int, float)) else argument
 
-    function = _ATEN[fakes.qualified_name(step.target)[1]]
+    function = _ATEN[fakes.qualified_name(step.target)[1].replace("and_", "and")]
     return function(*map(operand, step.args), **{k: operand(v) for k, v in step.kwargs.items()})

@@ -96,7 +96,8 @@ class _Analysis:
         for node in steps:
             is_size = isinstance(example_of(node), (*fakes.SYMBOLIC, torch.Size, int))
             is_pure = parse(node) is not None or is_size or self.call in node.all_input_nodes
-            is_pure |= bool(node.meta.get(ORIGIN)) and node not in self.follows
+            is_ours = bool(node.meta.get(ORIGIN)) and tensor_of(node) is not None
+            is_pure |= is_ours and node not in self.follows
             if not is_pure or node in effects.watched or len(steps) > _LONGEST:
                 raise _Coupled
             for source in node.all_input_nodes:

@@ -74,9 +74,9 @@ def test_under_wrappers_and_with_a_retained_graph(wrap, graphs):
             return causal(given[0].bfloat16(), *given[1:])
 
     z, *rest = inputs()
-    z.requires_grad_()
+    z = z.bfloat16().float().requires_grad_()
     got = torch.compile(loss, backend="fusepass")(z, *rest)
-    want = causal(z.bfloat16().float() if wrap == "autocast" else z, *rest)
+    want = causal(z, *rest)
     assert "_row_program" in graphs[0].print_readable(print_output=False)
     assert got.dtype == loss(z, *rest).dtype
     for _ in range(2):
