@@ -16,7 +16,7 @@ import fusepass
 
 def fresh(fn):
     """A copy with its own code object, so that contenders share no Dynamo cache."""
-    return types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__)
+    return types.FunctionType(fn.__code__.replace(), fn.__globals__, None, None, fn.__closure__)
 
 
 def torch_step(fn, inputs, train):

@@ -1,0 +1,99 @@
+"""Losses over a vocabulary, forward and backward, under fusepass and under stock Inductor.
+
+python benchmarks/losses.py logits   from the logits
+python benchmarks/losses.py head     from hidden states, so with the output layer
+python benchmarks/losses.py memory   the same at 1x and 10x the tokens
+python benchmarks/losses.py chunks   the same for several values of fusepass.chunk_mb
+
+It uses a GPU if there is one, in bfloat16, and otherwise one thread in float32.
+"""
+
+import statistics
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+
+import measure
+import row_losses
+import torch
+import torch.nn.functional as F
+
+IS_GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if IS_GPU else ("cpu", torch.float32)
+WORDS, WIDTH = (128256, 2048) if IS_GPU else (50257, 128)
+TOKENS = {"logits": 4096 if IS_GPU else 32, "head": 8192 if IS_GPU else 1024}
+
+
+def step(loss, tokens, has_head, **settings):
+    torch.manual_seed(0)
+    y, a = (x.to(DEVICE) for x in row_losses.inputs(2, tokens // 2)[2:])
+    shapes = [(2, tokens // 2, WIDTH), (WORDS, WIDTH)] if has_head else [(2, tokens // 2, WORDS)]
+    student, teacher = (
+        [
+            torch.randn(s, device=DEVICE, dtype=DTYPE) / (WIDTH**0.25 if has_head else 0.5)
+            for s in shapes
+        ]
+        for _ in range(2)
+    )
+
+    def work(student, teacher):
+        z, t = (F.linear(*given) if has_head else given[0] for given in (student, teacher))
+        result = loss(z.float(), t.float(), y, a)
+        return (
+            result[0] + sum(x.sum() * 1e-9 for x in result[1:])
+            if isinstance(result, tuple)
+            else result
+        )
+
+    leaves = [x.requires_grad_() for x in student]
+    compiled = torch.compile(measure.fresh(work), dynamic=False, **settings)
+    return lambda: torch.autograd.grad(compiled(leaves, teacher), leaves)
+
+
+def race(steps):
+    """{name: (ms, MB)}, once each contender agrees with the first."""
+    first, *others = (run() for run in steps.values())
+    for ours, theirs in (pair for other in others for pair in zip(other, first, strict=True)):
+        assert (ours - theirs).norm() <= (2e-2 if IS_GPU else 1e-4) * theirs.norm()
+    times = measure.interleaved_medians(steps, DEVICE, seconds=2)
+    return {name: (times[name], measure.peak_megabytes(run, DEVICE)) for name, run in steps.items()}
+
+
+def table(kind):
+    print("| Loss | Inductor, ms | fusepass, ms | Speed-up | Peak MB |\n|---|---|---|---|---|")
+    ratios = []
+    for loss in row_losses.LOSSES:
+        torch.compiler.reset()
+        backends = ("inductor", "fusepass")
+        steps = {b: step(loss, TOKENS[kind], kind == "head", backend=b) for b in backends}
+        (stock, stock_mb), (ours, mb) = race(steps).values()
+        ratios.append(stock / ours)
+        cells = f"{stock:.4g} | {ours:.4g} | **{stock / ours:.2f}x** | {stock_mb:.0f} / {mb:.0f}"
+        print(f"| {loss.__name__.replace('_', ' ')} | {cells} |", flush=True)
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x.")
+
+
+def memory():
+    print("| Tokens | Inductor, MB | fusepass, MB |\n|---|---|---|")
+    for tokens in (TOKENS["head"] // 2, 5 * TOKENS["head"]):
+        steps = [step(row_losses.causal, tokens, True, backend=b) for b in ("inductor", "fusepass")]
+        stock, ours = (run() and measure.peak_megabytes(run, DEVICE) for run in steps)
+        print(f"| {tokens} | {stock:.0f} | {ours:.0f} |", flush=True)
+
+
+def chunks():
+    sizes = [mb * (8 if IS_GPU else 1) for mb in (4, 16, 32, 64, 128)]
+    options = {mb: {"fusepass.chunk_mb": mb} for mb in sizes}
+    steps = {
+        mb: step(row_losses.causal, TOKENS["head"], True, backend="fusepass", options=options[mb])
+        for mb in sizes
+    }
+    for mb, (ms, peak) in race(steps).items():
+        print(f"chunk_mb {mb}: {ms:.4g} ms, {peak:.0f} MB")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    commands = {"memory": memory, "chunks": chunks} | {k: lambda k=k: table(k) for k in TOKENS}
+    commands.get("".join(sys.argv[1:]), lambda: sys.exit(__doc__))()
