@@ -110,6 +110,7 @@ class Rule:
     replace: Callable[..., Value | None] | None = None
     hint: str = ""  # what to write instead, shown when an epsilon is in the way
     changes_values: bool = True  # False if a repair is of gradients alone
+    is_late: bool = False  # it would hide a larger idiom from the other rules, so it waits for them
 
     @property
     def family(self) -> str:

@@ -91,7 +91,31 @@ unlike(
 )
 unlike("rows.head", small=lambda x, y: (x @ y.repeat(1, 50)).logsumexp(1))
 unlike("rows.discarded", weights=lambda x, y: (x.repeat(1, 50).logsumexp(1) * y[0]).sum())
-unlike("where.edge", nothing_repaired=lambda x, y: x.sqrt() * y)
+unlike("where.edge", padded=lambda x, y: (x.abs() + 1e-8).sqrt(), cube=lambda x, y: x**3)
+unlike("where.discarded", harmless=lambda x, y: (x + y)[:2], covered=lambda x, y: log(x).diff())
+unlike("where.discarded", both_halves=lambda x, y: (z := log(x))[:3] + z[3:])
+unlike("where.mask_product", trained=lambda x, y: exp(x) * y)
+unlike("where.mask_product", underflowed=lambda x, y: exp(x) * sigmoid(y).detach())
+unlike("where.padded_rows", columns=lambda x, y: where(y[0] > 0.5, (x @ y).softmax(0), 0).sum(0))
+unlike("softmax.absent", modest=lambda x, y: x.softmax(1) * y.clamp(min=-5))
+unlike("logexp.certain", trained=lambda x, y: F.binary_cross_entropy_with_logits(x, y))
+unlike("sieve.infinite", other_bound=lambda x, y: x - x.clamp(max=0.5))
+unlike("logexp.log_of_special", padded=lambda x, y: log(1 - x.tanh() ** 2 + 1e-6))
+unlike("logexp.ratio_of_special", bounded=lambda x, y: sigmoid(x) * sigmoid(y))
+unlike("logexp.inverses", two=lambda x, y: log(sigmoid(x) / (1 - sigmoid(y))))
+unlike("logexp.hyperbola", other=lambda x, y: x + (y * y + 1).sqrt())
+unlike(
+    "logexp.removable",
+    pole=lambda x, y: x.cos() / x,
+    second_order=lambda x, y: x.sin() / x**2,
+    kink=lambda x, y: x.sin() / (x * x).sqrt(),
+    two=lambda x, y: x.sin() / y,
+)
+unlike(
+    "softmax.unshifted",
+    "normalised again",
+    sinkhorn=lambda x, y: (q := exp(x) / exp(x).sum()).t() / q.sum(1),
+)
 unlike("logit.ratio", "the 1e-06 makes", epsilon=lambda x, y: log(x / (1 - x + 1e-6)))
 unlike(
     "logit.ratio",
@@ -168,10 +192,8 @@ unlike(
     "draws random numbers",
     dropout=lambda x, y: where(y > 0.5, F.dropout(x.log(), 0.5), 0),
 )
-unlike("where.norm_at_zero", "whole vector is 0", length=lambda x, y: (x * x).sum(-1).sqrt())
-unlike(
-    "where.acos_at_one", "infinite at -1 and 1", angle=lambda x, y: x.minimum(torch.ones(())).acos()
-)
+unlike("where.norm_at_zero", padded=lambda x, y: ((x * x).sum(-1) + 1e-8).sqrt())
+unlike("where.acos_at_one", inside=lambda x, y: x.clamp(-0.999, 0.999).acos())
 unlike("where.returned", "several outputs", logged=lambda x, y: (x.sum(), y.log()))
 unlike("mask.reduce", "leaves the graph", escapes=lambda x, y: x[y > 0.5].log())
 unlike("mask.reduce", "heavy work", matmul=lambda x, y: (x[y[:, 0] > 0.5] @ y).sum())

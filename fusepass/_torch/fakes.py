@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
@@ -95,6 +96,10 @@ def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b, strict=True))
 
 
+def formula(size: Size) -> Any:
+    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+
+
 def size_hint(size: Size) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 2)
 
@@ -106,8 +111,6 @@ def data_dependent_symbols(example: Any) -> set[Any]:
 
 def can_fail(condition: torch.SymBool, symbols: set[Any], counts: Sequence[int]) -> bool:
     """Whether a condition is false when all the symbols equal one of the counts."""
-    import sympy
-
     expression = condition.node.expr
     return any(expression.subs(dict.fromkeys(symbols, n)) is sympy.false for n in counts)
 

@@ -19,6 +19,7 @@ from fusepass.rules.context import Context
 from fusepass.rules.mask.twins import densify_masks
 from fusepass.rules.singular.edges import flatten_edges
 from fusepass.rules.where.branches import guard_branches
+from fusepass.rules.where.padding import clean_padded_rows
 
 
 def turn_writes_into_values(context: Context) -> None:
@@ -26,13 +27,21 @@ def turn_writes_into_values(context: Context) -> None:
 
 
 def apply_patterns(context: Context) -> None:
+    context.downstream  # noqa: B018 - computed before rules add tests of their own
+    _apply(context, context.shared_view, is_late=False)
+
+
+def apply_late_patterns(context: Context) -> None:
+    view = context.view() if context.shared_view.inserted else context.shared_view
+    _apply(context, view, is_late=True)
+
+
+def _apply(context: Context, view: View, is_late: bool) -> None:
     """One pass in graph order. A rule sees what earlier rules made of its operands."""
     by_root: dict[Op | None, list[Rule]] = defaultdict(list)
     for rule in filter(context.allows, rules.RULES):
-        for op in dict.fromkeys(pattern.op for pattern in rule.patterns):
+        for op in dict.fromkeys(pattern.op for pattern in rule.patterns if rule.is_late == is_late):
             by_root[op].append(rule)
-    context.downstream  # noqa: B018 - computed before rules add tests of their own
-    view = context.shared_view
     for node in list(context.graph.nodes):
         value = view[node]
         if value.dtype and not value.dtype.is_floating_point:
@@ -75,11 +84,13 @@ def _report_obstacle(
 PASSES: tuple[Callable[[Context], None], ...] = (
     turn_writes_into_values,
     densify_masks,  # so that the rules below see one graph, with selects in it
+    clean_padded_rows,  # while attention and masks are as the user wrote them
     apply_patterns,
     fuse_rows,
     remove_what_was_replaced,
+    apply_late_patterns,
     pair_sieves,
-    flatten_edges,  # it depends on whether a pattern has repaired a value
+    flatten_edges,
     guard_branches,  # after the passes that write selects of their own
     fuse_heads,  # it reads the guards around a loss
 )

@@ -63,14 +63,22 @@ def _minds_its_operands(value: Value) -> bool:
     if value.op in (Op.MUL, Op.DIV):
         a, b = value.args
         return bool((a.differentiable and doubts[1]) or (b.differentiable and doubts[0]))
-    if value.op in (Op.SOFTMAX, Op.LOG_SOFTMAX):
-        return doubts[0] == Doubt.ANY
     is_arithmetic = value.op.kind in (Kind.POINTWISE, Kind.REDUCTION, Kind.ROWWISE)
     return is_arithmetic and value.op.row.slope is not Slope.CONSTANT and any(doubts)
 
 
+def is_mask(value: Value) -> bool:
+    """Bool or integer at its source, so that a 0 discards what it multiplies."""
+    source = value.behind(Op.CAST, Op.DETACH, *table.REARRANGEMENTS)
+    is_discrete = source.dtype is not None and not source.dtype.is_floating_point
+    return value.bounds.is_mask or (is_discrete and source.op is not Op.CONST)
+
+
 def infer(value: Value) -> Bounds:
     bounds = _of_elements(value)
+    is_bounded = -INF < bounds.low and bounds.high < INF
+    is_blown_up = is_singular(value) or any(arg.bounds.is_blown_up for arg in value.args)
+    bounds = replace(bounds, is_blown_up=is_blown_up and not is_bounded)
     if not value.differentiable:
         return replace(bounds, is_fragile=False, hides_a_pole=False)
     if value.op is Op.OPAQUE:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -18,8 +19,15 @@ _INHERITED_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "cus
 HALVES = (torch.float16, torch.bfloat16)
 # node.meta[ORIGIN] tells our nodes from the user's. A SEALED select's first branch is gated. An
 # ABSORBING select discards an infinity, and so must keep gradients from whatever made it.
-ABSORBING = "absorbing"
+# A DISCARDING gate stands for some other way of leaving elements out, such as a slice.
+ABSORBING, DISCARDING = "absorbing", "discarding"
 ORIGIN, INSERTED, SEALED = "fusepass.origin", "inserted", "sealed"
+_SIZE_ARITHMETIC = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+}
 # A key of node.meta["custom"], which survives autograd: a rule wrote the node.
 REWRITTEN = "fusepass.rewritten"
 
@@ -83,10 +91,15 @@ class Editor:
         self.inserted.append(node)
         return node
 
-    def repeat(self, node: Node, substitutes: Mapping[Node, Any]) -> Node:
+    def repeat(
+        self, node: Node, substitutes: Mapping[Node, Any], crosses_autocast: bool = False
+    ) -> Node:
         """Make an earlier call again at the cursor, with some of its inputs substituted."""
         effects = self.effects
-        if effects.mode[node].autocast != effects.mode[self.cursor].autocast:
+        if (
+            effects.mode[node].autocast != effects.mode[self.cursor].autocast
+            and not crosses_autocast
+        ):
             raise Refusal("the idiom crosses an autocast boundary")
         call = parse(node)
 
@@ -171,6 +184,31 @@ class Editor:
         if tensor is not None and isinstance(tensor.size(dim), int):
             return tensor.size(dim)
         return self.insert("size", node, dim)
+
+    def size_from_inputs(self, size: fakes.Size) -> Node | int:
+        """For the size of a tensor that does not exist yet."""
+
+        def symbol(name: object) -> Node:
+            for node in self.graph.find_nodes(op="placeholder"):
+                if (
+                    isinstance(example_of(node), torch.SymInt)
+                    and fakes.formula(example_of(node)) == name
+                ):
+                    return node
+                for dim, own in enumerate(getattr(tensor_of(node), "shape", ())):
+                    if fakes.formula(own) == name and node < self.cursor:
+                        return self.size(node, dim)  # type: ignore[return-value]
+            raise Refusal("a size is not known in time")
+
+        def emit(formula: Any) -> Any:
+            if formula.is_Integer:
+                return int(formula)
+            combine = _SIZE_ARITHMETIC.get(type(formula).__name__)
+            if combine is None:
+                return symbol(formula)
+            return reduce(lambda a, b: self.insert(combine, a, b), map(emit, formula.args))
+
+        return emit(fakes.formula(size))
 
     def count(self, node: Node, dims: tuple[int, ...]) -> Any:
         """The product of the sizes along dims."""

@@ -16,8 +16,8 @@ from torch.fx import Graph, Node
 
 from fusepass._torch import fakes
 from fusepass.graph.calls import is_number, leading_mask, parse
-from fusepass.graph.editor import Editor, Refusal
-from fusepass.graph.effects import AUGMENTED, inplace_flag
+from fusepass.graph.editor import DISCARDING, ORIGIN, Editor, Refusal
+from fusepass.graph.effects import AUGMENTED, inplace_flag, nodes_in
 from fusepass.graph.names import example_of, is_modelled, spelled_name, tensor_of
 from fusepass.graph.table import Op
 
@@ -111,7 +111,9 @@ def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
     args, kwargs = node.args, dict(node.kwargs)
     bare = name.strip("_")
     if bare == "setitem":
-        return _assignment(editor, target, args[1], args[2])
+        return _assignment(editor, target, *args[1:]) or _overwrite(editor, node, target, *args[2:])
+    if name == "fill_diagonal_" and is_number(args[-1]) and not kwargs:
+        return _overwrite(editor, node, target, args[-1]) if len(args) == 2 else None
     if name == "index_put_" and not any(args[3:]) and not kwargs:
         return _assignment(editor, target, args[1], args[2])
     if bare in AUGMENTED:
@@ -132,6 +134,31 @@ def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
     if name.endswith("_") and args and hasattr(torch.Tensor, bare) and is_known:
         return editor.insert(bare, *args, **kwargs)
     return None
+
+
+def _overwrite(editor: Editor, node: Node, target: Node, value: object) -> Node | None:
+    """A write into part of a computed tensor, with a select that shows what is lost."""
+    source, tensor = parse(target), tensor_of(target)
+    while source and source.op in (Op.CAST, Op.RESHAPE):
+        source = parse(source.operands[0])
+    if source is None or source.op is Op.CONST or tensor is None or not tensor.requires_grad:
+        return None
+    if target in (value, *nodes_in(node.args[1])):
+        return None
+    insert, is_method = editor.insert, isinstance(node.target, str)
+    lost = insert(torch.zeros_like, target, dtype=torch.bool)
+    insert(node.target, lost, *node.args[1:-1], True)
+    if is_number(value):
+        result = insert("masked_fill", target, lost, value)
+        result.meta[ORIGIN] = DISCARDING
+        return result
+    if is_method:
+        return None
+    kept = editor.gate(insert(operator.invert, lost), target)
+    kept.meta[ORIGIN] = DISCARDING
+    written = editor.conform(kept, target)
+    insert(node.target, written, *node.args[1:])
+    return written
 
 
 def _assignment(editor: Editor, target: Node, index: object, value: object) -> Node | None:

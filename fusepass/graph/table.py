@@ -81,7 +81,8 @@ class Op(Enum):
     CLAMP = linear("clip clamp_min clamp_max")
     MAXIMUM = linear(arguments="input other")
     MINIMUM = linear(arguments="input other")
-    NAN_TO_NUM = linear("fmax fmin", tests_nan=True)
+    NAN_TO_NUM = linear(tests_nan=True)
+    FMAX = linear("fmin", tests_nan=True)
     FLOOR_DIVIDE = linear("floordiv")
     PIECEWISE = linear("""relu6 leaky_relu hardtanh threshold sign sgn floor ceil round trunc frac
         deg2rad rad2deg copysign""")  # fmt: skip
@@ -104,8 +105,13 @@ class Op(Enum):
     TANH = levelling(range=SIGNED_UNIT)
     ERF = levelling(range=SIGNED_UNIT)
     ATAN = levelling("arctan")
-    ERFC = levelling()
-    NDTR = levelling()
+    ERFC = levelling(range=(0, 2))
+    NDTR = levelling(range=UNIT)
+    SINH = unary(domain=(-10, 10))
+    COSH = unary(range=(1, INF), domain=(-10, 10))
+    I0 = unary(range=(1, INF), domain=(-10, 10))
+    TAN = unary(poles=None)
+    ASINH = unary("arcsinh")
     SIN = unary(range=SIGNED_UNIT)
     COS = unary(range=SIGNED_UNIT)
     ACOS = unary("arccos", domain=SIGNED_UNIT, steep_at=(-1, 1))
@@ -119,10 +125,10 @@ class Op(Enum):
     XLOGY = binary(poles=None)
     XLOG1PY = binary(poles=None)
     LOGADDEXP = binary("logaddexp2", steep_at=(-INF,))
-    SMOOTH = pointwise("""asinh arcsinh sinc erfcx log_ndtr i0e i1e gelu silu mish elu selu celu
+    SMOOTH = pointwise("""sinc erfcx log_ndtr i0e i1e gelu silu mish elu selu celu
         softsign hardswish hardsigmoid lerp addcmul""")  # fmt: skip
-    SINGULAR = pointwise("""sinh cosh tan atan2 arctan2 lgamma gammaln digamma psi polygamma ndtri
-        addcdiv i0 i1 fusepass.xlogy fusepass.logit""", poles=None)  # fmt: skip
+    SINGULAR = pointwise("""atan2 arctan2 lgamma gammaln digamma psi polygamma ndtri
+        addcdiv i1 fusepass.xlogy fusepass.logit""", poles=None)  # fmt: skip
 
     EQ = comparison()
     NE = comparison("not_equal")
@@ -189,9 +195,13 @@ class Op(Enum):
         reduction label_smoothing | weight reduction ignore_index label_smoothing""")  # fmt: skip
 
     EMBEDDING = Row(Kind.LAYER)
-    LAYER = Row(Kind.LAYER, """matmul mm bmm mv addmm baddbmm einsum linear bilinear conv1d conv2d
-        conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d layer_norm rms_norm
-        group_norm scaled_dot_product_attention""")  # fmt: skip
+    LINEAR = Row(Kind.LAYER)
+    MATMUL = Row(Kind.LAYER, "mm bmm")
+    LAYER_NORM = Row(Kind.LAYER, "rms_norm")
+    SCALED_DOT_PRODUCT_ATTENTION = Row(Kind.LAYER)
+    MULTI_HEAD_ATTENTION_FORWARD = Row(Kind.LAYER)
+    LAYER = Row(Kind.LAYER, """mv addmm baddbmm einsum bilinear conv1d conv2d conv3d convolution
+        conv_transpose1d conv_transpose2d conv_transpose3d group_norm""")  # fmt: skip
     BATCH_NORM = Row(Kind.LAYER, """instance_norm native_batch_norm cudnn_batch_norm
         miopen_batch_norm _batch_norm_impl_index batch_norm_update_stats batch_norm_gather_stats
         batch_norm_gather_stats_with_counts
@@ -206,7 +216,7 @@ class Op(Enum):
     PURE = Row(Kind.OTHER, """tanhshrink softmin local_response_norm interpolate upsample fold new
         upsample_nearest upsample_bilinear grid_sample affine_grid lp_pool1d lp_pool2d lp_pool3d
         max_unpool1d gaussian_nll_loss multilabel_soft_margin_loss linear_cross_entropy byte char
-        multi_head_attention_forward grouped_mm unique unravel_index short cfloat cdouble data_ptr
+        grouped_mm unique unravel_index short cfloat cdouble data_ptr
         tolist register_hook retain_grad is_ is_not not_ contains truth lshift rshift sym_float
         sym_int sym_max sym_min sym_not sym_ite sym_sum _check _check_is_size from_numpy asarray
         radd rmul rtruediv rdiv rpow rmod rfloordiv rmatmul ror rxor""")  # fmt: skip
@@ -246,4 +256,5 @@ SINGULAR = frozenset(op for op in POINTWISE if op.row.domain != REAL or op.row.p
 COMPARISONS = frozenset(op for op in PREDICATES if op.row.arguments)
 LOSSES = frozenset(op for op in Op if "|" in (op.row.arguments or ""))
 CLASSIFICATIONS = (Op.CROSS_ENTROPY, Op.NLL_LOSS)  # their integer targets are labels
+OVERFLOWING = (Op.EXP, Op.EXP2, Op.EXPM1, Op.SINH, Op.COSH, Op.I0)
 LOGS = (Op.LOG, Op.LOG2, Op.LOG10)

@@ -8,12 +8,12 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
+from fusepass.graph.bounds import is_mask
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import Refusal
 from fusepass.graph.names import op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
-from fusepass.rows.lifting import is_mask
 
 _FURTHEST = 64
 

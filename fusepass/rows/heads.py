@@ -23,7 +23,7 @@ from fusepass.rules.context import Context
 from fusepass.rules.rows import HEAD
 from fusepass.rules.where.branches import BRANCH
 
-_DEFAULT_MB = {"cpu": 64, "cuda": 512}
+_DEFAULT_MB = {"cpu": 32, "cuda": 512}
 _ONLY_THE_LOSS = "compile a function that runs the layer and the loss, and returns only the loss"
 
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.bounds import is_singular
+from fusepass.graph.bounds import is_mask, is_singular
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import HALVES, Refusal
 from fusepass.graph.names import name_of
@@ -26,6 +26,7 @@ from fusepass.rows.program import Shape
 from fusepass.rows.sums import is_exponential, is_present, scaled
 from fusepass.rules.algebra import formulas, products
 from fusepass.rules.context import Context
+from fusepass.rules.singular.edges import EDGE
 
 FLOATS = (torch.float32, *HALVES)
 ROW_REDUCTIONS = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
@@ -52,13 +53,6 @@ class Lifted:
 
 class Misaligned(Exception):
     """Two operands come from their logits through different slices."""
-
-
-def is_mask(value: Value) -> bool:
-    """Bool or integer at its source, so that a 0 discards what it multiplies."""
-    source = value.behind(Op.CAST, Op.RESHAPE, Op.EXPAND, Op.DETACH)
-    is_discrete = source.dtype is not None and not source.dtype.is_floating_point
-    return value.bounds.is_mask or (is_discrete and source.op is not Op.CONST)
 
 
 def row_dim(value: Value) -> int | None:
@@ -379,7 +373,7 @@ class Lifter:
         except pointwise.Unsupported:
             return None
         live = TRUE
-        if self.context.has_repaired_a_value and self.guards and is_singular(value):
+        if self.guards and self.context.allows(EDGE) and is_singular(value):
             live = ex.every(~equal(args[0].expr, point) for point in value.op.row.steep_at)
         return calculus.pointwise(
             result, *zip((given[n] for n in wanted), slopes, strict=True), live=live

@@ -213,6 +213,10 @@ class _Search:
 
     def _program(self, results: list[calculus.Traced]) -> tuple[RowProgram, list[Operand]]:
         gradients = calculus.gradients(results)
+        if self.lifter.guards:  # whatever discarded a row further on has sent it tangents of 0
+            tangents = (x for x in ex.ordered(gradients.values()) if x.fn is Fn.TANGENT)
+            is_unused = ex.every(ex.equal(tangent, 0) for tangent in tangents)
+            gradients = {x: ex.where(is_unused, 0, slope) for x, slope in gradients.items()}
         values = [ex.as_number(result.expr) for result in results]
         live = ex.FALSE
         for value in values:

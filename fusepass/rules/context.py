@@ -35,7 +35,6 @@ class Context:
     surroundings: Surroundings
     options: Options
     findings: Findings = field(default_factory=Findings)
-    has_repaired_a_value: bool = False
     originals: dict[Value, tuple[Rule, Value]] = field(
         default_factory=dict
     )  # of what patterns wrote
@@ -101,7 +100,6 @@ class Context:
     def rewrote(
         self, rule: Rule, old: Node, new: Node, inserted: list[Node], is_spelled: bool = True
     ) -> None:
-        self.has_repaired_a_value |= rule.changes is Changes.VALUES
         for node in inserted:
             node.meta.setdefault(ORIGIN, INSERTED)
             node.meta["custom"] = node.meta.get("custom", {}) | {REWRITTEN: True}

@@ -80,6 +80,7 @@ class Limits(TorchFunctionMode):
         "kl_div": _kl_div,
         "cross_entropy": _cross_entropy,
         "sqrt": lambda x: _frozen(x == 0, x).sqrt(),
+        "acos": lambda x: _frozen(x.abs() == 1, x).acos(),
         "pow": lambda x, c: _frozen((x == 0) & (0 < c < 1), x) ** c,
         "logaddexp": lambda a, b: torch.logaddexp(*(_frozen(x == -torch.inf, x) for x in (a, b))),
         "logsumexp": lambda x, *args, **kwargs: _frozen(x == -torch.inf, x).logsumexp(

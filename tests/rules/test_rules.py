@@ -10,7 +10,7 @@ from lookalikes import LOOKALIKES
 from fusepass import rules
 from fusepass.rules import RULES
 
-REPORT_ONLY = {"where.returned", "where.norm_at_zero", "where.acos_at_one"}
+REPORT_ONLY = {"where.returned"}
 EFFECTS = {rule.name: rule.effect for rule in RULES}
 
 
@@ -79,7 +79,7 @@ def test_exclude_takes_families_and_rules(excluded):
         lambda z: z.exp().sum(-1).log(),
         lambda z: (z.softmax(-1) * z.log_softmax(-1)).sum(-1),
         lambda z: z.softmax(-1).log(),
-        lambda z: (z - z.logsumexp(-1, keepdim=True)).isfinite().float() * z,
+        lambda z: (z - z.logsumexp(-1, keepdim=True)).isfinite().float(),
     ],
 )
 def test_a_fully_masked_row_stays_what_its_spelling_makes_it(spelling, fill):
@@ -98,9 +98,10 @@ def test_what_a_refused_rule_emitted_is_not_matched_later():
     assert not record.rewrites and "numerics is strict" in record.reasons
 
 
-def test_a_nan_under_the_mask_of_a_softmax_stays_visible():
+def test_a_nan_under_the_mask_of_a_softmax_is_discarded():
     fn, record = rewritten(lambda z, m: (e := z.exp() * m) / e.sum())
-    assert fn(torch.tensor([torch.nan, 1.0]), torch.tensor([False, True])).isnan().all()
+    assert fn(torch.tensor([torch.nan, 1.0]), torch.tensor([False, True])).tolist() == [0, 1]
+    assert fn(torch.tensor([torch.nan, 1.0]), torch.tensor([True, False])).isnan().all()
     assert record.rules == {"softmax.unshifted"}
 
 

@@ -111,8 +111,8 @@ def _product(value: Value) -> Scaled:
     divisors += [term.rest for term in below if term.rest]
     weights += [term.rest for term in above if term.rest]
     if weights == parts.masks and not divisors and parts.sign > 0:
-        for mask in weights:  # a NaN times the mask is NaN, and stays visible
-            shift = where(ne(mask, 0) | ne(shift, shift), shift, -math.inf)
+        for mask in weights:
+            shift = where(ne(mask, 0), shift, -math.inf)
         return Scaled(shift)
     rest = reduce(operator.mul, weights, shift.apply("ones_like", shift * 1.0))
     rest = reduce(operator.truediv, divisors, rest)

@@ -8,7 +8,7 @@ import torch
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.editor import ABSORBING, ORIGIN, Refusal
+from fusepass.graph.editor import ABSORBING, DISCARDING, ORIGIN, Refusal
 from fusepass.graph.maths import absolute, amax, detach, eq, exp, expm1, gate, log, ne, total, where
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
@@ -59,6 +59,16 @@ def absorbing(dead: Value, fill: float, value: Value) -> Value:
     _check_guardable(value)
     result = where(dead, fill, value)
     value.view.inserted[-1].meta[ORIGIN] = ABSORBING
+    return result
+
+
+def only_where(live: Value, value: Value) -> Value:
+    """The value, of which nothing at all sends a gradient back where it is not live."""
+    _check_guardable(value)
+    if not value.differentiable or value.op is Op.OPAQUE:
+        return value
+    result = gate(live, value)
+    value.view.inserted[-1].meta[ORIGIN] = DISCARDING
     return result
 
 

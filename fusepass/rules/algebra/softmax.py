@@ -10,6 +10,7 @@ from fusepass._torch import fakes
 from fusepass.graph.calls import is_number, parse
 from fusepass.graph.editor import Refusal
 from fusepass.graph.maths import exp, gate, log, log2, log10, log_softmax, mean, ne, softmax
+from fusepass.graph.names import op_of
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -91,6 +92,12 @@ def unshifted(a: Value, b: Value) -> Value | None:
     reduction = _normaliser(a, b)
     if reduction is None:
         return None
+    if _is_normalised_again(a.view.cursor):
+        raise Refusal(
+            "these probabilities are normalised again, as in Sinkhorn's iterations, where the ones "
+            "that underflow still count. A repair would be finite and wrong",
+            "iterate in log space: z = z - z.logsumexp(dim, keepdim=True)",
+        )
     scaled, dims = rescale(a), reduction.dims
     if scaled.rest is not None:
         raise Refusal(
@@ -103,6 +110,18 @@ def unshifted(a: Value, b: Value) -> Value | None:
     if reduction.op is Op.MEAN:
         return e * (1 / mean(e, list(dims), keepdim=True))
     return x.view.declare(e * (1 / normaliser), Op.SOFTMAX, x, dims=dims, dtype=None, like=like)
+
+
+def _is_normalised_again(node: Node) -> bool:
+    """Whether it is scaled and rearranged, and then divided by a sum of itself."""
+    cone = [node]
+    for source in cone:
+        for user, call in ((user, parse(user)) for user in source.users if len(cone) < 16):
+            if call and call.op in (Op.MUL, Op.DIV, Op.CAST, Op.RESHAPE, Op.PERMUTE):
+                cone.append(user)
+    sums = [user for source in cone for user in source.users if op_of(user) is Op.SUM]
+    sums += [user for total in sums for user in total.users if op_of(user) in (Op.RESHAPE, Op.ADD)]
+    return any(op_of(n) is Op.DIV and n.args[0] in cone and n.args[-1] in sums for n in cone[1:])
 
 
 def _logsumexp_in(value: Value) -> tuple[Value, Value] | None:

@@ -14,7 +14,7 @@ from torch.fx import Node
 from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import HALVES, ORIGIN, SEALED, Refusal
+from fusepass.graph.editor import DISCARDING, HALVES, ORIGIN, SEALED, Refusal
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
@@ -106,7 +106,9 @@ class _Twins:
             return node
         if not self.view[node].differentiable:
             return self.view.stable(node)
-        return self.view.gate(self._mask(like), node)
+        gate = self.view.gate(self._mask(like), node)
+        gate.meta[ORIGIN] = DISCARDING
+        return gate
 
     def _select(self, twin: Node, otherwise: Any) -> Node:
         select = self.insert(torch.where, self._mask(twin), twin, otherwise)

@@ -1,20 +1,14 @@
-"""Finite values with an infinite slope, such as sqrt(0).
-
-In a graph where a value has been repaired, such a slope would leave the loss finite and its
-gradient NaN, so there it counts as 0. Elsewhere the commonest ones are reported.
-"""
+"""Finite values with an infinite slope, such as sqrt(0). That slope counts as 0."""
 
 import math
 import operator
-from functools import cache, reduce
+from functools import reduce
 
-import torch
 from torch.fx import Node
 
 from fusepass.graph import table
 from fusepass.graph.bounds import is_singular
 from fusepass.graph.calls import parse
-from fusepass.graph.editor import ORIGIN, Refusal
 from fusepass.graph.maths import eq, gate, ne
 from fusepass.graph.names import op_of
 from fusepass.graph.normal import product
@@ -28,19 +22,22 @@ from fusepass.rules.context import Context
 EDGE = Rule(
     "where.edge",
     REPAIR,
-    "Beside a repaired value, the infinite slope of a root at 0, of acos at 1 or of an empty "
-    "logsumexp would have left the gradient NaN; it now counts as 0.",
+    "The slope of a root or a power under 1 at 0, or of an empty logsumexp, made the gradient NaN "
+    "or inf; it now counts as 0.",
     changes_values=False,
 )
 NORM_AT_ZERO = Rule(
     "where.norm_at_zero",
     REPAIR,
-    "Reports a length written as the square root of a sum of squares. Never rewrites.",
+    "The gradient of a length or deviation written by hand was NaN at the zero vector; it is now 0, "
+    "as that of torch.linalg.vector_norm is.",
+    changes_values=False,
 )
 ACOS_AT_ONE = Rule(
     "where.acos_at_one",
     REPAIR,
-    "Reports acos or asin of a value clamped to [-1, 1]. Never rewrites.",
+    "The slope of acos and asin at -1 and 1 made the gradient NaN or inf; it now counts as 0.",
+    changes_values=False,
 )
 
 
@@ -54,12 +51,10 @@ def flatten_edges(context: Context) -> None:
             continue
         view.move_to(node)
         first_new = len(view.inserted)
-        if context.has_repaired_a_value and context.allows(EDGE):
-            with context.attempt(EDGE, node):
+        if context.allows(rule := _rule_for(value)):
+            with context.attempt(rule, node):
                 new = view.substitute(node, _flattened(view, node, value))
-                context.rewrote(EDGE, node, new, view.inserted[first_new:])
-        elif (hazard := _hazard(node, value)) and context.allows(hazard[0]):
-            context.missed(hazard[0], node, hazard[1])
+                context.rewrote(rule, node, new, view.inserted[first_new:])
 
 
 def _is_a_log_sum(value: Value) -> bool:
@@ -100,23 +95,11 @@ def _flattened(view: View, node: Node, value: Value) -> Value:
     return result
 
 
-def _hazard(node: Node, value: Value) -> tuple[Rule, Refusal] | None:
-    if node.meta.get(ORIGIN) or all(op_of(u) is Op.WHERE for u in node.users):
-        return None
-    x = value.args[0].core
+def _rule_for(value: Value) -> Rule:
     is_root = value.op is Op.SQRT or (value.op is Op.POW and value.args[1].number == 0.5)
-    if is_root and _is_a_sum_of_squares(x):
-        return NORM_AT_ZERO, Refusal(
-            "the gradient of this square root is NaN where the whole vector is 0",
-            "torch.linalg.vector_norm takes it to be 0 there; or add an epsilon under the root",
-        )
-    reaches_edge = x.bounds.low == -1 or x.bounds.high == 1
-    if value.op in (Op.ACOS, Op.ASIN) and reaches_edge and _passes_a_slope_at_its_bound(x):
-        return ACOS_AT_ONE, Refusal(
-            f"the slope of {value.op} is infinite at -1 and 1, and the clamp lets both through",
-            "clamp to [-1 + 1e-6, 1 - 1e-6], or take the angle with torch.atan2",
-        )
-    return None
+    if is_root and _is_a_sum_of_squares(value.args[0].core):
+        return NORM_AT_ZERO
+    return ACOS_AT_ONE if value.op in (Op.ACOS, Op.ASIN) else EDGE
 
 
 def _is_a_sum_of_squares(value: Value) -> bool:
@@ -125,18 +108,3 @@ def _is_a_sum_of_squares(value: Value) -> bool:
     factors = [f.behind(*table.REARRANGEMENTS) for f in parts.factors if f.differentiable]
     is_a_sum = len(factors) == 1 and factors[0].op in (Op.SUM, Op.MEAN, Op.ADD, Op.VAR)
     return is_a_sum and factors[0].bounds.low == 0
-
-
-def _passes_a_slope_at_its_bound(value: Value) -> bool:
-    if value.op is Op.CLAMP:
-        return _has_slope_at_bound(value.params["spelled"])
-    return value.op in (Op.MINIMUM, Op.MAXIMUM)
-
-
-@cache
-def _has_slope_at_bound(clamp: str) -> bool:
-    """It differs between versions of torch."""
-    with torch.inference_mode(False), torch.enable_grad():
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
-            x = torch.ones((), device="cpu", requires_grad=True)
-            return bool(torch.autograd.grad(getattr(x, clamp)(1.0), x)[0])

@@ -9,7 +9,8 @@ condition exists. Conditions keep reading the unguarded nodes, so a mask may dep
 guards. A node is repeated for a bounded number of exits, so the graph grows by a constant factor.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -17,14 +18,15 @@ from torch.fx import Node
 from fusepass.graph import table
 from fusepass.graph.bounds import Risk, is_singular, risk_of
 from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import ABSORBING, ORIGIN, SEALED, Refusal
+from fusepass.graph.editor import ABSORBING, DISCARDING, ORIGIN, SEALED, Refusal
 from fusepass.graph.effects import nodes_in
-from fusepass.graph.names import name_of, op_of
+from fusepass.graph.names import name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, Rule
 from fusepass.rules.context import Context
 from fusepass.rules.where import liveness
+from fusepass.rules.where.discards import discard, gated
 from fusepass.rules.where.liveness import Literal, Live
 
 BRANCH = Rule(
@@ -32,6 +34,13 @@ BRANCH = Rule(
     REPAIR,
     "The gradient was NaN where the branch that is not selected has a NaN or an infinite slope; "
     "it is now that of the selected branch.",
+    changes_values=False,
+)
+DISCARD = Rule(
+    "where.discarded",
+    REPAIR,
+    "The gradient was NaN where a slice, a selection, an overwrite, a clamp, a maximum or "
+    "ignore_index leaves out a NaN or an infinite slope; what is left out now sends nothing back.",
     changes_values=False,
 )
 RETURNED = Rule(
@@ -58,7 +67,9 @@ class _Facts:
 
 def guard_branches(context: Context) -> None:
     if context.allows(BRANCH):
-        _Pass(context).run()
+        gates = _Pass(context)
+        has_grown = context.allows(DISCARD) and gates.expose_discards()
+        (_Pass(context) if has_grown else gates).run()
 
 
 class _Pass:
@@ -68,12 +79,37 @@ class _Pass:
         self.facts: dict[Node, _Facts] = {}
         # For each exit, the nodes behind it in reverse order, with their masks.
         self.regions: dict[Node, dict[Node, Live | None]] = defaultdict(dict)
+        for node in context.graph.nodes:
+            if self.view[node].differentiable:
+                self.facts[node] = self._learn(node)
+
+    def expose_discards(self) -> bool:
+        view, returned = self.view, self.context.graph.output_node().all_input_nodes
+        shared = Counter(map(view.effects.storage, returned))
+        for node in [node for node in self.facts if node.users]:
+            for operand in node.all_input_nodes if view.effects.mode[node].grad_enabled else ():
+                behind = self._behind(operand, node)
+                is_loss = op_of(node) is Op.CROSS_ENTROPY
+                if behind is None or not (behind.reached or is_loss) or node.meta.get(ORIGIN):
+                    continue
+                # A gate is a new tensor, and a view of it is no longer one of the operand.
+                is_seen = view.effects.is_written_after(operand, view.effects.position[node])
+                is_seen |= shared[view.effects.storage(operand)] > 1 or operand in returned
+                found = (
+                    None if is_seen or tensor_of(operand) is None else discard(view, node, operand)
+                )
+                if found and behind.reached >= found[0]:
+                    view.cursor, first_new = node, len(view.inserted)
+                    with suppress(Refusal):  # it was only a precaution
+                        gate = gated(view, node, operand, found[1]())
+                        if not found[0]:
+                            self.context.rewrote(
+                                DISCARD, node, gate, view.inserted[first_new:], False
+                            )
+        return bool(view.inserted)
 
     def run(self) -> None:
         nodes = list(self.context.graph.nodes)
-        for node in nodes:
-            if self.view[node].differentiable:
-                self.facts[node] = self._learn(node)
         self._find_regions(nodes)
         if self.context.allows(RETURNED):
             self._report_returned(nodes[-1])
@@ -134,7 +170,9 @@ class _Pass:
         origin = node.meta.get(ORIGIN)
         if origin == SEALED and index == 1:
             return mask
-        least = Risk.INFINITE if origin == ABSORBING else Risk.SINGULAR
+        least = {ABSORBING: Risk.INFINITE, DISCARDING: Risk.INPUT}.get(origin or "", Risk.SINGULAR)
+        if origin == DISCARDING and not self.context.allows(DISCARD):
+            least = Risk.SINGULAR
         if origin and (behind is None or behind.reached < least):
             return mask
         literal = self._literal(node, call, index)
@@ -203,7 +241,8 @@ class _Pass:
                 copies[node] = view.cast_like(view.repeat(node, substitutes), node)
         if exit in copies:
             new = view.conform(copies[exit], exit)
-            self.context.rewrote(BRANCH, exit, new, view.inserted[first_new:])
+            rule = DISCARD if exit.meta.get(ORIGIN) == DISCARDING else BRANCH
+            self.context.rewrote(rule, exit, new, view.inserted[first_new:])
             view.replace(exit, new)
             self.facts[new] = self.facts[exit]
             view.alias(new, exit)

@@ -16,7 +16,7 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import Call
 from fusepass.graph.editor import Editor, inverse
-from fusepass.graph.names import tensor_of
+from fusepass.graph.names import example_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 
@@ -110,17 +110,40 @@ def at_operand(mask: Live, node: Node, call: Call, index: int) -> Live:
     if fakes.same_sizes(result.shape, operand.shape):
         return mask
 
-    def build(editor: Editor, m: Node) -> Node:
-        shape = tensor_of(m).shape  # type: ignore[union-attr]
-        for dim in range(-1, -len(shape) - 1, -1):
-            is_spread = -dim > operand.ndim or fakes.known(operand.size(dim) == 1)
-            if is_spread and not fakes.known(shape[dim] == 1):
-                m = editor.insert("any", m, dim, keepdim=True)
-        for _ in range(len(shape) - operand.ndim):
-            m = editor.insert("squeeze", m, 0)
-        return m
+    return Live((mask,), lambda editor, m: folded(editor, m, operand))
 
-    return Live((mask,), build)
+
+def folded(editor: Editor, mask: Node, operand: torch.Tensor) -> Node:
+    """A mask that broadcasts to the operand, from one that the operand was broadcast to."""
+    shape = example_of(mask).shape
+    for dim in range(-1, -len(shape) - 1, -1):
+        is_spread = -dim > operand.ndim or fakes.known(operand.size(dim) == 1)
+        if is_spread and not fakes.known(shape[dim] == 1):
+            mask = editor.insert("any", mask, dim, keepdim=True)
+    for _ in range(len(shape) - operand.ndim):
+        mask = editor.insert("squeeze", mask, 0)
+    return mask
+
+
+def read_by(editor: Editor, mask: Node | None, node: Node, call: Call) -> Node:
+    """The elements of its operand that a slice or a lookup puts under the mask, or reads at all."""
+    insert, operand = editor.insert, call.operands[0]
+    if call.op is Op.SLICE:
+        nowhere = insert(torch.zeros_like, operand, dtype=torch.bool)
+        insert("copy_" if mask else "fill_", editor.repeat(node, {operand: nowhere}), mask or True)
+        return nowhere
+    # The same lookup in a table of positions says where each element came from.
+    counts = insert("flatten", insert(torch.zeros_like, operand, dtype=torch.int64))
+    size = insert("size", counts, 0)
+    device = example_of(operand).device
+    with fakes.mode_of(example_of(operand)):
+        positions = insert("reshape_as", insert(torch.arange, size, device=device), operand)
+    sources = insert("flatten", editor.repeat(node, {operand: positions}))
+    if mask is None:
+        hit = insert("scatter", insert("bool", counts), 0, sources, True)
+        return insert("reshape_as", hit, operand)
+    counts = insert("scatter_add", counts, 0, sources, insert("flatten", insert("long", mask)))
+    return insert("reshape_as", insert(operator.gt, counts, 0), operand)
 
 
 def _carry(editor: Editor, mask: Node, node: Node, call: Call, index: int) -> Node:
@@ -138,21 +161,14 @@ def _carry(editor: Editor, mask: Node, node: Node, call: Call, index: int) -> No
     if op is Op.CAT:
         sizes = [editor.size(part, dims[0]) for part in call.operands]
         return insert(operator.getitem, insert("split", full, sizes, dims[0]), index)
-    if op is Op.SLICE:
-        nowhere = insert(torch.zeros_like, operand, dtype=torch.bool)
-        insert("copy_", editor.repeat(node, {operand: nowhere}), full)
-        return nowhere
-    if op in (Op.INDEX, Op.GATHER):
-        # The same lookup in a table of positions says where each element came from.
-        counts = insert("flatten", insert(torch.zeros_like, operand, dtype=torch.int64))
-        positions = insert(operator.sub, insert("cumsum", insert(torch.ones_like, counts), 0), 1)
-        sources = editor.repeat(node, {operand: insert("reshape_as", positions, operand)})
-        hits = insert("flatten", insert("to", full, torch.int64))
-        counts = insert("scatter_add", counts, 0, insert("flatten", sources), hits)
-        return insert("reshape_as", insert(operator.gt, counts, 0), operand)
+    if op in (Op.SLICE, Op.INDEX, Op.GATHER):
+        return read_by(editor, full, node, call)
     if op is Op.LOSS:
         rank, own = tensor_of(operand).ndim, tensor_of(node).ndim  # type: ignore[union-attr]
         return insert("unsqueeze", full, min(1, own)) if rank > own else insert("any", full)
+    if op in (Op.CUMSUM, Op.CUMPROD, Op.LOGCUMSUMEXP) and dims:
+        later = insert("cumsum", insert("flip", full, list(dims)), dims[0])
+        return insert(operator.gt, insert("flip", later, list(dims)), 0)
     if op in table.ROWWISE:
         rows = full
         for dim in dims:

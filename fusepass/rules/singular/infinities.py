@@ -1,0 +1,90 @@
+"""Infinities that stand for a number: one under a mask's 0, and the logarithm of a probability of 0."""
+
+import math
+
+from fusepass.graph import table
+from fusepass.graph.bounds import is_mask, is_nonzero
+from fusepass.graph.calls import parse
+from fusepass.graph.editor import INSERTED, ORIGIN
+from fusepass.graph.maths import absolute, detach, eq, gate, ne
+from fusepass.graph.normal import is_constant, rebuilt, terms
+from fusepass.graph.table import Op
+from fusepass.graph.values import Doubt, Value
+from fusepass.patterns import REPAIR, X, Y, any_of, rule
+from fusepass.rules.algebra.formulas import absorbing, only_where
+
+_PLAIN = (Op.CAST, Op.DETACH, Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.WHERE, Op.CLAMP, Op.SUM)
+_CERTAIN = 1e4  # a logit whose sigmoid is 1 in every dtype
+
+
+def _is_data(value: Value, depth: int = 6) -> bool:
+    """Whether a 0 in it was given, and is not what is left of something that underflowed."""
+    if value.op is Op.OPAQUE:
+        return value.node is not None and value.node.op in ("placeholder", "get_attr")
+    if is_constant(value) or is_mask(value):
+        return True
+    is_plain = depth > 0 and (value.op in _PLAIN or value.op in table.REARRANGEMENTS)
+    return is_plain and all(_is_data(arg, depth - 1) for arg in value.args)
+
+
+@rule("where.mask_product", REPAIR, X * Y, is_late=True)
+def mask_product(x: Value, y: Value) -> Value | None:
+    """A bool or integer factor of 0 left a NaN or inf in the product, and a float factor of 0 that
+    needs no gradient left an inf there. Both now give 0, and send no gradient back.
+    """
+    if not x.bounds.doubt or y.differentiable or is_constant(x) or is_constant(y) or is_nonzero(y):
+        return None
+    if y.node is None or y.node.meta.get(ORIGIN) == INSERTED:
+        return None  # a factor that a rule wrote
+    if is_mask(y):
+        live = ne(y, 0)
+        return absorbing(~live & ~(absolute(x) < math.inf), 0.0, only_where(live, x)) * y
+    is_at_risk = x.bounds.is_blown_up or x.bounds.doubt == Doubt.FILLED or x.differentiable
+    if not is_at_risk or not _is_data(y) or y.bounds.is_blown_up or not y.shape:
+        return None
+    is_zero = eq(y, 0)
+    kept = only_where(~is_zero | ne(x, x), x) if x.bounds.is_blown_up else x
+    # A row program takes a gradient of 0 for a discarded row, and a NaN is not discarded.
+    weight = where(ne(x, x), detach(x), y) if x.op is Op.OPAQUE and x.differentiable else y
+    return absorbing(is_zero & eq(absolute(x), math.inf), 0.0, kept) * weight
+
+
+@rule("softmax.absent", REPAIR, X * Y, changes_values=False)
+def absent(x: Value, y: Value) -> Value | None:
+    """A probability of 0 times a logit that was clamped up from -inf, as in Categorical.entropy,
+    overflowed in the gradient and made it NaN.
+    """
+    is_clamped = y.op is Op.CLAMP and -math.inf < y.bounds.low < -6e4
+    return gate(ne(x, 0), x) * y if is_clamped and x.op is Op.SOFTMAX and x.differentiable else None
+
+
+@rule("logexp.certain", REPAIR, *any_of(Op.BINARY_CROSS_ENTROPY_WITH_LOGITS, Op.LOSS))
+def certain(root: Value) -> Value | None:
+    """binary_cross_entropy_with_logits, and so Bernoulli, gave NaN for an infinite logit with the
+    outcome that it predicts; the loss is 0.
+    """
+    if root.params["loss"] is not Op.BINARY_CROSS_ENTROPY_WITH_LOGITS or root.node is None:
+        return None
+    (z, outcome), call, view = root.args[:2], parse(root.node), root.view
+    # The slope in the outcome is infinite there, unless a sigmoid flattens it.
+    if not z.bounds.doubt or (outcome.differentiable and outcome.core.op is not Op.SIGMOID):
+        return None
+    if call is None or call.operands.count(call.operands[0]) > 1:
+        return None
+    finite = absorbing(eq(z, math.inf) & eq(outcome, 1), _CERTAIN, z)
+    finite = absorbing(eq(z, -math.inf) & eq(outcome, 0), -_CERTAIN, finite)
+    return view[view.repeat(view.cursor, {view.cursor.all_input_nodes[0]: view.holder(finite)})]
+
+
+@rule("sieve.infinite", REPAIR, *any_of(Op.ADD, Op.SUB))
+def infinite_part(root: Value) -> Value | None:
+    """x - x.clamp(max=0), as in Binomial.log_prob, was NaN at -inf, where it is 0."""
+    signed = terms(root)
+    for sign, part in signed:
+        if part.op is Op.CLAMP and (-sign, x := part.args[0].core) in signed and x.bounds.doubt:
+            limits = [arg.number if arg.op is Op.CONST else math.nan for arg in part.args[1:]]
+            occurs_once = [t for _, t in signed if t in (x, part)] in ([x, part], [part, x])
+            if limits in ([None, 0], [0, None]) and occurs_once and root.args[1].core in (x, part):
+                dead = eq(x, -math.inf if limits[0] is None else math.inf)
+                return rebuilt(root, {v: absorbing(dead, 0.0, v) for v in (x, part)}, as_sum=True)
+    return None

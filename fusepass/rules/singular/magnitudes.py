@@ -1,0 +1,250 @@
+"""Functions that leave the format long before their logarithm does.
+
+Each rule keeps the user's own formula where its intermediates are of ordinary size, and takes the
+logarithms from here elsewhere.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from fusepass.graph.editor import ORIGIN
+from fusepass.graph.maths import absolute, detach, eq, exp, log, log1p, logsigmoid, sqrt, where
+from fusepass.graph.normal import is_constant, product, terms
+from fusepass.graph.table import Op
+from fusepass.graph.values import Value
+from fusepass.patterns import REPAIR, A, X, any_of, rule
+from fusepass.rules.algebra import formulas
+from fusepass.rules.algebra.logexp import logs
+
+_LOG2, _ROOT2 = math.log(2), math.sqrt(2)
+
+
+@dataclass(frozen=True)
+class Magnitude:
+    log: Callable[[], Value]  # emits the logarithm of the absolute value
+    is_special: bool = True  # False if the rules for exponentials know it too
+
+
+def _log_ndtr(x: Value) -> Value:
+    """Autograd's slope for log_ndtr is a difference of two large numbers in the lower tail."""
+    is_low = x < -1
+    low = where(is_low, x, -1.0)
+    tail = log(x.apply("erfcx", low * -(1 / _ROOT2))) - low * low * 0.5 - _LOG2
+    return where(is_low, tail, log1p(Op.ERFC(where(is_low, 0.0, x) * (1 / _ROOT2)) * -0.5))
+
+
+def _log_cosh(x: Value) -> Value:
+    return absolute(x) + log1p(exp(absolute(x) * -2)) - _LOG2
+
+
+# For a distribution function F of one of these shapes: F(x) = offset + height * cdf(scale * x).
+_CDFS: dict[Op, tuple[Callable[[Value], Value], float, float, float]] = {
+    Op.SIGMOID: (logsigmoid, 0, 1, 1),
+    Op.TANH: (logsigmoid, -1, 2, 2),
+    Op.NDTR: (_log_ndtr, 0, 1, 1),
+    Op.ERF: (_log_ndtr, -1, 2, _ROOT2),
+    Op.ERFC: (_log_ndtr, 0, 2, -_ROOT2),
+}
+
+
+def _affine(value: Value, scale: float = 1, depth: int = 5) -> dict[Value | None, float]:
+    """The value as a sum of multiples of others. None stands for 1."""
+    value, found = value.core, {None: 0.0}  # type: ignore[var-annotated]
+    if value.number is not None:
+        return {None: scale * value.number}
+    parts = product(value)
+    numbers = [c.number for c in (*parts.constants, *parts.divisors)]
+    if value.op in (Op.ADD, Op.SUB) and depth:
+        for sign, term in terms(value, depth=1):
+            for key, amount in _affine(term, scale * sign, depth - 1).items():
+                found[key] = found.get(key, 0) + amount
+        return {key: amount for key, amount in found.items() if amount or key is None}
+    if depth and parts.factors != [value] and len(parts.factors) == 1 and all(numbers):
+        split = len(parts.constants)
+        factor = parts.sign * math.prod(numbers[:split]) / math.prod(numbers[split:])
+        return _affine(parts.factors[0], scale * factor, depth - 1)
+    return {None: 0, value: scale}
+
+
+def _tails(value: Value) -> Magnitude | None:
+    """A tail of a distribution function, or the difference of two of its values."""
+    parts = _affine(value)
+    constant, calls = parts.pop(None), [(v, c) for v, c in parts.items() if v]
+    if not 1 <= len(calls) <= 2 or any(
+        v.op is not calls[0][0].op or v.op not in _CDFS for v, _ in calls
+    ):
+        return None
+    (first, amount), (log_cdf, offset, height, scale) = calls[0], _CDFS[calls[0][0].op]
+    size = math.log(abs(amount) * height)
+
+    def difference() -> Value:
+        a, b = (v.args[0] * scale for v, _ in calls)
+        is_upper = a + b > 0  # the lower tail has the digits
+        a, b = (log_cdf(where(is_upper, -x, x)) for x in (a, b))
+        return where(a > b, a, b) + formulas.log1mexp(-absolute(a - b)) + size
+
+    if len(calls) == 2:
+        return Magnitude(difference) if constant == 0 and calls[1][1] == -amount else None
+    side = {0: 1, -amount * height: -1}.get(constant + amount * offset)
+    if side is None:
+        return None
+    is_special = first.op is not Op.SIGMOID
+    return Magnitude(lambda: log_cdf(first.args[0] * (scale * side)) + size, is_special)
+
+
+def _squared(value: Value) -> Value | None:
+    value = value.core
+    is_power = value.op is Op.POW and value.args[1].number == 2
+    return (
+        value.args[0].core
+        if is_power or (value.op is Op.MUL and value.args[0] is value.args[1])
+        else None
+    )
+
+
+def magnitude(value: Value, depth: int = 3) -> Magnitude | None:
+    value = value.core
+    op, x = value.op, (value.args or (value,))[0]
+    if found := _tails(value):
+        return found
+    simple: dict[Op, Callable[[], Value]] = {
+        Op.COSH: lambda: _log_cosh(x),
+        Op.SINH: lambda: absolute(x) + formulas.log1mexp(absolute(x) * -2) - _LOG2,
+        Op.I0: lambda: absolute(x) + log(x.apply("i0e", x)),
+        Op.EXP: lambda: x * 1.0,
+    }
+    if op in simple:
+        return Magnitude(simple[op], op is not Op.EXP)
+    if op is Op.SOFTPLUS and value.node and len(value.node.args) + len(value.node.kwargs) == 1:
+        return Magnitude(lambda: where(x < -40, x, log(Op.SOFTPLUS(where(x < -40, 0.0, x)))))
+    if op is Op.SUB and x.number == 1 and (t := _squared(value.args[1])) and t.op is Op.TANH:
+        return Magnitude(lambda: _log_cosh(t.args[0]) * -2)
+    if op is Op.CUMSUM and x.core.op is Op.EXP and value.dims:
+        return Magnitude(lambda: Op.LOGCUMSUMEXP(x.core.args[0], value.dims[0]))
+    if op in (Op.PROD, Op.CUMPROD) and value.shape is not None and x.bounds.low >= 0:
+        rest = (value.dims[0],) if op is Op.CUMPROD else (list(value.dims), value.params["keepdim"])
+        return Magnitude(lambda: (Op.SUM if op is Op.PROD else Op.CUMSUM)(_log_of(x), *rest))
+    power = {Op.SQRT: 0.5, Op.RSQRT: -0.5, Op.ABS: 1}.get(op) or (
+        op is Op.POW and value.args[1].number
+    )
+    if power and depth and (inner := magnitude(x, depth - 1)):
+        return Magnitude(lambda: inner.log() * power, inner.is_special)
+    return None
+
+
+def _log_of(value: Value) -> Value:
+    known = magnitude(value)
+    return known.log() if known else log(absolute(value))
+
+
+def _factors(value: Value) -> tuple[list[tuple[int, Value]], float] | None:
+    """(each factor with its power, the logarithm of the constants)"""
+    if magnitude(value):
+        return [(1, value.core)], 0
+    parts = product(value)
+    found = [(1, f) for f in (*parts.factors, *parts.constants)]
+    for divisor in map(product, parts.divisors):
+        found += [(-1, f) for f in (*divisor.factors, *divisor.constants)] + [
+            (1, f) for f in divisor.divisors
+        ]
+    numbers = [(power, f.number) for power, f in found if is_constant(f)]
+    if not all(n and math.isfinite(n) for _, n in numbers):
+        return None
+    return [pair for pair in found if not is_constant(pair[1])], sum(
+        p * math.log(abs(n)) for p, n in numbers
+    )
+
+
+def _total(factors: list[tuple[int, Value]], constant: float) -> Value:
+    return reduce(operator.add, (_log_of(f) * power for power, f in factors)) + constant
+
+
+def _any_outside(values: list[Value], low: float, high: float) -> Value:
+    return reduce(operator.or_, ((absolute(v) < low) | (absolute(v) > high) for v in values))
+
+
+@rule("logexp.log_of_special", REPAIR, *logs(A), log1p(X))
+def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) -> Value | None:
+    """The logarithm of cosh, sinh, 1 - tanh^2, erfc, a tail or a slice of a distribution, softplus,
+    a long product or a cumulative sum of exponentials was infinite where that left the format.
+    """
+    if a is None:
+        inner = x and x.behind(Op.NEG)
+        if (
+            x is None
+            or inner is None
+            or not (inner.op in _CDFS or (t := _squared(inner)) and t.op is Op.TANH)
+        ):
+            return None
+        a = 1 - inner if x.core.op is Op.NEG else 1 + x
+    found = _factors(a)
+    known = [(f, m) for _, f in found[0] if (m := magnitude(f))] if found else []
+    if not found or not any(m.is_special for _, m in known):
+        return None
+    is_far = _any_outside([f for f, _ in known], 1 / 16, 1e4) & ~(a < 0)
+    near = root.apply(root.op, formulas.absorbing(is_far, 1.0, root.args[0]))
+    scale = {Op.LOG2: 1 / _LOG2, Op.LOG10: 1 / math.log(10)}.get(root.op, 1)
+    return where(is_far, formulas.only_where(is_far, _total(*found) * scale), near)
+
+
+@rule("logexp.ratio_of_special", REPAIR, *any_of(Op.MUL, Op.DIV), is_late=True)
+def ratio_of_special(root: Value) -> Value | None:
+    """A product or ratio such as exp(-x * x) / erfc(x), sinh(x) / cosh(x) or exp(a) / exp(b) was NaN
+    or inf where its factors left the format and it did not.
+    """
+    found = None if root.view.cursor.meta.get(ORIGIN) else _factors(root)
+    known = [(p, f) for p, f in found[0] if magnitude(f)] if found else []
+    grows = any(p < 0 or f.bounds.high == math.inf for p, f in known)
+    has_a_sign = any(f.bounds.low < 0 and f.op is not Op.SINH for _, f in known)
+    if not found or len(set(known)) < 2 or not grows or has_a_sign:
+        return None
+    is_far = _any_outside([f for _, f in known], 1e-18, 1e18)
+    far = exp(_total(known, found[1])) * _sign(root)
+    for power, f in found[0]:
+        if (power, f) not in known:
+            far = far * f if power > 0 else far / f
+        elif f.op is Op.SINH:
+            far = where(f.args[0] < 0, -far, far)
+    near = root.apply(root.op, *root.args)
+    return where(is_far, formulas.only_where(is_far, far), formulas.only_where(~is_far, near))
+
+
+def _sign(value: Value) -> float:
+    """That of a product's constants."""
+    parts = product(value)
+    signs = [math.copysign(1, c.number) for c in parts.constants]
+    return parts.sign * math.prod([*signs, *map(_sign, parts.divisors)])
+
+
+@rule(
+    "logexp.inverses",
+    REPAIR,
+    Op.LOGIT(Op.SIGMOID(X)),
+    log(Op.SIGMOID(X) / (1 - Op.SIGMOID(X))),
+    log1p(Op.EXPM1(X)),
+)
+def inverses(x: Value, root: Value) -> Value | None:
+    """logit(sigmoid(x)) was inf above x = 17, and log1p(expm1(x)) was -inf below -17; both are x."""
+    if root.params.get("eps") is not None or not x.bounds.doubt and not x.differentiable:
+        return None
+    return x * where(eq(x, x), 1.0, detach(x))  # the slope at NaN stays NaN
+
+
+@rule("logexp.hyperbola", REPAIR, *any_of(Op.ADD, Op.SUB))
+def hyperbola(root: Value) -> Value | None:
+    """x + sqrt(x * x + c) cancelled to 0 for a large negative x, and overflowed for a huge one."""
+    signed = terms(root, depth=1)
+    for (sign, x), (other, length) in (signed, signed[::-1]):
+        is_root = length.op is Op.SQRT or (length.op is Op.POW and length.args[1].number == 0.5)
+        inner = terms(length.args[0], depth=1) if is_root and other > 0 else []
+        c = next((t.number for s, t in inner if s > 0 and (t.number or 0) > 0), None)
+        if c and any(s > 0 and _squared(t) is x for s, t in inner):
+            y = x * float(sign)
+            size = where(y < 0, -y, y)
+            modest = where(size > 1e18, 0.0, size)
+            larger = size + where(size > 1e18, size, sqrt(modest * modest + c))
+            return where(y < 0, c / larger, larger)
+    return None

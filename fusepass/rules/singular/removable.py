@@ -1,0 +1,131 @@
+"""Quotients that are 0 / 0 at one point and smooth through it, such as sin(x) / x."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from functools import cache, reduce
+from typing import Any
+
+import sympy
+import torch
+
+from fusepass.graph.bounds import is_nonzero
+from fusepass.graph.maths import absolute, where
+from fusepass.graph.normal import is_constant, product
+from fusepass.graph.table import Op
+from fusepass.graph.values import Value
+from fusepass.patterns import REPAIR, A, B, rule
+from fusepass.rules.algebra.formulas import only_where
+
+_ORDER, _DEEPEST = 14, 7
+_X = sympy.Symbol("x")
+_FUNCTIONS: dict[Op, Callable[..., Any]] = {
+    **{
+        op: getattr(sympy, str(op))
+        for op in (Op.SIN, Op.COS, Op.TAN, Op.SINH, Op.COSH, Op.TANH, Op.EXP, Op.LOG, Op.ERF)
+    },
+    **{op: getattr(sympy, str(op)) for op in (Op.ASIN, Op.ATAN, Op.ASINH, Op.ATANH)},
+    Op.EXPM1: lambda x: sympy.exp(x) - 1,
+    Op.LOG1P: lambda x: sympy.log(1 + x),
+}
+_ARITHMETIC: dict[Op, Callable[..., Any]] = {
+    **{Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.NEG: operator.neg},
+    **{Op.DIV: operator.truediv, Op.POW: operator.pow, Op.SQRT: sympy.sqrt},
+}
+
+
+def _in_terms_of(x: Value, value: Value, depth: int = _DEEPEST) -> Any:
+    """The value as a formula in x that is analytic at x = 0, or None."""
+    value = value.core
+    if value is x:
+        return _X
+    if value.number is not None:
+        return sympy.Rational(value.number) if math.isfinite(value.number) else None
+    if x.op is Op.SQRT and value is x.args[0].core:
+        return _X**2
+    if x.op is Op.SUB and value is x.args[0].core and x.args[1].number == 1:
+        return _X + 1
+    function = _FUNCTIONS.get(value.op) or _ARITHMETIC.get(value.op)
+    if not depth or function is None:
+        return None
+    args = [_in_terms_of(x, arg, depth - 1) for arg in value.args]
+    if any(arg is None for arg in args):
+        return None
+    is_whole_power = value.op is Op.POW and args[1].is_Integer and args[1] >= 0
+    if value.op in (Op.SQRT, Op.POW, Op.LOG) and not is_whole_power:
+        return function(*args) if args[0].subs(_X, 0).is_positive else None
+    return None if value.op is Op.DIV and args[1].subs(_X, 0) == 0 else function(*args)
+
+
+def _inside(value: Value, depth: int = _DEEPEST, is_deep: bool = False) -> Iterator[Value]:
+    """The values under a transcendental function, and whatever they are simple formulas of."""
+    value = value.core
+    if is_deep and not is_constant(value):
+        yield value
+    if depth and (value.op in _FUNCTIONS or value.op in _ARITHMETIC):
+        for arg in value.args:
+            yield from _inside(arg, depth - 1, is_deep or value.op in _FUNCTIONS)
+
+
+@cache
+def _series(above: Any, below: Any) -> tuple[float, ...] | None:
+    """The first coefficients of the quotient, if it has a pole at 0 that can be removed."""
+    if above.subs(_X, 0) != 0 or below.subs(_X, 0) != 0 or (above / below).is_rational_function(_X):
+        return None
+    tops, bottoms = (
+        [f.series(_X, 0, _ORDER).removeO().coeff(_X, n) for n in range(_ORDER)]
+        for f in (above, below)
+    )
+    skipped = next((n for n, c in enumerate(bottoms[:5]) if c != 0), None)
+    if skipped is None or any(tops[:skipped]):
+        return None
+    found: list[float] = []
+    for n in range(_ORDER - skipped):
+        known = sum(float(bottoms[skipped + n - k]) * c for k, c in enumerate(found))
+        found.append((float(tops[skipped + n]) - known) / float(bottoms[skipped]))
+    return tuple(found)
+
+
+def _radius(series: tuple[float, ...], dtype: torch.dtype | None) -> float | None:
+    """Within it, the terms that were cut off are under a rounding error, in the slope too."""
+    lead, size = next(((n, abs(c)) for n, c in enumerate(series) if c), (len(series), 0))
+    error = torch.finfo(dtype or torch.float64).eps / 64 * size
+    last = [(n - lead, abs(c)) for n, c in enumerate(series)][-2:]
+    radii = [(error / c) ** (1 / n) for n, c in last if c and n > 0]
+    return min(radii) if radii else None
+
+
+@rule("logexp.removable", REPAIR, A / B)
+def removable(b: Value, root: Value) -> Value | None:
+    """A quotient such as sin(x) / x, expm1(x) / x or (1 - cos(x)) / x^2 was NaN at 0 and lost digits
+    near it; there it is now its power series.
+    """
+    if is_constant(b) or is_nonzero(b):
+        return None
+    top, bottom = product(root.args[0]), product(b)
+    above, below = [*top.factors, *top.constants], [*bottom.factors, *bottom.constants]
+    inner = list(dict.fromkeys(x for side in (*above, *below) for x in _inside(side)))[:8]
+    for x in (
+        [*inner, *(f for f in below if f.op is Op.SUB)] if inner and not bottom.divisors else ()
+    ):
+        own = {f: formula for f in (*above, *below) if (formula := _in_terms_of(x, f)) is not None}
+        rest = [[f for f in side if f not in own] for side in (above, [*below, *top.divisors])]
+        rest[1] += [f for f in top.divisors if f in own]
+        tops, bottoms = (sympy.Mul(*(own[f] for f in side if f in own)) for side in (above, below))
+        # In expm1(a * t) / a, the divisor is one factor of x.
+        parts = product(x)
+        shared = [f for f in parts.factors if f in below and f in rest[1]][:1]
+        if shared and bottoms.is_number and not parts.divisors:
+            bottoms, others = bottoms * _X * parts.sign, [*parts.factors, *parts.constants]
+            rest[1].remove(shared[0])
+            others.remove(shared[0])
+            rest[0] += others
+        series = _series(tops * top.sign * bottom.sign, bottoms)
+        if series and (radius := _radius(series, root.view.precision)):
+            is_near = absolute(x) < radius
+            small = where(is_near, x, 0.0)
+            near: Any = reduce(lambda total, c: small * total + c, series[-2::-1], series[-1])
+            near = reduce(operator.truediv, rest[1], reduce(operator.mul, rest[0], near))
+            far = root.args[0] / where(is_near, 1.0, root.args[1])
+            return where(is_near, only_where(is_near, near), only_where(~is_near, far))
+    return None
