@@ -1,4 +1,4 @@
-"""Joins a row program with the linear layers that give its logits, where nothing else needs them."""
+"""Joins a row program with the linear layers that give its logits, if nothing else needs them."""
 
 import math
 import operator

@@ -1,4 +1,4 @@
-"""The long run: python -m oracle [--inductor | --rows] FIRST_SEED COUNT, from the folder of the tests."""
+"""The long run: python -m oracle [--inductor | --rows] FIRST_SEED COUNT, from tests/."""
 
 import argparse
 import warnings

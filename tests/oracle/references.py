@@ -104,7 +104,7 @@ class NothingFromNothing(TorchDispatchMode):
             return result.masked_fill(result.isnan() & ((args[0] == 0) | (args[1] == 0)), 0)
         if name.endswith("softmax_backward_data"):
             return result.masked_fill((args[0] == 0).all(args[2], keepdim=True), 0)
-        is_slope = name == "div" or name.removesuffix("_backward") in self.POINTWISE
+        is_slope = name in ("div", "xlogy") or name.removesuffix("_backward") in self.POINTWISE
         return result.masked_fill(result.isnan() & (args[0] == 0), 0) if is_slope else result
 
     POINTWISE = ("sigmoid", "tanh", "logit", "log_sigmoid")

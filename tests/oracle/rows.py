@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 """Seeded random losses over rows, which should become row programs."""
 
 import random

@@ -1,4 +1,4 @@
-"""Runs the Triton kernels of row programs in Triton's interpreter, against float64 and the oracle."""
+"""Runs the Triton kernels of row programs in the interpreter, against float64 and the oracle."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Runs output layers and their row program over chunks of rows. Matmuls go to the vendor's library."""
+"""Runs output layers and their row program over chunks of rows."""
 
 import math
 from collections.abc import Iterator

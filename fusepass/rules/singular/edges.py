@@ -29,8 +29,8 @@ EDGE = Rule(
 NORM_AT_ZERO = Rule(
     "where.norm_at_zero",
     REPAIR,
-    "The gradient of a length or deviation written by hand was NaN at the zero vector; it is now 0, "
-    "as that of torch.linalg.vector_norm is.",
+    "The gradient of a length or deviation written by hand was NaN at the zero vector; it is now "
+    "0, as that of torch.linalg.vector_norm is.",
     changes_values=False,
 )
 ACOS_AT_ONE = Rule(

@@ -1,4 +1,4 @@
-"""Infinities that stand for a number: one under a mask's 0, and the logarithm of a probability of 0."""
+"""Infinities that stand for a number: one under a mask's 0, and the logarithm of 0."""
 
 import math
 
@@ -6,7 +6,7 @@ from fusepass.graph import table
 from fusepass.graph.bounds import is_mask, is_nonzero
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import INSERTED, ORIGIN
-from fusepass.graph.maths import absolute, detach, eq, gate, ne
+from fusepass.graph.maths import absolute, detach, eq, gate, ne, where
 from fusepass.graph.normal import is_constant, rebuilt, terms
 from fusepass.graph.table import Op
 from fusepass.graph.values import Doubt, Value

@@ -168,8 +168,8 @@ def _any_outside(values: list[Value], low: float, high: float) -> Value:
 
 @rule("logexp.log_of_special", REPAIR, *logs(A), log1p(X))
 def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) -> Value | None:
-    """The logarithm of cosh, sinh, 1 - tanh^2, erfc, a tail or a slice of a distribution, softplus,
-    a long product or a cumulative sum of exponentials was infinite where that left the format.
+    """The logarithm of cosh, sinh, 1 - tanh^2, erfc, a tail or a slice of a distribution,
+    softplus, a product or a cumulative sum of exponentials was infinite where that left the format.
     """
     if a is None:
         inner = x and x.behind(Op.NEG)
@@ -192,8 +192,8 @@ def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) 
 
 @rule("logexp.ratio_of_special", REPAIR, *any_of(Op.MUL, Op.DIV), is_late=True)
 def ratio_of_special(root: Value) -> Value | None:
-    """A product or ratio such as exp(-x * x) / erfc(x), sinh(x) / cosh(x) or exp(a) / exp(b) was NaN
-    or inf where its factors left the format and it did not.
+    """A product or ratio such as exp(-x * x) / erfc(x), sinh(x) / cosh(x) or exp(a) / exp(b) was
+    NaN or inf where its factors left the format and it did not.
     """
     found = None if root.view.cursor.meta.get(ORIGIN) else _factors(root)
     known = [(p, f) for p, f in found[0] if magnitude(f)] if found else []

@@ -97,8 +97,8 @@ def _radius(series: tuple[float, ...], dtype: torch.dtype | None) -> float | Non
 
 @rule("logexp.removable", REPAIR, A / B)
 def removable(b: Value, root: Value) -> Value | None:
-    """A quotient such as sin(x) / x, expm1(x) / x or (1 - cos(x)) / x^2 was NaN at 0 and lost digits
-    near it; there it is now its power series.
+    """A quotient such as sin(x) / x, expm1(x) / x or (1 - cos(x)) / x^2 was NaN at 0 and lost
+    digits near it; there it is now its power series.
     """
     if is_constant(b) or is_nonzero(b):
         return None

@@ -28,9 +28,9 @@ from fusepass.rules.where.liveness import Live
 _DEEPEST_MASK = 24
 _MAKES_MASKS = {"arange", "tril", "triu", "repeat", "repeat_interleave", "eye", "pad", "roll"}
 _ATTENTION = "query key value attn_mask dropout_p is_causal scale enable_gqa".split()
-_MULTI_HEAD = """query key value embed_dim_to_check num_heads in_proj_weight in_proj_bias bias_k bias_v
-    add_zero_attn dropout_p out_proj_weight out_proj_bias training key_padding_mask need_weights
-    attn_mask""".split()
+_MULTI_HEAD = """query key value embed_dim_to_check num_heads in_proj_weight in_proj_bias bias_k
+    bias_v add_zero_attn dropout_p out_proj_weight out_proj_bias training key_padding_mask
+    need_weights attn_mask""".split()
 _LOWEST_LOGIT = -1e4  # beside ordinary ones, its probability is 0
 
 

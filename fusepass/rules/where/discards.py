@@ -72,7 +72,7 @@ def discard(view: View, node: Node, operand: Node) -> Discard | None:
 
 
 def gated(view: View, node: Node, operand: Node, live: Node) -> Node:
-    """Puts the gate between the operand and the node. A mask may be of the node's broadcast shape."""
+    """Puts the gate between the operand and the node. The mask may have the node's shape."""
     gate = view.gate(liveness.folded(view, live, example_of(operand)), operand)
     gate.meta[ORIGIN] = DISCARDING
     conformed = view.conform(gate, operand)
