@@ -6,12 +6,15 @@ from fusepass.compiler import subscriptions as _subscriptions
 from fusepass.decompositions import decomposition_table
 from fusepass.diagnostics.dumps import dumper_for as _dumper_for
 from fusepass.diagnostics.explain import explain
+from fusepass.diagnostics.locate import locate
 from fusepass.diagnostics.verify import verify
 from fusepass.frontends.export import aoti_package, rewrite
+from fusepass.nonfinite.watch import NonFiniteError
 from fusepass.ops import logit, sieve, xlogy
+from fusepass.reporting.findings import Origin
 from fusepass.reporting.report import Report
 
 _subscriptions.append(_dumper_for)
 
 __all__ = ["Report", "aoti_package", "backend", "decomposition_table", "explain", "jit", "logit"]
-__all__ += ["rewrite", "sieve", "verify", "xlogy"]
+__all__ += ["rewrite", "sieve", "verify", "xlogy", "locate", "Origin", "NonFiniteError"]

@@ -1,6 +1,7 @@
 """The torch.compile backend: rewrite Dynamo's graph, then hand it to Inductor."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import product
 from typing import Any, Protocol
 
@@ -18,8 +19,10 @@ from fusepass.inductor_lowerings import inductor_config, stock_config
 from fusepass.kernels.listing import kernels_in
 from fusepass.kernels.rows.launching import row_kernels_in
 from fusepass.log import headline, warn_once
+from fusepass.nonfinite.replay import Call, copied
+from fusepass.nonfinite.watch import Tangents, Watch
 from fusepass.options import Given, Options, is_disabled_by_environment
-from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord, Miss
+from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord, Miss, Origin
 from fusepass.rules.context import Surroundings
 
 # Every patch of torch. Each goes in when its feature is first needed.
@@ -36,6 +39,7 @@ class Listener(Protocol):
 
     def add_miss(self, miss: Miss) -> None: ...
     def add_graph_break(self, graph_break: GraphBreak) -> None: ...
+    def add_origin(self, origin: Origin, call: Call, tangents: Tangents) -> None: ...
 
 
 # Each is asked, for every graph, who wants to hear of a compile with these options.
@@ -85,7 +89,8 @@ class Backend:
         )
         record.before = _as_text(gm) if listeners else ""
         finishes = [listener.begin(gm, record) for listener in listeners]
-        compiled = _compile(gm, inputs, ours, patches, record, listeners)
+        compile_graph = _compile_watched if ours.watch else _compile
+        compiled = compile_graph(gm, inputs, ours, patches, record, listeners)
         for finish in finishes:
             compiled = finish(compiled)
         return compiled
@@ -119,6 +124,36 @@ def _usable(options: Given) -> Options | None:
     return None if ours.disable else ours
 
 
+def _compile_watched(
+    gm: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    patches: dict[str, Any],
+    record: GraphRecord,
+    listeners: list[Listener],
+) -> Compiled:
+    traced, around = copied(gm), Surroundings(torch.is_grad_enabled())
+    watches: list[Watch] = []
+
+    @cache
+    def unfused() -> GraphModule:
+        rewrite_module(traced, options, around)
+        return traced
+
+    def report(origin: Origin, call: Call, tangents: Tangents) -> None:
+        for listener in listeners:
+            listener.add_origin(origin, call, tangents)
+
+    def prepare() -> None:
+        ends_in_a_break = record.graph_break is not None
+        watches.append(Watch(gm, unfused, str(options.watch), ends_in_a_break, report))
+
+    # A replay can draw only the random numbers that eager does.
+    patches = patches | {"fallback_random": True}
+    compiled = _compile(gm, inputs, options, patches, record, listeners, prepare)
+    return watches[-1].around(compiled)
+
+
 def _compile(
     gm: GraphModule,
     inputs: Sequence[Any],
@@ -126,6 +161,7 @@ def _compile(
     patches: dict[str, Any],
     record: GraphRecord,
     listeners: list[Listener],
+    on_rewritten: Callable[[], None] = lambda: None,
 ) -> Compiled:
     outcome = rewrite_module(gm, options, Surroundings(torch.is_grad_enabled(), runs_kernels=True))
 
@@ -148,6 +184,7 @@ def _compile(
                 if miss.family == "mask":
                     listener.add_miss(miss)
             raise
+        on_rewritten()
         record.findings, record.kernels = findings, []
         record.after = _as_text(gm) if listeners else ""
         on_code = add_code if any(listener.wants_code for listener in listeners) else None

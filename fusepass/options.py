@@ -19,6 +19,7 @@ class Options:
     dump_dir: str | None = None
     huge_pages: bool = True
     disable: bool = False
+    watch: str | None = None
     chunk_mb: float | None = None  # None leaves it to the device
 
     @property
@@ -75,6 +76,14 @@ def _chunk_mb(value: Any, label: str) -> float:
     raise ValueError(f"{label} must be a number of megabytes, or 0 for no chunks, got {value!r}")
 
 
+def _watch(value: object, label: str) -> object:
+    if value in ("raise", "warn"):
+        return value
+    if value is None or _FLAGS.get(str(value).lower()) is False:
+        return None
+    raise ValueError(f"{label} must be 'raise', 'warn' or 'off', got {value!r}")
+
+
 def _flag(value: object, label: str) -> bool:
     if str(value).lower() not in _FLAGS:
         raise ValueError(f"{label} must be true or false (or 1 or 0), got {value!r}")
@@ -82,4 +91,4 @@ def _flag(value: object, label: str) -> bool:
 
 
 _CHECKS = {"numerics": _numerics, "exclude": _exclude, "dump_dir": _dump_dir}
-_CHECKS |= {"huge_pages": _flag, "disable": _flag, "chunk_mb": _chunk_mb}
+_CHECKS |= {"huge_pages": _flag, "disable": _flag, "chunk_mb": _chunk_mb, "watch": _watch}

@@ -9,9 +9,12 @@ from fusepass.compiler import Compiled
 from fusepass.diagnostics.recording import Recorder
 from fusepass.diagnostics.splits import Ends
 from fusepass.log import warn_once
+from fusepass.nonfinite import repro
+from fusepass.nonfinite.replay import Call
+from fusepass.nonfinite.watch import Tangents
 from fusepass.options import Options
 from fusepass.reporting import page
-from fusepass.reporting.findings import GraphBreak, GraphRecord, Miss
+from fusepass.reporting.findings import GraphRecord, Origin
 from fusepass.reporting.report import report_of
 
 _dumpers: dict[tuple[str, int], "Dumper"] = {}
@@ -46,12 +49,16 @@ class Dumper(Recorder):
         self._write(files)
         return watched
 
-    def add_miss(self, miss: Miss) -> None:
-        super().add_miss(miss)
-        self._write({})
+    def add_origin(self, origin: Origin, call: Call, tangents: Tangents) -> None:
+        count = len(self.origins)
+        super().add_origin(origin, call, tangents)
+        if self.folder and len(self.origins) > count:
+            try:
+                repro.write(self.folder / f"nonfinite{count}", origin, call, tangents)
+            except (OSError, RuntimeError) as error:
+                warn_once(f"dump {self._root}", f"cannot save the failing step: {error}")
 
-    def add_graph_break(self, graph_break: GraphBreak) -> None:
-        super().add_graph_break(graph_break)
+    def changed(self) -> None:
         self._write({})
 
     def _write(self, files: dict[str, str]) -> None:

@@ -1,7 +1,7 @@
 """fusepass.explain: compile once on the side, and report."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from fusepass.compiler import Backend
 from fusepass.diagnostics import state
 from fusepass.diagnostics.recording import Recorder
 from fusepass.engine.settings import split_options
+from fusepass.nonfinite.watch import NonFiniteError
 from fusepass.options import Given
 from fusepass.reporting.report import Report
 
@@ -43,7 +44,8 @@ def explain(fn: Function, options: Given = None) -> Callable[..., Report]:
         recorder = Recorder(wants_code=True)
         with state.preserved(fn, args, kwargs), compiled_aside(fn, options, recorder) as compiled:
             args, kwargs, _ = state.stand_ins(args, kwargs)
-            compiled(*args, **kwargs)
+            with suppress(NonFiniteError):  # it is in the report
+                compiled(*args, **kwargs)
         return recorder.report()
 
     return run

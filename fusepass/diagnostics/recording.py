@@ -1,12 +1,15 @@
 """Collects what happens to each graph, for explain, dumps and the command line."""
 
+from dataclasses import replace
 from functools import partial
 
 from torch.fx import GraphModule
 
 from fusepass.compiler import Compiled, Finish
 from fusepass.diagnostics.splits import Ends, SplitFinder
-from fusepass.reporting.findings import GraphBreak, GraphRecord, Miss
+from fusepass.nonfinite.replay import Call
+from fusepass.nonfinite.watch import Tangents
+from fusepass.reporting.findings import GraphBreak, GraphRecord, Miss, Origin
 from fusepass.reporting.report import Report, report_of
 
 
@@ -18,15 +21,25 @@ class Recorder:
         self.records: list[GraphRecord] = []
         self.misses: list[Miss] = []
         self.graph_breaks: list[GraphBreak] = []
+        self.origins: dict[tuple[str, int], Origin] = {}
         self._splits = SplitFinder(self.add_miss)
 
     def add_miss(self, miss: Miss) -> None:
         if miss not in self.misses:
             self.misses.append(miss)
+            self.changed()
 
     def add_graph_break(self, graph_break: GraphBreak) -> None:
         if graph_break not in self.graph_breaks:
             self.graph_breaks.append(graph_break)
+            self.changed()
+
+    def add_origin(self, origin: Origin, call: Call, tangents: Tangents) -> None:
+        self.origins.setdefault((origin.file, origin.line), origin)
+        self.changed()
+
+    def changed(self) -> None:
+        """For those that write findings as they are made."""
 
     def begin(self, module: GraphModule, record: GraphRecord) -> Finish:
         return partial(self.add, record, Ends.of(module, record.graph_break))
@@ -35,7 +48,9 @@ class Recorder:
         self.records.append(record)
         if record.graph_break:
             self.add_graph_break(record.graph_break)
+        self.changed()
         return self._splits.watch(ends, compiled)
 
     def report(self) -> Report:
-        return report_of(self.records, self.misses, list(self.graph_breaks))
+        report = report_of(self.records, self.misses, list(self.graph_breaks))
+        return replace(report, origins=list(self.origins.values()))

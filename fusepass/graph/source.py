@@ -29,13 +29,24 @@ _INFIX = {
 _ATOM = 9
 
 
-def location(node: Node) -> tuple[str, int]:
+Place = tuple[str, int]
+
+
+def places_in(stack_trace: str) -> list[Place]:
+    return [(file, int(line)) for file, line in _FRAME.findall(stack_trace)]
+
+
+def is_machinery(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
+def innermost(places: list[Place]) -> Place:
     """The innermost frame outside torch and fusepass: the user's own line."""
-    frames = [
-        (file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")
-    ]
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
-    return (own or frames or [("<unknown>", 0)])[-1]
+    return ([p for p in places if not is_machinery(p[0])] or places or [("<unknown>", 0)])[-1]
+
+
+def location(node: Node) -> Place:
+    return innermost(places_in(node.meta.get("stack_trace") or ""))
 
 
 def attribute_to_caller(graph: Graph, frame: tuple[str, int, str] | None) -> None:

@@ -1,7 +1,11 @@
 """What rewriting found in a graph, as plain data."""
 
+import linecache
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+
+# In a job's report, the ranks that an entry comes from. Empty if it comes from all.
+Ranks = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Rewrite:
     count: int = 1
     before_graph: tuple[Step, ...] = field(default=(), repr=False)
     after_graph: tuple[Step, ...] = field(default=(), repr=False)
+    ranks: Ranks = ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Miss:
     reason: str
     hint: str = ""
     count: int = 1
+    ranks: Ranks = ()
 
 
 @dataclass
@@ -62,6 +68,37 @@ class GraphBreak:
     file: str
     line: int
     reason: str
+    ranks: Ranks = ()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a NaN or inf that reaches a result was born. The line is 0 if that is not known.
+
+    In the "backward" phase, the line is that of the forward operation whose gradient it is.
+    `caller` is the user's own "file:line", if the line is in a library.
+    """
+
+    file: str
+    line: int
+    op: str
+    phase: str
+    reason: str
+    hint: str = ""
+    caller: str = ""
+    ranks: Ranks = ()
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else "at an unknown line"
+        rank = "".join(f" on rank {rank}" for rank in self.ranks)
+        lines = [f"{place}  {self.op}, in the {self.phase}{rank}", source_line(self), self.reason]
+        lines += [self.caller and f"called from {self.caller}", self.hint and f"help: {self.hint}"]
+        return "\n    ".join(filter(None, lines))
+
+
+def source_line(entry: Rewrite | Miss | GraphBreak | Origin) -> str:
+    """Empty when the source is gone, as after exec()."""
+    return linecache.getline(entry.file, entry.line).strip()
 
 
 @dataclass(frozen=True)
@@ -73,6 +110,7 @@ class Contents:
     kernels: list[Kernel] = field(default_factory=list)
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     graphs: int = 0
+    origins: list[Origin] = field(default_factory=list)
 
 
 @dataclass

@@ -7,7 +7,15 @@ from pathlib import Path
 
 from fusepass.reporting import text
 from fusepass.reporting.drawing import draw
-from fusepass.reporting.findings import Contents, GraphBreak, GraphRecord, Kernel, Miss, Rewrite
+from fusepass.reporting.findings import (
+    Contents,
+    GraphRecord,
+    Kernel,
+    Miss,
+    Origin,
+    Rewrite,
+    source_line,
+)
 
 _LONGEST_LISTING = 400  # lines; the whole text is in the file beside the page
 _MOST_LINKS = 4
@@ -32,11 +40,24 @@ def _framed(body: str) -> str:
     return f'<style>{style}</style><div class="fusepass">{body}</div>'
 
 
+def _headlines(report: Contents) -> str:
+    rows = (f"<tr><td><b>{t}</b></td><td>{escape(x)}</td></tr>" for t, x in text.headlines(report))
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _folded(cards: dict[text.Entry, str]) -> list[str]:
+    hidden = [card for entry, card in cards.items() if not text.is_prominent(entry)]
+    rest = f"<details><summary>{len(hidden)} more inside libraries</summary>{''.join(hidden)}</details>"
+    return [card for entry, card in cards.items() if text.is_prominent(entry)] + [rest] * bool(
+        hidden
+    )
+
+
 def fragment(report: Contents) -> str:
     """For a notebook."""
-    cards = [_card(entry, "", "", expanded=False) for entry in text.entries(report)]
+    cards = _folded({x: _card(x, "", "", expanded=False) for x in text.entries(report)})
     kernels = [_listing(f"{k.phase}: {k.name}", k.source) for k in report.kernels]
-    return _framed("".join([*cards, f"<p>{text.totals(report)}</p>", *kernels]))
+    return _framed("".join([_headlines(report), *cards, f"<p>{text.totals(report)}</p>", *kernels]))
 
 
 def document(report: Contents, records: dict[str, GraphRecord]) -> str:
@@ -44,16 +65,20 @@ def document(report: Contents, records: dict[str, GraphRecord]) -> str:
     entries = text.entries(report)
     rows = [
         f'<tr><td><a href="#entry{i}">{escape(os.path.basename(text.place(entry)))}</a></td>'
-        f"<td>{_tag(entry)}</td><td><code>{escape(text.source_line(entry)[:110])}</code></td></tr>"
+        f"<td>{_tag(entry)}</td><td><code>{escape(source_line(entry)[:110])}</code></td></tr>"
         for i, entry in enumerate(entries)
+        if text.is_prominent(entry)
     ]
-    cards = [
-        _card(entry, f"entry{i}", _links(entry, records), expanded=len(entries) <= 6)
-        for i, entry in enumerate(entries)
-    ]
+    cards = _folded(
+        {
+            entry: _card(entry, f"entry{i}", _links(entry, records), expanded=len(entries) <= 6)
+            for i, entry in enumerate(entries)
+        }
+    )
     body = [
         f'<h1>fusepass report</h1><p class="quiet">{text.totals(report)}</p>',
-        f"<table>{''.join(rows)}</table>",
+        _headlines(report),
+        f"<h2>Every line</h2><table>{''.join(rows)}</table>",
         *(["<h2>What changed, and what did not</h2>", *cards] if cards else []),
         *(_graph(stem, record, entries) for stem, record in records.items()),
     ]
@@ -65,17 +90,17 @@ def document(report: Contents, records: dict[str, GraphRecord]) -> str:
 def _tag(entry: text.Entry) -> str:
     verdict = text.verdict(entry)
     tag = f'<span class="tag {verdict.split()[0]}">{verdict}</span>'
-    if isinstance(entry, GraphBreak):
-        return tag
-    return f"{tag} {escape(entry.rule)}" + (f" &times;{entry.count}" if entry.count > 1 else "")
+    return f"{tag} {escape(text.label(entry))}"
 
 
 def _card(entry: text.Entry, anchor: str, links: str, expanded: bool) -> str:
     parts = [f"<p><b>{escape(text.place(entry))}</b> {_tag(entry)}</p>"]
-    if line := text.source_line(entry):
+    if line := source_line(entry):
         parts.append(f"<pre>{escape(line)}</pre>")
-    parts.append(f"<p>{escape(entry.summary if isinstance(entry, Rewrite) else entry.reason)}</p>")
-    if isinstance(entry, Miss) and entry.hint:
+    parts.append(f"<p>{escape(text.explanation(entry))}</p>")
+    if isinstance(entry, Origin) and entry.caller:
+        parts.append(f"<p>Called from {escape(entry.caller)}</p>")
+    if isinstance(entry, (Miss, Origin)) and entry.hint:
         parts.append(f"<p><b>Help:</b> {escape(entry.hint)}</p>")
     if isinstance(entry, Rewrite) and entry.after:
         sides = (

@@ -1,12 +1,13 @@
 """The report of a compile, and its JSON form."""
 
 import json
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from fusepass.reporting import findings, page, text
-from fusepass.reporting.findings import Contents, GraphBreak, GraphRecord, Miss, Rewrite
+from fusepass.reporting.findings import Contents, GraphBreak, GraphRecord, Miss, Origin, Rewrite
 
 FORMAT_VERSION = 1
 Entry = TypeVar("Entry", Rewrite, Miss)
@@ -16,7 +17,11 @@ class Report(Contents):
     """Renders as text in a terminal, and as HTML in a notebook."""
 
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1)
+        """`ranks` is written only where there are any, so that version 1 reads as it did."""
+        fields = asdict(
+            self, dict_factory=lambda pairs: dict(p for p in pairs if p != ("ranks", ()))
+        )
+        return json.dumps({"version": FORMAT_VERSION, **fields}, indent=1)
 
     @classmethod
     def from_json(cls, text: str) -> "Report":
@@ -30,13 +35,18 @@ class Report(Contents):
         try:
             return cls(
                 [_rewrite(**entry) for entry in data["rewrites"]],
-                [Miss(**entry) for entry in data["misses"]],
+                [Miss(**_ranked(entry)) for entry in data["misses"]],
                 [findings.Kernel(**entry) for entry in data["kernels"]],
-                [GraphBreak(**entry) for entry in data["graph_breaks"]],
+                [GraphBreak(**_ranked(entry)) for entry in data["graph_breaks"]],
                 data["graphs"],
+                [Origin(**_ranked(entry)) for entry in data.get("origins", ())],
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"the report is incomplete or damaged: {error!r}") from error
+
+    def to_text(self, verbose: bool = False) -> str:
+        """`verbose` also lists what is inside libraries, and folds nothing."""
+        return text.render(self, verbose=verbose)
 
     def __str__(self) -> str:
         return text.render(self)
@@ -53,7 +63,11 @@ def _rewrite(**entry: Any) -> Rewrite:
         entry[key] = tuple(
             findings.Step(s["name"], s["op"], tuple(s["inputs"])) for s in entry[key]
         )
-    return Rewrite(**entry)
+    return Rewrite(**_ranked(entry))
+
+
+def _ranked(entry: dict[str, Any]) -> dict[str, Any]:
+    return entry | {"ranks": tuple(entry.get("ranks", ()))}
 
 
 def merged(entries: Iterable[Entry]) -> list[Entry]:
@@ -84,6 +98,29 @@ def _once_a_frame(graphs: Iterable[tuple[Hashable, list[Entry]]]) -> list[Entry]
             key = (frame or index, entry.file, entry.line, entry.rule)
             most[key] = max(most.get(key, entry), entry, key=lambda each: each.count)
     return list(most.values())
+
+
+def of_job(reports: list[tuple[int | None, Report]]) -> Report:
+    """One report from those of several processes, each with its rank. Processes that run the same
+    code find the same things, so counts are not added.
+    """
+    everyone = {rank for rank, _ in reports if rank is not None}
+
+    def gathered(field: str) -> list[Any]:
+        best: dict[Hashable, Any] = {}
+        ranks: dict[Hashable, set[int]] = defaultdict(set)
+        for rank, entry in ((rank, x) for rank, report in reports for x in getattr(report, field)):
+            key = (entry.file, entry.line, getattr(entry, "rule", ""))
+            best[key] = max(best.get(key, entry), entry, key=lambda x: getattr(x, "count", 1))
+            ranks[key] |= {rank} & everyone
+        return [
+            replace(x, ranks=tuple(sorted(ranks[key])) * (ranks[key] != everyone))
+            for key, x in best.items()
+        ]
+
+    graphs = max((report.graphs for _, report in reports), default=0)
+    rewrites, misses, breaks = map(gathered, ("rewrites", "misses", "graph_breaks"))
+    return Report(rewrites, misses, [], breaks, graphs, gathered("origins"))
 
 
 def findings_report(found: findings.Findings) -> Report:

@@ -1,39 +1,87 @@
-"""Reports for a terminal."""
+"""Reports for a terminal: a few lines that say how things stand, and then the user's own code."""
 
-import linecache
-import os
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 
-from fusepass.reporting.findings import Contents, GraphBreak, Miss, Rewrite
+from fusepass.reporting.findings import Contents, GraphBreak, Miss, Origin, Rewrite, source_line
+from fusepass.reporting.places import in_library, short
 
 VERBS = {"repair": "repaired", "accuracy": "sharpened", "exact": "fused"}
-Entry = Rewrite | Miss | GraphBreak
+UNCOMPILED_LOSS = "loss.not_compiled"
+Entry = Rewrite | Miss | GraphBreak | Origin
+_SPEED_FAMILIES = ("rows", "mask")  # a miss of theirs costs time or memory, and risks no NaN
+_MOST_PLACES = 3
 
 
 def place(entry: Entry) -> str:
-    inside = os.getcwd() + os.sep
-    return f"{entry.file.removeprefix(inside)}:{entry.line}"
-
-
-def source_line(entry: Entry) -> str:
-    """Empty when the source is gone, as after exec()."""
-    return linecache.getline(entry.file, entry.line).strip()
+    return f"{short(entry.file)}:{entry.line}" if entry.line else "an unknown line"
 
 
 def verdict(entry: Entry) -> str:
-    if isinstance(entry, GraphBreak):
-        return "graph break"
+    if isinstance(entry, (GraphBreak, Origin)):
+        return "graph break" if isinstance(entry, GraphBreak) else "NaN or inf born"
     return VERBS[entry.effect] if isinstance(entry, Rewrite) else "left alone"
 
 
+def label(entry: Entry) -> str:
+    """What follows the verdict."""
+    if isinstance(entry, Origin):
+        words = [f"{entry.op}, in the {entry.phase}"]
+    elif isinstance(entry, GraphBreak):
+        words = []
+    else:
+        words = [entry.rule, *[f"({entry.count} times)"] * (entry.count > 1)]
+    ranks = f"(only rank{'s' * (len(entry.ranks) > 1)} {', '.join(map(str, entry.ranks))})"
+    return "  ".join(words + [ranks] * bool(entry.ranks))
+
+
+def is_urgent(entry: Entry) -> bool:
+    return isinstance(entry, Origin) or getattr(entry, "rule", None) == UNCOMPILED_LOSS
+
+
+def is_prominent(entry: Entry) -> bool:
+    """Of what is inside libraries, only the fate of a loss is worth a busy reader's time."""
+    is_a_loss = isinstance(entry, (Rewrite, Miss)) and entry.rule in ("rows.program", "rows.head")
+    return is_urgent(entry) or is_a_loss or not in_library(entry.file)
+
+
 def entries(report: Contents) -> list[Entry]:
-    everything: list[Entry] = [*report.rewrites, *report.misses, *report.graph_breaks]
-    return sorted(everything, key=lambda entry: (entry.file, entry.line))
+    found: list[Entry] = [*report.origins, *report.rewrites, *report.misses, *report.graph_breaks]
+    return sorted(found, key=lambda x: (not is_urgent(x), bool(in_library(x.file)), x.file, x.line))
 
 
 def counted(count: int, singular: str, plural: str = "") -> str:
     return f"{count} {singular if count == 1 else plural or singular + 's'}"
+
+
+def _places(found: Sequence[Entry]) -> str:
+    names = list(dict.fromkeys(map(place, found)))
+    more = f" and {len(names) - _MOST_PLACES} more" * (len(names) > _MOST_PLACES)
+    return ", ".join(names[:_MOST_PLACES]) + more
+
+
+def headlines(report: Contents) -> list[tuple[str, str]]:
+    groups: dict[str, list[Entry]] = defaultdict(list)
+    for entry in entries(report):
+        if isinstance(entry, Rewrite):
+            groups["Made faster" if entry.effect == "exact" else "Repaired"].append(entry)
+        elif isinstance(entry, Miss) and not is_urgent(entry):
+            groups[
+                "Could be faster" if entry.family in _SPEED_FAMILIES else "Still at risk"
+            ].append(entry)
+        elif is_urgent(entry):
+            groups["NaN or inf born" if isinstance(entry, Origin) else "Loss not compiled"].append(
+                entry
+            )
+    unknown = "whatever is not compiled" if groups["Loss not compiled"] or not report.graphs else ""
+    always = {
+        "Repaired": "nothing",
+        "Made faster": "nothing",
+        "Still at risk": unknown or "nothing found",
+    }
+    titles = ["NaN or inf born", "Loss not compiled", *always, "Could be faster"]
+    return [(t, _places(groups[t]) or always[t]) for t in titles if groups[t] or t in always]
 
 
 def totals(report: Contents) -> str:
@@ -49,19 +97,56 @@ def totals(report: Contents) -> str:
     return ", ".join(parts)
 
 
-def render(report: Contents, by_hand: bool = True) -> str:
-    return "\n\n".join([*(_entry(entry, by_hand) for entry in entries(report)), totals(report)])
+def explanation(entry: Entry) -> str:
+    return entry.summary if isinstance(entry, Rewrite) else entry.reason
 
 
-def _entry(entry: Entry, by_hand: bool) -> str:
-    heading = f"{place(entry)}  {verdict(entry)}"
-    if not isinstance(entry, GraphBreak):
-        heading += f"  {entry.rule}" + (f"  ({entry.count} times)" if entry.count > 1 else "")
+def render(report: Contents, by_hand: bool = True, verbose: bool = False) -> str:
+    alike: dict[Hashable, list[Entry]] = defaultdict(list)
+    hidden: list[Entry] = []
+    for entry in entries(report):
+        key = (
+            entry
+            if verbose or is_urgent(entry)
+            else (verdict(entry), explanation(entry), entry.ranks)
+        )
+        (alike[key] if verbose or is_prominent(entry) else hidden).append(entry)
+    blocks = ["\n".join(f"{title + ':':19}{places}" for title, places in headlines(report))]
+    blocks += [_entry(group, by_hand) for group in alike.values()]
+    if hidden:
+        libraries = dict.fromkeys(
+            short(x.file).replace("\\", "/").partition("/")[0] for x in hidden
+        )
+        more = counted(len(hidden), "more entry", "more entries")
+        blocks.append(
+            f"{more} inside {', '.join(libraries)}: see --verbose, or to_text(verbose=True)"
+        )
+    return "\n\n".join([*blocks, totals(report)])
+
+
+def _entry(group: list[Entry], by_hand: bool) -> str:
+    entry, *others = group
     lines = [source_line(entry)] if source_line(entry) else []
-    lines += textwrap.wrap(entry.summary if isinstance(entry, Rewrite) else entry.reason, 96)
-    if isinstance(entry, Miss) and entry.hint:
-        lines += textwrap.wrap(f"help: {entry.hint}", 96, subsequent_indent=" " * 6)
+    lines += textwrap.wrap(explanation(entry), 96)
+    if isinstance(entry, Origin) and entry.caller:
+        lines.append(f"called from {short(entry.caller)}")
+    if isinstance(entry, (Miss, Origin)) and entry.hint:
+        lines += textwrap.wrap(
+            f"help: {entry.hint}",
+            96,
+            subsequent_indent=" " * 6,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
     if isinstance(entry, Rewrite) and by_hand and entry.after:
         first, *rest = entry.after.split("\n")
         lines += [f"by hand: {first}", *(" " * 9 + line for line in rest)]
+    if others:
+        lines += textwrap.wrap(
+            f"also at {', '.join(map(place, others))}",
+            96,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+    heading = f"{place(entry)}  {verdict(entry)}  {label(entry)}".rstrip()
     return "\n".join([heading, *("    " + line for line in lines)])

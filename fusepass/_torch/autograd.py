@@ -1,0 +1,48 @@
+"""What diagnostics read from the dispatcher and from autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DispatchMode = TorchDispatchMode
+
+
+def latest_node() -> int:
+    """Below autograd, the number of the node that was made for the running operation."""
+    return int(torch.autograd._get_sequence_nr()) - 1
+
+
+def running_node() -> int | None:
+    """The number of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def memory_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    declared = enumerate(operator._schema.arguments) if hasattr(operator, "_schema") else ()
+    written = ((i, a) for i, a in declared if a.alias_info and a.alias_info.is_write)
+    return [args[i] if i < len(args) else kwargs.get(a.name) for i, a in written]
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """In a few launches on a GPU."""
+    return list(torch._foreach_norm(tensors, torch.inf))
+
+
+def is_compiled(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def result_shape(node: Any, index: int) -> list[int]:
+    """That of a result of the operation which a backward node belongs to."""
+    return list(node._input_metadata[index].shape)

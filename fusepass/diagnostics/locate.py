@@ -1,0 +1,116 @@
+"""fusepass.locate: run a step uncompiled, and name the line where its NaN or inf was born."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from fusepass._torch import dynamo
+from fusepass.diagnostics import state
+from fusepass.diagnostics.explain import Function, check_arguments
+from fusepass.engine.rewriting import rewrite_module
+from fusepass.engine.settings import split_options
+from fusepass.nonfinite import wording
+from fusepass.nonfinite.search import birth_of
+from fusepass.nonfinite.tape import Site, Tape, is_readable, is_spoiled
+from fusepass.patterns import REPAIR
+from fusepass.reporting.findings import Origin, Rewrite
+from fusepass.rules.context import Surroundings
+
+
+def locate(fn: Function) -> Callable[..., Origin | None]:
+    """locate(fn)(*args, **kwargs) runs the forward and the backward, and returns None if the
+    results and gradients are finite. Tensors, gradients and random state are left as they were.
+    """
+    check_arguments("fusepass.locate", fn, None)
+    fn = dynamo.uncompiled(fn)
+
+    def run(*args: Any, **kwargs: Any) -> Origin | None:
+        with torch.compiler.set_stance("force_eager"):
+            origin = _search(fn, args, kwargs)
+        if origin and (rules := _repairs(fn, args, kwargs, origin)):
+            hint = f'torch.compile(..., backend="fusepass") repairs this, by {" and ".join(rules)}'
+            return replace(origin, hint=hint)
+        return origin
+
+    return run
+
+
+def _tensors_in(result: Any) -> list[Tensor]:
+    """In containers and in the user's own classes, but not the weights of a returned module."""
+    found = (x for _, x in state.reachable({"": result}) if is_readable(x))
+    return [x for x in found if not isinstance(x, torch.nn.Parameter)]
+
+
+def _backward(results: list[Tensor]) -> None:
+    """From the losses, if there are any, and else from all that is finite."""
+    roots = [x for x in results if x.requires_grad and x.grad_fn]
+    roots = [x for x in roots if x.numel() == 1] or roots
+    generator = torch.Generator().manual_seed(0)  # with all ones, a softmax has no gradient
+    weights = [
+        torch.rand(x.shape, generator=generator).to(x) + 0.5
+        if x.numel() > 1
+        else torch.ones_like(x)
+        for x in roots
+    ]
+    try:
+        torch.autograd.backward(
+            roots, [w * x.isfinite() for w, x in zip(weights, roots, strict=True)]
+        )
+    except RuntimeError as error:
+        if "a second time" not in str(error):  # the function has run its own backward
+            raise
+
+
+def _named(function: Function, args: Any, kwargs: Any) -> dict[str, Any]:
+    try:
+        return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        return {"args": args, "kwargs": kwargs}
+
+
+def _search(fn: Function, args: Any, kwargs: Any) -> Origin | None:
+    function = inspect.unwrap(getattr(fn, "forward", fn))
+    code = getattr(function, "__code__", None)
+    entry = Site("input", [(code.co_filename, code.co_firstlineno)] if code else [])
+    with state.preserved(fn, args, kwargs) as leaves:
+        args, kwargs, cut = state.stand_ins(args, kwargs)
+        tape, given = Tape(), _named(function, args, kwargs)
+        names = {name: x for name, x in state.reachable(given | {"": fn}) if is_readable(x)}
+        with tape.recording():
+            results = _tensors_in(fn(*args, **kwargs))
+        births = (birth_of(tape, x, x.numel() == 1) for x in results)
+        birth = next(filter(None, births), None)
+        if birth is None:
+            with tape:
+                _backward(results)
+            gradients = (x.grad for x in (*leaves.values(), *cut.values()) if x.grad is not None)
+            birth = next(filter(None, (birth_of(tape, x, True) for x in gradients)), None)
+        return birth and wording.origin_of(birth, names, entry)
+
+
+def _repairs(fn: Function, args: Any, kwargs: Any, origin: Origin) -> list[str]:
+    """The rules that fire, if with them the step is finite."""
+    found: list[Rewrite] = []
+
+    def rewrite(module: GraphModule, _: Any) -> Any:
+        around = Surroundings(torch.is_grad_enabled())
+        rewrites = rewrite_module(module, split_options(None)[0], around).findings.rewrites
+        found.extend(each for each in rewrites if each.effect == REPAIR)
+        return module.forward
+
+    with suppress(Exception), state.preserved(fn, args, kwargs) as leaves, dynamo.side_compile():
+        args, kwargs, cut = state.stand_ins(args, kwargs)
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+            results = _tensors_in(torch.compile(fn, backend=rewrite)(*args, **kwargs))
+        _backward(results)
+        gradients = [x.grad for x in (*leaves.values(), *cut.values())]
+        own = [each for each in found if (each.file, each.line) == (origin.file, origin.line)]
+        if not any(map(is_spoiled, [*results, *gradients])):
+            return list(dict.fromkeys(each.rule for each in own or found))[:3]
+    return []

@@ -1,0 +1,1 @@
+"""Where a NaN or inf that has no right answer was born."""

@@ -1,0 +1,81 @@
+"""Whether a step's tensors are finite, at the cost of one wait for each device."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fusepass._torch import autograd
+from fusepass.graph.calls import parse
+from fusepass.graph.names import name_of, op_of, tensor_of
+from fusepass.graph.table import Op
+
+_LARGE = 1 << 16  # elements
+
+
+def local(x: Any) -> Tensor | None:
+    """The floating elements that this rank holds."""
+    x = x.to_local() if hasattr(x, "to_local") else x
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.is_meta or x.is_nested:
+        return None
+    x = x.detach().coalesce().values() if x.is_sparse else x.detach()
+    return x if x.numel() and x.element_size() > 1 and x.layout == torch.strided else None
+
+
+def may_be_spoiled(tensors: Sequence[Tensor]) -> bool:
+    """A sum is the cheapest way to read them. If it overflows, the caller looks closer."""
+    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
+    for x in tensors:
+        by_device[x.device].append(x)
+    for device, own in by_device.items():
+        totals = autograd.norms(own) if device.type == "cuda" else [x.sum() for x in own]
+        if not torch.stack(totals).isfinite().all():
+            return True
+    return False
+
+
+def witnesses(weight: Node) -> list[tuple[str, int]] | None:
+    """The parts of a large weight's gradient in which any NaN that reaches it shows, or None.
+
+    A matmul spreads one over a whole row or column, and a lookup writes only the rows that it read.
+    So this misses only a float32 sum that overflows within the last matmul itself.
+    """
+    example, inputs = tensor_of(weight), weight.graph.find_nodes(op="placeholder")
+    if example is None or example.ndim != 2 or not isinstance(example.numel(), int):
+        return None
+    if example.numel() < _LARGE:
+        return None
+    found = []
+    for user in (user for user in weight.users if op_of(user) is not Op.QUERY):
+        if getattr(tensor_of(user), "dtype", None) not in (torch.float32, torch.bfloat16):
+            return None
+        if op_of(user) in (Op.LINEAR, Op.MATMUL) or (
+            name_of(user) == "addmm" and user.args[0] is not weight
+        ):
+            found.append(("edges", 0))
+            continue
+        ids: Any = user.args[0] if op_of(user) is Op.EMBEDDING and user.args else None
+        while isinstance(ids, Node) and (call := parse(ids)) and call.op in (Op.RESHAPE, Op.CAST):
+            ids = call.operands[0]
+        if ids not in inputs or tensor_of(ids).is_floating_point():  # type: ignore[union-attr]
+            return None
+        found.append(("rows", inputs.index(ids)))
+    return list(dict.fromkeys(found))
+
+
+def parts(
+    gradient: Tensor, wanted: list[tuple[str, int]] | None, inputs: Sequence[Any]
+) -> list[Tensor]:
+    if wanted is None or gradient.ndim != 2:
+        return [gradient]
+    found = []
+    for kind, index in wanted:
+        found += (
+            [gradient[0], gradient[:, 0]]
+            if kind == "edges"
+            else [gradient[inputs[index].to(gradient.device)]]
+        )
+    return [x for x in found if x.numel()]

@@ -1,0 +1,168 @@
+"""Runs one call of a compiled graph again, uncompiled and on tape."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.utils._pytree import tree_leaves
+
+from fusepass._torch import autograd
+from fusepass.graph import source
+from fusepass.graph.editor import ORIGIN
+from fusepass.graph.effects import Effects, subgraphs
+from fusepass.graph.names import name_of, op_of
+from fusepass.graph.table import Op
+from fusepass.nonfinite.tape import Site, Tape, is_readable
+
+_INLINED = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "hints_wrapper")
+
+
+class CannotReplay(Exception):
+    """With the reason."""
+
+
+def copied(module: GraphModule) -> GraphModule:
+    """Compiling changes a module and its bodies in place."""
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    twin = GraphModule(module, graph)
+    for name, body in twin.named_children():
+        if isinstance(body, GraphModule):
+            setattr(twin, name, copied(body))
+    return twin
+
+
+class Program:
+    """A graph, and the state of torch in which it runs."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.module = copied(module)
+        self.inputs = self.module.graph.find_nodes(op="placeholder")
+        self.names = list(map(_name, module.graph.find_nodes(op="placeholder")))
+        self.grad_enabled = torch.is_grad_enabled()
+        devices = [d for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
+        self.autocast = {device: torch.get_autocast_dtype(device) for device in devices}
+        effects = Effects(self.module.graph)
+        self.overwritten = [i for i, n in enumerate(self.inputs) if effects.is_written_after(n, 0)]
+        modules = (m for m in self.module.modules() if isinstance(m, GraphModule))
+        nodes = [node for m in modules for node in m.graph.nodes]
+        self.communicates = any("c10d" in str(node.target) for node in nodes)
+        self.is_random = any(map(_may_be_random, nodes))
+
+
+def _may_be_random(node: Node) -> bool:
+    return node.op.startswith("call") and op_of(node) in (
+        Op.OPAQUE,
+        Op.RANDOM,
+        Op.PURE,
+        *_ATTENTION,
+    )
+
+
+_ATTENTION = (Op.SCALED_DOT_PRODUCT_ATTENTION, Op.MULTI_HEAD_ATTENTION_FORWARD)
+
+
+def _name(placeholder: Node) -> str:
+    """L['self']._modules['a']._parameters['weight'] is self.a.weight."""
+    name = getattr(
+        getattr(placeholder.meta.get("grapharg"), "source", None), "name", placeholder.name
+    )
+    name = re.sub(
+        r"\._(?:modules|parameters|buffers)\['(.*?)'\]", r".\1", name() if callable(name) else name
+    )
+    return re.sub(r"\b[LG]\['(.*?)'\]", r"\1", name)
+
+
+class Call:
+    """Holds references to the inputs. Only those that the graph overwrites are copied."""
+
+    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
+        self.program, self.inputs = program, list(inputs)
+        for i in program.overwritten:
+            self.inputs[i] = inputs[i].detach().clone().requires_grad_(inputs[i].requires_grad)
+        self.tensors = [x for x in self.inputs if isinstance(x, Tensor)]
+        self.versions = list(map(autograd.version_of, self.tensors))
+        self.random: dict[int, Tensor] = {}  # by GPU, and -1 for the CPU
+        if program.is_random:
+            gpus = {x.get_device() for x in self.tensors if x.is_cuda}
+            self.random = {-1: torch.get_rng_state()} | {
+                d: torch.cuda.get_rng_state(d) for d in gpus
+            }
+
+    @contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.program.grad_enabled))
+            # Those of an enclosing checkpoint count what is saved.
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+            )
+            for device, dtype in self.program.autocast.items():
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            for device, state in self.random.items():
+                torch.set_rng_state(state) if device < 0 else torch.cuda.set_rng_state(
+                    state, device
+                )
+            yield
+
+    @contextmanager
+    def replayed(self, module: GraphModule) -> Iterator["Replay"]:
+        if self.program.communicates or not all(map(is_readable, self.tensors)):
+            raise CannotReplay(
+                "it talks to other ranks, or takes a tensor subclass such as DTensor"
+            )
+        if self.versions != list(map(autograd.version_of, self.tensors)):
+            raise CannotReplay("an input has been overwritten since")
+        with torch.random.fork_rng([d for d in self.random if d >= 0]):
+            replay = Replay(self)
+            with self._as_it_was():
+                replay.forward(module)
+            yield replay
+
+
+class Replay:
+    def __init__(self, call: Call) -> None:
+        self.tape, self.call = Tape(), call
+        self.leaves = [
+            x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
+            for x in call.inputs
+        ]
+        named = zip(call.program.names, call.inputs, strict=True)
+        self.names = {name: x for name, x in named if isinstance(x, Tensor)}
+        self.outputs: list[Any] = []
+
+    def forward(self, module: GraphModule) -> None:
+        with self.tape:
+            written = self.call.program.overwritten
+            inputs = [x.clone() if i in written else x for i, x in enumerate(self.leaves)]
+            self.outputs = tree_leaves(_Interpreter(module, self.tape).run(*inputs))
+
+    def backward(self, tangents: dict[int, Tensor]) -> list[Tensor | None]:
+        leaves = [x for x in self.leaves if isinstance(x, Tensor) and x.requires_grad]
+        roots = {i: g for i, g in tangents.items() if self.outputs[i].requires_grad}
+        with self.tape:
+            outputs = [self.outputs[i] for i in roots]
+            return list(
+                torch.autograd.grad(
+                    outputs, leaves, list(roots.values()), retain_graph=True, allow_unused=True
+                )
+            )
+
+
+class _Interpreter(Interpreter):
+    def __init__(self, module: GraphModule, tape: Tape) -> None:
+        super().__init__(module)
+        self.tape, self.extra_traceback = tape, False
+
+    def run_node(self, n: Node) -> Any:
+        places = source.places_in(n.meta.get("stack_trace") or "")
+        spelled = "" if n.meta.get(ORIGIN) else name_of(n) or ""
+        self.tape.site = Site({"truediv": "div"}.get(spelled, spelled), places)
+        if getattr(n.target, "__name__", None) in _INLINED:
+            (_, *args), _ = self.fetch_args_kwargs_from_env(n)
+            return _Interpreter(next(subgraphs(n)), self.tape).run(*args)
+        return super().run_node(n)
