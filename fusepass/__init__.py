@@ -1,6 +1,7 @@
 """A torch.compile backend that makes numerical idioms finite, fast and explained."""
 
 from fusepass import jit
+from fusepass.command.installing import install
 from fusepass.compiler import backend
 from fusepass.compiler import subscriptions as _subscriptions
 from fusepass.decompositions import decomposition_table
@@ -17,4 +18,4 @@ from fusepass.reporting.report import Report
 _subscriptions.append(_dumper_for)
 
 __all__ = ["Report", "aoti_package", "backend", "decomposition_table", "explain", "jit", "logit"]
-__all__ += ["rewrite", "sieve", "verify", "xlogy", "locate", "Origin", "NonFiniteError"]
+__all__ += ["rewrite", "sieve", "verify", "xlogy", "locate", "Origin", "NonFiniteError", "install"]

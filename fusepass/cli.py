@@ -5,16 +5,17 @@ import os
 import sys
 import textwrap
 from collections.abc import Sequence
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
-from fusepass._torch import dynamo
-from fusepass.command import doctor
-from fusepass.command.launcher import REDIRECT, Program, UsageError
-from fusepass.compiler import subscriptions
-from fusepass.diagnostics import recording
+from fusepass.command import doctor, launcher
+from fusepass.command.installing import INSTALL
+from fusepass.command.launcher import UsageError
+from fusepass.command.outside import LOSS_FINDER
 from fusepass.engine.settings import split_options
-from fusepass.reporting import text
 from fusepass.rules import RULES
 
 _BY_FAMILY = sorted(RULES, key=lambda rule: rule.family)
@@ -25,19 +26,37 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser(
         "run",
-        help="run an unedited program with fusepass as the backend of torch.compile",
-        usage="fusepass run [--compile MODULE:FUNCTION] (SCRIPT | -m MODULE) [ARGS ...]",
-        epilog="Options come from FUSEPASS_NUMERICS, FUSEPASS_EXCLUDE and FUSEPASS_DUMP_DIR.",
+        help="run an unedited program with fusepass wherever it would use Inductor",
+        usage="fusepass run [options] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]",
+        epilog="Other options come from variables such as FUSEPASS_NUMERICS and FUSEPASS_DUMP_DIR.",
     )
     run.add_argument(
         "--compile",
         action="append",
         default=[],
         metavar="MODULE:FUNCTION",
-        help="also compile this function or method, e.g. losses:entropy or train:Net.forward",
+        help="also compile this function or method, e.g. losses:entropy or train:Net.training_step",
     )
+    run.add_argument(
+        "--watch",
+        action="store_const",
+        const="raise",
+        help="stop at the first NaN or inf, and name its line; --watch=warn goes on instead",
+    )
+    for mode in ("raise", "warn"):
+        run.add_argument(
+            f"--watch={mode}",
+            dest="watch",
+            action="store_const",
+            const=mode,
+            help=argparse.SUPPRESS,
+        )
+    run.add_argument(
+        "--verbose", action="store_true", help="report on the insides of libraries too"
+    )
+    run.add_argument("--report", type=Path, metavar="FILE", help="also write the report as JSON")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the command and its arguments")
     rules = commands.add_parser("rules", help="list the rules")
     rules.add_argument("--markdown", action="store_true", help="as a table")
     commands.add_parser("doctor", help="report on torch, the compilers and the active features")
@@ -52,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif arguments.command == "doctor":
             print("\n".join(f"{name:22}{value}" for name, value in doctor.describe().items()))
             print("\nWhat each feature wraps in torch, when fusepass is first used:")
-            for patch in doctor.PATCHES:
+            for patch in (*doctor.PATCHES, INSTALL, LOSS_FINDER):
                 hooks = ", ".join(path.partition(":")[2] for path in patch.wrappers)
                 print(textwrap.fill(f"{patch.feature:22}{hooks}", 100, subsequent_indent=" " * 22))
             _require_compiler()
@@ -60,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run(arguments)
     except UsageError as error:
         print(f"fusepass: {error}", file=sys.stderr)
-        return 2
+        return error.status
     return 0
 
 
@@ -80,39 +99,29 @@ def _require_compiler() -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    is_module = arguments.module is not None
     command = [*(arguments.module or []), *arguments.script]
+    command = command[command[:1] == ["--"] :]
+    if command[:1] in (["raise"], ["warn"]) and arguments.watch:
+        arguments.watch = command.pop(0)
     if not command:
-        raise UsageError("run needs a script, or -m and a module")
-    if not is_module and not os.path.exists(command[0]):
-        raise UsageError(f"no such script: {command[0]}")
+        raise UsageError("run needs a command, a script, or -m and a module")
+    for target in arguments.compile:
+        if not all(target.rpartition(":")[::2]):
+            raise UsageError(f"--compile takes MODULE:FUNCTION, got {target!r}")
+    if arguments.report and not os.access(arguments.report.parent, os.W_OK):
+        raise UsageError(f"--report: cannot write to {arguments.report.parent}")
     try:
         split_options(None)
     except ValueError as error:
         raise UsageError(str(error)) from error
-    _require_compiler()
-    sys.argv = command
-    sys.path[:1] = [os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))]
-    recorder = recording.Recorder(wants_code=False)
-    subscriptions.append(lambda options: None if dynamo.is_side_compile() else recorder)
-    REDIRECT.install()
-    program = Program(command[0], is_module)
-    for target in arguments.compile:
-        program.compile(target)
-    try:
-        return program.run()
-    finally:
-        _summarise(recorder)
-
-
-def _summarise(recorder: recording.Recorder) -> None:
-    sys.stdout.flush()
-    report = recorder.report()
-    if report.graphs:
-        print(f"\nfusepass report\n\n{text.render(report, by_hand=False)}", file=sys.stderr)
+    if arguments.module is None:
+        command = launcher.resolved(command)
+    elif PathFinder.find_spec(top := command[0].partition(".")[0], [""]) or find_spec(top or "-"):
+        command = [sys.executable, "-m", *command]
     else:
-        print(
-            "fusepass: warning: nothing was compiled. If the program never calls torch.compile, "
-            "name a function with --compile MODULE:FUNCTION",
-            file=sys.stderr,
-        )
+        raise UsageError(f"no such module: {command[0]}")
+    _require_compiler()
+    variables = {"FUSEPASS_WATCH": arguments.watch} if arguments.watch else {}
+    return launcher.launch(
+        command, arguments.compile, variables, arguments.verbose, arguments.report
+    )

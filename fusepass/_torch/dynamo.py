@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import pgo
+from torch._dynamo.backends import registry
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
@@ -57,6 +58,12 @@ def _located(stack: Any, reason: str) -> tuple[str, int, str] | None:
     if not stack:
         return None
     return stack[-1].filename, stack[-1].lineno or 0, reason.strip().partition("\n")[0]
+
+
+def register_as(name: str, backend: Any) -> None:
+    """For callers that look a backend up by name, without torch.compile."""
+    registry.lookup_backend(name)
+    registry._COMPILER_FNS[name] = backend
 
 
 def uncompiled(fn: Any) -> Any:

@@ -1,6 +1,7 @@
 """What this machine offers Inductor, for `fusepass doctor`."""
 
 import platform
+import subprocess
 from importlib import metadata
 
 import torch
@@ -15,6 +16,11 @@ def cpp_compiler() -> str | None:
         return str(cpp_builder.get_cpp_compiler())
     except (RuntimeError, OSError):
         return None
+
+
+def _compiler_version(compiler: str) -> str:
+    said = subprocess.run([compiler, "--version"], capture_output=True, text=True)
+    return (said.stdout or said.stderr).partition("\n")[0]
 
 
 def _version(package: str) -> str:
@@ -38,11 +44,7 @@ def describe() -> dict[str, str]:
         "fusepass": _version("fusepass"),
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": torch.__version__,
-        "C++ compiler": cpp_builder.get_compiler_version_info(compiler)
-        .split("_Copyright")[0]
-        .replace("_", " ")
-        if compiler
-        else "not found",
+        "C++ compiler": _compiler_version(compiler) if compiler else "not found",
         "vector ISA": str(isa) if isa else "none",
         "Triton": _version("triton"),
         "CUDA device": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",

@@ -29,6 +29,7 @@ class _Frame:
 
 # Dynamo keeps one speculation log for all attempts at a frame. It is not hashable.
 _frames: dict[int, _Frame] = {}
+in_place_of_inductor: list[Any] = []  # our backend, once it is installed
 
 
 def _frame(translator: Any) -> _Frame:
@@ -48,6 +49,8 @@ def _our_backend(output: Any) -> tuple[Any, Any]:
     for _ in range(8):
         if hasattr(type(compiler), "captures_masks"):
             return compiler, options
+        if in_place_of_inductor and getattr(type(compiler), "compiler_name", None) == "inductor":
+            return in_place_of_inductor[0], None
         attributes = getattr(compiler, "__dict__", {})
         options = (attributes.get("kwargs") or {}).get("options", options)
         compiler = attributes.get("compiler_fn") or attributes.get("_torchdynamo_orig_backend")

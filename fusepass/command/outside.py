@@ -1,0 +1,160 @@
+"""Notices a backward pass from a loss that no compiled graph computed, and finds its function.
+
+The first such pass shows that there is one. Autograd then keeps the stack of each operation for one
+step, and the second pass reads from those which function holds both the model's call and the loss.
+"""
+
+import ast
+import linecache
+import math
+import os
+import sys
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fusepass._torch import autograd, dynamo
+from fusepass._torch.patching import Original, Patch
+from fusepass.diagnostics.recording import Recorder
+from fusepass.graph import source
+from fusepass.graph.source import Place
+from fusepass.log import headline, warn_once
+from fusepass.nonfinite.tape import current_stack
+from fusepass.reporting.findings import Miss
+from fusepass.reporting.text import UNCOMPILED_LOSS
+
+_FURTHEST = 200  # autograd nodes
+_MOVES = (
+    "DDPSink",
+    "View",
+    "Reshape",
+    "Squeeze",
+    "Clone",
+    "ToCopy",
+    "Alias",
+    "BackwardHook",
+    "Register",
+)
+_REASON = "the backward starts from a loss that was computed outside every compiled graph, so it is neither repaired nor fused"
+_NO_FUNCTION = "move the model's call and the loss into one function, and name that with --compile MODULE:FUNCTION"
+
+
+class _Observer:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.passes = recorder, Counter[Place]()
+        self.provisional: dict[Place, Miss] = {}
+        self.keeps_stacks = False
+
+    def see(self, roots: Any) -> None:
+        stack = current_stack()
+        site = source.innermost(stack)
+        self.passes[site] += 1
+        if self.passes[site] > 2 or dynamo.is_side_compile() or autograd.running_node() is not None:
+            return
+        if self.keeps_stacks:
+            self.keeps_stacks = False
+            torch.set_anomaly_enabled(False, True)
+        nodes = _uncompiled([x.grad_fn for x in tree_leaves(roots) if getattr(x, "grad_fn", None)])
+        if site in self.provisional:
+            self.recorder.misses.remove(self.provisional.pop(site))
+            self.recorder.changed()
+        if not nodes:
+            return
+        loss, model = (_stack_of(node) for node in (nodes[0], nodes[-1]))
+        if loss:
+            target = _function_around(loss, model, stack)
+            hint = f"run with --compile {target}" if target else _NO_FUNCTION
+            self.recorder.add_miss(
+                Miss(UNCOMPILED_LOSS, "loss", *source.innermost(loss), _REASON, hint)
+            )
+            return
+        hint = "name the function that computes it with --compile MODULE:FUNCTION"
+        self.provisional[site] = Miss(UNCOMPILED_LOSS, "loss", *site, _REASON, hint)
+        self.recorder.add_miss(self.provisional[site])
+        if self.passes[site] == 1 and not torch.is_anomaly_enabled():
+            self.keeps_stacks = True
+            torch.set_anomaly_enabled(True, False)
+
+
+def _is_bookkeeping(node: Any) -> bool:
+    """Scaling a loss, adding losses, or averaging one for each sample."""
+    operands = [autograd.result_shape(n, i) for n, i in node.next_functions if n is not None]
+    is_average = node.name().startswith(("Mean", "Sum")) and all(len(s) < 2 for s in operands)
+    is_small = all(math.prod(shape) == 1 for shape in operands)
+    return is_average or is_small or any(word in node.name() for word in _MOVES)
+
+
+def _uncompiled(roots: list[Any]) -> list[Any]:
+    """The first node of an uncompiled loss, and last the model's: compiled, or the furthest seen."""
+    queue, found, compiled = list(roots), [], []
+    for node in queue:
+        if autograd.is_compiled(node):
+            compiled.append(node)
+        elif node.next_functions and len(queue) < _FURTHEST:
+            found += [node] * (not _is_bookkeeping(node))
+            queue += [n for n, _ in node.next_functions if n is not None and n not in queue]
+    # Beside a compiled loss, what is left is a penalty on the weights or the like.
+    sizes = (
+        math.prod(autograd.result_shape(n, i))
+        for x in queue
+        for n, i in x.next_functions
+        if n in compiled
+    )
+    is_compiled = compiled and all(size == 1 for size in sizes)
+    return found + compiled[:1] if found and not is_compiled else []
+
+
+def _stack_of(node: Any) -> list[Place]:
+    return source.places_in("".join(node.metadata.get("traceback_", ())))
+
+
+def _function_around(loss: list[Place], model: list[Place], running: list[Place]) -> str | None:
+    around_model, active = set(map(_function_at, model)), set(map(_function_at, running))
+    candidates = [name for name in map(_function_at, loss) if name and name not in active]
+    return ([name for name in candidates if name in around_model] or candidates[:1] or [None])[-1]  # type: ignore[list-item]
+
+
+def _function_at(place: Place) -> str | None:
+    """As --compile takes it. A nested function counts as the one around it."""
+    file, line = place
+    modules = (vars(m) for m in list(sys.modules.values()) if isinstance(m, type(sys)))
+    module = next((m for m in modules if m.get("__file__") == file), None)
+    if module is None or source.is_machinery(file):
+        return None
+    name = getattr(module.get("__spec__"), "name", os.path.splitext(os.path.basename(file))[0])
+    scope: Any = ast.parse("".join(linecache.getlines(file)))
+    path: list[str] = []
+    while not isinstance(scope, ast.FunctionDef):
+        inside = (n for n in ast.iter_child_nodes(scope) if getattr(n, "lineno", line + 1) <= line)
+        scope = next((n for n in inside if line <= getattr(n, "end_lineno", 0)), None)
+        if scope is None:
+            return None
+        path += [scope.name] if isinstance(scope, (ast.ClassDef, ast.FunctionDef)) else []
+    return f"{name}:{'.'.join(path)}"
+
+
+_observers: list[_Observer] = []
+
+
+@torch.compiler.disable
+def _observe(roots: Any) -> None:
+    try:
+        _observers[0].see(roots)
+    except Exception as error:
+        warn_once("outside", f"cannot tell whether the loss is compiled: {headline(error)}")
+
+
+def _backward(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    if _observers and not torch.compiler.is_compiling():
+        _observe(tensors)
+    return original(tensors, *args, **kwargs)
+
+
+LOSS_FINDER = Patch("uncompiled losses", {"torch.autograd:backward": _backward})
+
+
+def report_to(recorder: Recorder) -> None:
+    _observers.append(_Observer(recorder))
+    LOSS_FINDER.install()

@@ -1,0 +1,1 @@
+"""On the PYTHONPATH of child processes. It imports only the standard library until torch loads."""

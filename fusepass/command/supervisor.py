@@ -1,0 +1,79 @@
+"""Runs a command so that its exit status, its signals and its streams stay its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import FrameType
+
+_PASSED_ON = "SIGTERM SIGINT SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM".split()
+_GRACE = 2.0  # seconds
+_ECHO = 0.2  # seconds within which a signal to the whole job reaches the witness too
+
+
+def _witness() -> subprocess.Popen[bytes]:
+    """A terminal or a scheduler may signal every process, and `kill` only this one. This one dies
+    in the first case, so that the command gets each signal once.
+    """
+    return subprocess.Popen(
+        [sys.executable, "-IS", "-c", "input()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+
+
+def run(
+    command: list[str], environment: Mapping[str, str], on_slow_exit: Callable[[], None]
+) -> int:
+    """Negative if a signal killed it. A command that outlasts a signal may be stuck, and SIGKILL
+    will leave no time, so `on_slow_exit` is called then.
+    """
+    received: list[int] = []
+
+    def receive(number: int, _: FrameType | None) -> None:
+        received.append(number)
+
+    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    numbers = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
+    before = {number: signal.signal(number, receive) for number in numbers}
+    witness, deadline = _witness(), None
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+        while child.poll() is None:
+            time.sleep(0.05)
+            if received:
+                with suppress(subprocess.TimeoutExpired):
+                    witness.wait(_ECHO)
+                is_everyones = witness.returncode is not None and _shares_our_group(child)
+                if witness.returncode is not None:
+                    witness.communicate()
+                    witness = _witness()
+                while received:
+                    if (number := received.pop(0)) == signal.SIGTERM:
+                        deadline = time.monotonic() + _GRACE
+                    if not is_everyones:
+                        child.send_signal(number)
+            if deadline and time.monotonic() > deadline:
+                deadline = None
+                on_slow_exit()
+        return child.returncode
+    finally:
+        witness.communicate()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _shares_our_group(child: subprocess.Popen[bytes]) -> bool:
+    with suppress(AttributeError, ProcessLookupError):
+        return os.getpgid(child.pid) == os.getpgrp()
+    return True
+
+
+def die_of(number: int) -> None:
+    with suppress(OSError):  # SIGKILL has no handler to reset
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
