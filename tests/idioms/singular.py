@@ -198,6 +198,7 @@ each(
     "logexp.log_of_special",
     WIDE,
     cosh=(lambda x: log(3 * x.cosh()), lambda x: log_cosh(x) + math.log(3)),
+    padded=(lambda x: log(x.cosh() + 1e-8), lambda x: log(x.cosh() + 1e-8)),
     sinh=(lambda x: x.sinh().abs().log2(), lambda x: x.sinh().abs().log2()),
     jacobian=(lambda x: torch.log1p(-x.tanh().square()), lambda x: -2 * log_cosh(x)),
     factored=(lambda x: log((1 - x.tanh()) * (1 + x.tanh())), lambda x: -2 * log_cosh(x)),

@@ -7,6 +7,7 @@ from fusepass.graph.bounds import is_mask, is_nonzero
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import INSERTED, ORIGIN
 from fusepass.graph.maths import absolute, detach, eq, gate, ne, where
+from fusepass.graph.names import name_of
 from fusepass.graph.normal import is_constant, rebuilt, terms
 from fusepass.graph.table import Op
 from fusepass.graph.values import Doubt, Value
@@ -14,13 +15,15 @@ from fusepass.patterns import REPAIR, X, Y, any_of, rule
 from fusepass.rules.algebra.formulas import absorbing, only_where
 
 _PLAIN = (Op.CAST, Op.DETACH, Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.WHERE, Op.CLAMP, Op.SUM)
+_TABLES = ("arange", "eye", "one_hot", "tril", "triu")
 _CERTAIN = 1e4  # a logit whose sigmoid is 1 in every dtype
 
 
 def _is_data(value: Value, depth: int = 6) -> bool:
     """Whether a 0 in it was given, and is not what is left of something that underflowed."""
     if value.op is Op.OPAQUE:
-        return value.node is not None and value.node.op in ("placeholder", "get_attr")
+        node = value.node
+        return node is not None and (not node.op.startswith("call") or name_of(node) in _TABLES)
     if is_constant(value) or is_mask(value):
         return True
     is_plain = depth > 0 and (value.op in _PLAIN or value.op in table.REARRANGEMENTS)

@@ -120,8 +120,15 @@ def magnitude(value: Value, depth: int = 3) -> Magnitude | None:
         return Magnitude(simple[op], op is not Op.EXP)
     if op is Op.SOFTPLUS and value.node and len(value.node.args) + len(value.node.kwargs) == 1:
         return Magnitude(lambda: where(x < -40, x, log(Op.SOFTPLUS(where(x < -40, 0.0, x)))))
-    if op is Op.SUB and x.number == 1 and (t := _squared(value.args[1])) and t.op is Op.TANH:
-        return Magnitude(lambda: _log_cosh(t.args[0]) * -2)
+    parts = _affine(value) if op in (Op.ADD, Op.SUB) else {}
+    if len(parts) == 2 and (constant := parts.pop(None)) > 0:
+        ((term, amount),) = parts.items()
+        assert term is not None
+        if amount == -constant and (t := _squared(term)) and t.op is Op.TANH:
+            return Magnitude(lambda: _log_cosh(t.args[0]) * -2 + math.log(constant))
+        if amount > 0 and term.op in (Op.COSH, Op.I0):
+            odds = math.log(constant / amount)
+            return Magnitude(lambda: math.log(constant) - logsigmoid(odds - _log_of(term)))
     if op is Op.CUMSUM and x.core.op is Op.EXP and value.dims:
         return Magnitude(lambda: Op.LOGCUMSUMEXP(x.core.args[0], value.dims[0]))
     if op in (Op.PROD, Op.CUMPROD) and value.shape is not None and x.bounds.low >= 0:
