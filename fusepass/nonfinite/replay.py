@@ -50,7 +50,7 @@ class Program:
         self.overwritten = [i for i, n in enumerate(self.inputs) if effects.is_written_after(n, 0)]
         modules = (m for m in self.module.modules() if isinstance(m, GraphModule))
         nodes = [node for m in modules for node in m.graph.nodes]
-        self.communicates = any("c10d" in str(node.target) for node in nodes)
+        self.communicates = any("c10d" in (name_of(node) or "") for node in nodes)
         self.is_random = any(map(_may_be_random, nodes))
 
 

@@ -135,7 +135,7 @@ def _fuse(context: Context, view: View, call: Node) -> None:
     has_gradients = any(x.requires_grad for x in example_of(new))
     summary = (
         f"The output layer and its loss run in chunks of at most {megabytes:g} MB, so "
-        f"{largest:.0f} MB of logits never exist whole. {schedule * has_gradients}"
+        f"{largest:.1f} MB of logits never exist whole. {schedule * has_gradients}"
     )
     rule = replace(HEAD, summary=summary.strip())
     context.rewrote(rule, call, new, view.inserted[first_new:], is_spelled=False)

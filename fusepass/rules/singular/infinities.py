@@ -7,7 +7,7 @@ from fusepass.graph.bounds import is_mask, is_nonzero
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import INSERTED, ORIGIN
 from fusepass.graph.maths import absolute, detach, eq, gate, ne, where
-from fusepass.graph.names import name_of
+from fusepass.graph.names import name_of, op_of
 from fusepass.graph.normal import is_constant, rebuilt, terms
 from fusepass.graph.table import Op
 from fusepass.graph.values import Doubt, Value
@@ -42,8 +42,11 @@ def mask_product(x: Value, y: Value) -> Value | None:
     if is_mask(y):
         live = ne(y, 0)
         return absorbing(~live & ~(absolute(x) < math.inf), 0.0, only_where(live, x)) * y
-    is_at_risk = x.bounds.is_blown_up or x.bounds.doubt == Doubt.FILLED or x.differentiable
-    if not is_at_risk or not _is_data(y) or y.bounds.is_blown_up or not y.shape:
+    cursor = x.view.cursor
+    is_summed = all(op_of(user) in (Op.SUM, Op.MEAN) for user in cursor.users)
+    is_at_risk = x.bounds.is_blown_up or x.bounds.doubt == Doubt.FILLED
+    is_at_risk |= x.differentiable and is_summed  # a loss for each token, which may be infinite
+    if not is_at_risk or not _is_data(y) or not y.shape or cursor.meta.get(ORIGIN):
         return None
     is_zero = eq(y, 0)
     kept = only_where(~is_zero | ne(x, x), x) if x.bounds.is_blown_up else x
