@@ -61,3 +61,9 @@ def is_modelled(spelled: str) -> bool:
 
 def is_aten(node: Node) -> bool:
     return isinstance(node.target, fakes.OPERATORS)
+
+
+def is_state(node: Node) -> bool:
+    """Whether it is a model's own parameter or buffer, and not data that was passed in."""
+    is_parameter = isinstance(example_of(node), torch.nn.Parameter)
+    return node.op == "placeholder" and (is_parameter or "_buffers_" in node.name)

@@ -7,7 +7,7 @@ from fusepass.graph.bounds import is_mask, is_nonzero
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import INSERTED, ORIGIN
 from fusepass.graph.maths import absolute, detach, eq, gate, ne, where
-from fusepass.graph.names import name_of, op_of
+from fusepass.graph.names import is_state, name_of, op_of
 from fusepass.graph.normal import is_constant, rebuilt, terms
 from fusepass.graph.table import Op
 from fusepass.graph.values import Doubt, Value
@@ -39,6 +39,8 @@ def mask_product(x: Value, y: Value) -> Value | None:
         return None
     if y.node is None or y.node.meta.get(ORIGIN) == INSERTED:
         return None  # a factor that a rule wrote
+    if (source := x.behind(Op.CAST, *table.REARRANGEMENTS).node) and is_state(source):
+        return None
     if is_mask(y):
         live = ne(y, 0)
         return absorbing(~live & ~(absolute(x) < math.inf), 0.0, only_where(live, x)) * y

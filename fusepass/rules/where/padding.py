@@ -16,7 +16,7 @@ from fusepass.graph import table
 from fusepass.graph.bounds import is_singular
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import DISCARDING, ORIGIN
-from fusepass.graph.names import example_of, op_of, tensor_of
+from fusepass.graph.names import example_of, is_state, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.patterns import REPAIR, Rule
 from fusepass.rules.context import Context
@@ -84,7 +84,7 @@ class _Pass:
         if tensor is None or not tensor.is_floating_point() or tensor.ndim < 2:
             return False
         if node.op == "placeholder":
-            return bool(value.bounds.doubt) and not _is_state(node)
+            return bool(value.bounds.doubt) and not is_state(node)
         if value.op is Op.SOFTMAX and (found := self.carrier.attention_mask(node)):
             return self.carrier.is_data(found[0]) and _may_mask_a_query(found[0])
         return is_singular(value) and self.view.computes(node)
@@ -187,17 +187,11 @@ class _Pass:
         self.context.rewrote(PADDING, node, spoiled, view.inserted[first_new:], is_spelled=False)
 
 
-def _is_state(placeholder: Node) -> bool:
-    return "_buffers_" in placeholder.name or isinstance(
-        example_of(placeholder), torch.nn.Parameter
-    )
-
-
 def _may_mask_a_query(mask: Node) -> bool:
     """A causal mask is a constant of the model, and leaves each query its own key."""
     shape, cone = example_of(mask).shape, [mask]
     for node in cone:
         if op_of(node) not in (Op.QUERY, Op.CONST):
             cone += [n for n in node.all_input_nodes if n not in cone and tensor_of(n) is not None]
-    is_given = any(n.op == "placeholder" and not _is_state(n) for n in cone)
+    is_given = any(n.op == "placeholder" and not is_state(n) for n in cone)
     return is_given and len(shape) >= 2
