@@ -3,6 +3,7 @@
 python benchmarks/models.py networks  the time of a step of attention, a decoder and a CNN
 python benchmarks/models.py parity    outputs, gradients and graph breaks
 python benchmarks/models.py step      the time of a training step
+python benchmarks/models.py watch     the cost of fusepass.watch, and a NaN planted at step 50
 python benchmarks/models.py compile   cold compile time, also of a graph full of idioms
 """
 
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import measure
 import torch
@@ -19,6 +21,7 @@ from networks import networks
 from torch._dynamo.utils import counters
 from workloads import FORWARD, LOSSES, WORK, Case
 
+import fusepass
 from fusepass.diagnostics.float64 import InFloat64
 
 BACKENDS = ("inductor", "fusepass")
@@ -92,6 +95,40 @@ def network_steps(device="cpu"):
         sys.exit(f"A model runs at {min(ratios):.2f}x the speed of stock.")
 
 
+def watching(gm, inputs):
+    return fusepass.backend(gm, inputs, options={"fusepass.watch": "raise"})
+
+
+class Gain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("variance", torch.ones(768))
+
+    def forward(self, hidden):
+        return hidden * self.variance.sqrt()
+
+
+def watch():
+    model, gain = distilgpt2(), Gain()
+    model.transformer.h[3].mlp = torch.nn.Sequential(model.transformer.h[3].mlp, gain)
+    makers = {name: network.step for name, network in networks("cpu").items()}
+    for name, make in (makers | {"distilgpt2": partial(training_step, model)}).items():
+        torch.compiler.reset()
+        steps = {"plain": make("fusepass"), "watched": make(watching)}
+        for warm_up in steps.values():
+            warm_up()
+        times = measure.interleaved_medians(steps, "cpu", 90 if name == "distilgpt2" else 25)
+        print(f"{name}: {times['plain']:.1f} ms, watched {times['watched'] / times['plain']:.3f}x")
+    try:
+        for number in range(1, 61):
+            gain.variance[5] = -1 if number == 50 else 1
+            steps["watched"]()
+    except fusepass.NonFiniteError as error:
+        print(f"Step {number}: {error}")
+    else:
+        sys.exit("The planted NaN was missed.")
+
+
 def idioms_step(backend):
     names = [*FORWARD, *LOSSES]
     inputs = [Case(name, (64, 512), train=True).inputs() for name in names]
@@ -138,6 +175,7 @@ if __name__ == "__main__":
         "networks": network_steps,
         "parity": parity,
         "step": step,
+        "watch": watch,
         "compile": compile_times,
         "cold": cold,
     }

@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its table of rules is current."""
+"""The manual's examples print what it shows, its links lead somewhere, and its rules are current."""
 
 import os
 import re
@@ -20,8 +20,14 @@ def examples(page):
 @pytest.mark.parametrize("page", filter(examples, PAGES[1:]), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     script = tmp_path / "example.py"
-    script.write_text("\n".join([*examples(page), "print('done')"]))
-    assert python(script, cwd=tmp_path).stdout.endswith("done\n")
+    script.write_text("\nprint(end='\\f')\n".join(examples(page)))
+    printed = python(script, cwd=tmp_path).stdout.replace(f"{tmp_path}{os.sep}", "").split("\f")
+    outputs = iter(filter(None, printed))
+    text = page.read_text("utf-8")
+    current = re.sub(r"(?s)(```output\n).*?```", lambda m: f"{m[1]}{next(outputs)}```", text)
+    if os.environ.get("EXPECTTEST_ACCEPT"):
+        page.write_text(text := current, "utf-8")
+    assert text == current
 
 
 def test_links_lead_somewhere():

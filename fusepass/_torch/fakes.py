@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
-from torch._guards import tracing
+from torch._guards import active_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -42,6 +42,10 @@ def is_plain(tensor: Tensor) -> bool:
     """False for sparse and nested tensors, and for subclasses such as DTensor."""
     inner = _innermost(tensor)
     return isinstance(inner, FakeTensor) and inner.layout == torch.strided and not inner.is_nested
+
+
+def is_tracing() -> bool:
+    return active_fake_mode() is not None
 
 
 def is_on_cpu(tensor: Tensor) -> bool:

@@ -12,8 +12,8 @@ from fusepass.command.installing import with_startup
 from fusepass.reporting import text
 
 _NOTHING_COMPILED = (
-    "nothing was compiled. If the program never calls torch.compile, name a function with --compile "
-    "MODULE:FUNCTION. If it sets PYTHONPATH for its children, it must keep what was there"
+    "nothing was compiled. If the program never calls torch.compile, name a function with "
+    "--compile MODULE:FUNCTION. If it sets PYTHONPATH for its children, it must keep what was there"
 )
 
 
@@ -26,7 +26,7 @@ class UsageError(Exception):
 
 
 def resolved(command: list[str]) -> list[str]:
-    """A file that the system cannot run by itself is Python, or a shell script if it is so named."""
+    """A file that the system cannot run by itself is Python, unless it is named as a shell's."""
     path, program = Path(command[0]), shutil.which(command[0])
     if path.suffix == ".py" and not path.exists() and program is None:
         raise UsageError(f"no such script: {path}")

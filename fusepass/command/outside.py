@@ -37,8 +37,11 @@ _MOVES = (
     "BackwardHook",
     "Register",
 )
-_REASON = "the backward starts from a loss that was computed outside every compiled graph, so it is neither repaired nor fused"
-_NO_FUNCTION = "move the model's call and the loss into one function, and name that with --compile MODULE:FUNCTION"
+_REASON = (
+    "the backward starts from a loss that was computed outside every compiled graph, so it is "
+    "neither repaired nor fused"
+)
+_NO_FUNCTION = "move the model's call and the loss into one function, and name that with --compile"
 
 
 class _Observer:
@@ -51,11 +54,13 @@ class _Observer:
         stack = current_stack()
         site = source.innermost(stack)
         self.passes[site] += 1
-        if self.passes[site] > 2 or dynamo.is_side_compile() or autograd.running_node() is not None:
+        if dynamo.is_side_compile() or autograd.running_node() is not None:
             return
         if self.keeps_stacks:
             self.keeps_stacks = False
             torch.set_anomaly_enabled(False, True)
+        if self.passes[site] > 2:
+            return
         nodes = _uncompiled([x.grad_fn for x in tree_leaves(roots) if getattr(x, "grad_fn", None)])
         if site in self.provisional:
             self.recorder.misses.remove(self.provisional.pop(site))
@@ -87,7 +92,7 @@ def _is_bookkeeping(node: Any) -> bool:
 
 
 def _uncompiled(roots: list[Any]) -> list[Any]:
-    """The first node of an uncompiled loss, and last the model's: compiled, or the furthest seen."""
+    """An uncompiled loss's first node, and last the model's: compiled, or the furthest seen."""
     queue, found, compiled = list(roots), [], []
     for node in queue:
         if autograd.is_compiled(node):

@@ -91,7 +91,7 @@ def _search(fn: Function, args: Any, kwargs: Any) -> Origin | None:
                 _backward(results)
             gradients = (x.grad for x in (*leaves.values(), *cut.values()) if x.grad is not None)
             birth = next(filter(None, (birth_of(tape, x, True) for x in gradients)), None)
-        return birth and wording.origin_of(birth, names, entry)
+        return wording.origin_of(birth, names, entry) if birth else None
 
 
 def _repairs(fn: Function, args: Any, kwargs: Any, origin: Origin) -> list[str]:

@@ -101,8 +101,8 @@ class Call:
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
             )
-            for device, dtype in self.program.autocast.items():
-                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            for kind, dtype in self.program.autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             for device, state in self.random.items():
                 torch.set_rng_state(state) if device < 0 else torch.cuda.set_rng_state(
                     state, device

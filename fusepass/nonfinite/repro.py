@@ -37,7 +37,8 @@ def step(inputs):
         outputs = Graph()(*(x.clone() if torch.is_tensor(x) else x for x in inputs))
     if not saved["tangents"]:
         return outputs
-    torch.autograd.backward([outputs[i] for i in saved["tangents"]], list(saved["tangents"].values()))
+    roots = [outputs[i] for i in saved["tangents"]]
+    torch.autograd.backward(roots, list(saved["tangents"].values()))
 
 
 origin = fusepass.locate(step)(saved["inputs"])

@@ -121,7 +121,7 @@ def _writes_on_purpose(record: Record) -> bool:
 
 
 def _causes(element: Element) -> Iterator[tuple[Held, Index]]:
-    """The bad operands that it needs to be bad: one NaN, or the first and last of its infinities."""
+    """The bad operands that it needs to be bad: one NaN, or up to two of its infinities."""
     record = element.record
     spoiled = [held for held in record.operands if is_spoiled(held.elements)]
     if not spoiled or "lift_fresh" in record.name:

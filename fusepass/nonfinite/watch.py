@@ -2,6 +2,8 @@
 
 import gc
 import math
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +15,7 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fusepass._torch import autograd
+from fusepass._torch import autograd, fakes
 from fusepass.log import headline, warn_once
 from fusepass.nonfinite import checks, wording
 from fusepass.nonfinite.replay import Call, CannotReplay, Program, Replay
@@ -27,6 +29,9 @@ _ALWAYS_REPLAYED = 16  # failures of one graph. After these, each time that thei
 _UNSCALED = 2.0**-24
 # What a graph that ends in a break has handed on, with the watch and the call that made it.
 _handed_on = WeakIdKeyDictionary()
+# Those of the latest calls. A loop would otherwise keep every step alive through the next.
+_latest: deque[list[weakref.ref[Tensor]]] = deque()
+_MOST_BREAKS = 16
 
 
 class NonFiniteError(FloatingPointError):
@@ -59,6 +64,8 @@ class Watch:
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*inputs: Any) -> Any:
+            if fakes.is_tracing():  # DDP runs each piece of a graph on fake tensors
+                return compiled(*inputs)
             call = Call(self.program, inputs)
             result = compiled(*inputs)
             outputs = tree_leaves(result)
@@ -71,9 +78,9 @@ class Watch:
     def _check_outputs(self, call: Call, outputs: list[Any]) -> bool:
         """Before a graph break, a tensor is a local variable, which later code may yet mask."""
         checked = {i: x for i, out in enumerate(outputs) if (x := checks.local(out)) is not None}
-        for i in [i for i, x in checked.items() if self.ends_in_a_break and x.numel() > 1]:
-            _handed_on[outputs[i]] = (self, call, i)
-            del checked[i]
+        if self.ends_in_a_break:
+            self._hand_on(call, {i: outputs[i] for i, x in checked.items() if x.numel() > 1})
+            checked = {i: x for i, x in checked.items() if x.numel() == 1}
         for i in self.intended.keys() & checked.keys():
             fills = [0 if x in self.intended[i] else x for x in (math.inf, -math.inf)]
             checked[i] = checked[i].nan_to_num(math.nan, *fills)
@@ -81,6 +88,14 @@ class Watch:
             return False
         bad = [i for i, x in checked.items() if not x.isfinite().all()]
         return bool(bad) and self._fail(call, {}, "forward", partial(self._in_outputs, bad))
+
+    def _hand_on(self, call: Call, outputs: dict[int, Tensor]) -> None:
+        for i, x in outputs.items():
+            _handed_on[x] = (self, call, i)
+        _latest.append(list(map(weakref.ref, outputs.values())))
+        for old in _latest.popleft() if len(_latest) > _MOST_BREAKS else ():
+            if (tensor := old()) is not None:
+                _handed_on.pop(tensor, None)
 
     def _hook(self, call: Call, inputs: Sequence[Any], outputs: list[Any]) -> None:
         roots = {i: x for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.grad_fn}

@@ -100,7 +100,7 @@ def _born(element: Element) -> tuple[str, str]:
         what, hint = _whole(record, name, number, dtype)
     if record.is_backward:
         what = f"in the gradient of {record.site.op}, {what}"
-        hint = f"the slope of {record.site.op} is too steep here: keep its operands away from that point, or scale the loss down"
+        hint = "the slope is too steep here: keep the operands away from this point"
     return what + _extent(mask, element.index), hint
 
 
@@ -114,12 +114,12 @@ def _pointwise(name: str, numbers: list[float], result: float, dtype: str) -> tu
     if any(map(math.isinf, numbers)):
         return (
             call,
-            "an infinity that was written on purpose is used as a number: mask the result with torch.where",
+            "an intended infinity is used as a number: mask the result with torch.where",
         )
     if name == "div" and numbers[1] == 0:
         return (
             call,
-            "add an epsilon to the divisor or clamp it, or leave these elements out with torch.where",
+            "add an epsilon to the divisor, or leave these elements out with torch.where",
         )
     if math.isnan(result):
         domain = "" if row.domain == REAL else " to [{:g}, {:g}]".format(*row.domain)

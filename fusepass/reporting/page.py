@@ -47,7 +47,8 @@ def _headlines(report: Contents) -> str:
 
 def _folded(cards: dict[text.Entry, str]) -> list[str]:
     hidden = [card for entry, card in cards.items() if not text.is_prominent(entry)]
-    rest = f"<details><summary>{len(hidden)} more inside libraries</summary>{''.join(hidden)}</details>"
+    title = f"<summary>{len(hidden)} more inside libraries</summary>"
+    rest = f"<details>{title}{''.join(hidden)}</details>"
     return [card for entry, card in cards.items() if text.is_prominent(entry)] + [rest] * bool(
         hidden
     )

@@ -112,7 +112,7 @@ def of_job(reports: list[tuple[int | None, Report]]) -> Report:
         for rank, entry in ((rank, x) for rank, report in reports for x in getattr(report, field)):
             key = (entry.file, entry.line, getattr(entry, "rule", ""))
             best[key] = max(best.get(key, entry), entry, key=lambda x: getattr(x, "count", 1))
-            ranks[key] |= {rank} & everyone
+            ranks[key] |= set() if rank is None else {rank}
         return [
             replace(x, ranks=tuple(sorted(ranks[key])) * (ranks[key] != everyone))
             for key, x in best.items()

@@ -93,7 +93,7 @@ class _Early(torch.autograd.Function):
 def _head_program(
     program: str, heads: list[int], chunk_bytes: int, tensors: list[Tensor], is_early: bool
 ) -> list[Tensor]:
-    layers, wanted, needed = heads_in(heads), [], []
+    layers, wanted, needed = heads_in(heads), list[int](), list[int]()
     for i, gradient in enumerate(scheduled(program, ()).program.gradients):
         own = [j for j in layers.get(i, [i]) if j >= 0 and tensors[j].requires_grad]
         if gradient and own and torch.is_grad_enabled():

@@ -48,12 +48,12 @@ def _layer(node: Node) -> _Layer | None:
     name, found = name_of(node), None
     args: Any = node.args
     if name == "linear":
-        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | node.kwargs
+        given: Any = dict(zip(("input", "weight", "bias"), args, strict=False)) | node.kwargs
         found = _Layer(given["input"], given["weight"], given.get("bias"))
     elif node.kwargs:
         return None
     elif name in ("matmul", "mm"):
-        found = _Layer(*args, is_transposed=True)
+        found = _Layer(args[0], args[1], is_transposed=True)
     elif name == "addmm" and len(args) == 3:
         found = _Layer(args[1], args[2], args[0], is_transposed=True)
     elif name == "einsum" and isinstance(args[0], str):
@@ -104,7 +104,7 @@ def _fuse(context: Context, view: View, call: Node) -> None:
         if program.inputs[i].shape is not Shape.WIDE or fakes.known(size <= limit):
             continue
         layer, hint = _layer(node), fakes.size_hint(size) / 2**20
-        reader = layer and _other_reader(view, node, call)
+        reader = _other_reader(view, node, call) if layer else None
         is_alone = sum(each is node for each in inputs) == 1
         if layer and not reader and is_alone and node not in view.effects.watched:
             layers[i], largest = layer, max(largest, hint)
@@ -147,7 +147,7 @@ def _fuse(context: Context, view: View, call: Node) -> None:
 
 def _obstacle(logits: Node, reader: Node | None) -> str | None:
     if reader:
-        name = name_of(reader) or getattr(reader.target, "__name__", reader.target)
+        name = name_of(reader) or getattr(reader.target, "__name__", str(reader.target))
         return "they are also returned" if reader.op == "output" else f"{name} needs them too"
     if logits.op == "placeholder" and not example_of(logits).is_leaf:
         return "their layer is outside this graph, before the compiled function or a graph break"

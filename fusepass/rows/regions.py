@@ -287,6 +287,10 @@ class _Search:
                 is_carried = call and call.op in (*table.POINTWISE, Op.RESHAPE, Op.PERMUTE)
                 (cone if is_carried and tensor is not None else ends).append(user)
         refusal = next((self.refusals[n] for n in (softmax, *ends) if n in self.refusals), None)
+        if obstacle := self.view.effects.obstacle(softmax.all_input_nodes[0]):
+            size = fakes.size_hint(example_of(softmax.all_input_nodes[0]).numel()) * 4 / 2**20
+            hint = "give this rank the whole vocabulary as a plain tensor"
+            refusal = Refusal(f"{obstacle}. That keeps {size:.0f} MB of it whole", hint)
         blockers = [n for n in ends if op_of(n) not in (Op.SUM, Op.MEAN, Op.LOSS, *table.LOSSES)]
         is_attention = any(op_of(n) in (*table.LAYERS, Op.RANDOM) for n in ends)
         is_returned = all(n.op == "output" for n in ends)

@@ -204,7 +204,7 @@ class _Analysis:
             values: dict[Node, Any] = dict(zip(sources, given, strict=True))
             rows = given[0].numel() // given[0].size(-1)
             zeros = given[0].new_zeros(rows, dtype=torch.float32)
-            values[self.call], leaves = [zeros] * len(self.program.results), {}
+            values[self.call], leaves = [zeros] * len(self.program.results), dict[Node, Any]()
             for node in steps:
                 known = values if node in self.local else values | leaves
                 args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)

@@ -7,8 +7,8 @@ from fusepass.rules.mask import twins
 from fusepass.rules.singular import edges, infinities, magnitudes, removable
 from fusepass.rules.where import branches, padding
 
-_MODULES = (magnitudes, logit, softmax, logexp, xlogy, removable, infinities, sieve)
-_MODULES += (branches, padding, edges, twins, rows)
+_PATTERNS = (magnitudes, logit, softmax, logexp, xlogy, removable, infinities, sieve)
+_MODULES = (*_PATTERNS, branches, padding, edges, twins, rows)
 RULES = tuple(item for m in _MODULES for item in vars(m).values() if isinstance(item, Rule))
 FAMILIES = ("xlogy", "logit", "sieve", "softmax", "logexp", "where", "mask", "rows")
 # Older names that `fusepass.exclude` still accepts, and the rule that does their work.

@@ -15,7 +15,7 @@ RUN = ["-m", "fusepass", "run"]
 UNCOMPILED = """
 import torch
 from fusepass._torch import inductor
-inductor.compile_graph = lambda gm, inputs, *_: torch._dynamo.lookup_backend("aot_eager")(gm, inputs)
+inductor.compile_graph = lambda gm, given, *_: torch._dynamo.lookup_backend("aot_eager")(gm, given)
 """
 
 
@@ -41,7 +41,8 @@ def test_install_takes_inductors_place_here_and_in_children_and_no_other(tmp_pat
             early = torch.compile
             fusepass.install(), fusepass.install()
             print(entropy(early), entropy(torch.compile, backend="inductor", mode="default"))
-            print(entropy(torch._dynamo.optimize("inductor")), entropy(torch.compile, backend="eager"))
+            print(entropy(torch._dynamo.optimize("inductor")))
+            print(entropy(torch.compile, backend="eager"))
             print(entropy(torch.compile, options={"fusepass.numerics": "strict"}), flush=True)
             worker = multiprocessing.get_context("spawn").Process(target=child)
             worker.start(), worker.join()
@@ -100,7 +101,8 @@ def test_targets_keep_their_kind_and_signature_and_idle_ones_are_named(tmp_path)
     assert run.stdout == "['self', 'p', 'batch_idx'] 0.0\n0.0\n"
     assert [line for line in run.stderr.splitlines() if "fusepass: " in line] == [
         "fusepass: warning: --compile library:Losses.idle did nothing: it was never called",
-        "fusepass: warning: --compile library:Losses.typo did nothing: its module has no such function",
+        "fusepass: warning: --compile library:Losses.typo did nothing: its module has no such "
+        "function",
     ]
 
 

@@ -62,6 +62,37 @@ log(where({m}, exp({a}), torch.zeros_like({b})).sum({d}, keepdim=True))
 F.kl_div(torch.logaddexp({a}, {b}), {a}, reduction="none", log_target=True)
 F.kl_div(log(({a}.softmax(1) + {b}.softmax(1)) / 2), {a}.softmax(1), reduction="sum") + F.kl_div(log(({a}.softmax(1) + {b}.softmax(1)) / 2), {b}.softmax(1), reduction="sum")
 exp({a}) - 1
+log({a}.cosh())
+log(1 - {a}.tanh() ** 2)
+log(1 - {a}.tanh() ** 2 + {c})
+log({a}.sinh() * {b})
+log(torch.erfc({a} / 16))
+log(sigmoid({a}) - sigmoid({b}))
+log(exp({a}).cumsum({d}))
+exp({a}) / exp({b})
+{a}.sinh() / {b}.cosh() * {c}
+{a} + ({a} * {a} + {c}).sqrt()
+{a} + ({b} ** 2 + 2).sqrt()
+({a} + 2**-12).sin() / ({a} + 2**-12)
+{a}.cos() / {a}
+{a} / exp({b})
+exp({a}) * {m}
+log({a}) * k
+exp({a}) * buffer.round()
+exp({a}).clamp(max=3)
+torch.minimum(1 / {a}, {b})
+log({a}).amax({d}, keepdim=True)
+log({a})[:, 1:].sum(1, keepdim=True)
+({a} * {b}).gather(1, k % 4)
+({a} / {b}).triu()
+{a}.clamp(-1, 1).acos()
+{a} - {a}.clamp(max=0)
+{v} = log({a}); {v}[1] = 2
+{v} = {a}.sqrt(); {v}[:, :2] = {b}[:, 2:]
+F.cross_entropy({a}, k[:, 0] % 4, ignore_index=1).expand(4, 4)
+F.nll_loss(log({a}), k[:, 0] % 4).expand(4, 4)
+F.binary_cross_entropy_with_logits({a}, (k > 2).to({a}.dtype), reduction="none")
+where({m}[:, :1], F.linear({a}, buffer), 0)
 where({m}, {a}.sqrt(), {b})
 where({m}, {a}, {a} / {b})
 where({m}, where({n}, log({a}), {b}), {b} * {a})

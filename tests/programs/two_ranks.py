@@ -72,6 +72,13 @@ for is_coupled in (False, True):
     )
 
 
+deep = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(3)))
+split = DistributedDataParallel(deep, bucket_cap_mb=1)  # so that Dynamo cuts the graph in pieces
+watched = torch.compile(split, backend="fusepass", options={"fusepass.watch": "raise"})
+for _ in range(2):
+    watched(torch.ones(2, 600)).sum().backward()
+
+
 def entropy(p):
     return p * p.log()
 

@@ -33,15 +33,11 @@ class _Loop:
         self.rows = tensors[0].numel() // tensors[0].size(-1)
         weights = {i: tensors[head.weight] for i, head in self.heads.items()}
         row_bytes = max(len(w) * w.element_size() for w in weights.values())
-        self.live, self.chosen = None, None
-        if schedule.program.live is not TRUE:
-            self.live = aten.live_rows(schedule, tensors)
-            # A CPU skips the rows that are discarded. A GPU would have to wait for their number.
-            if fakes.is_on_cpu(self.live):
-                self.live, self.chosen = (
-                    None,
-                    None if self.live.all() else self.live.nonzero()[:, 0],
-                )
+        is_masked = schedule.program.live is not TRUE
+        self.live, self.chosen = aten.live_rows(schedule, tensors) if is_masked else None, None
+        # A CPU skips the rows that are discarded. A GPU would have to wait for their number.
+        if self.live is not None and fakes.is_on_cpu(self.live):
+            self.live, self.chosen = None, None if self.live.all() else self.live.nonzero()[:, 0]
         self.count = self.rows if self.chosen is None else len(self.chosen)
         self.step = _rows_per_chunk(self.count, max(1, chunk_bytes // row_bytes))
         self.buffers = {
@@ -126,7 +122,7 @@ def _rows_of(x: Tensor, rows: Chunk) -> Tensor:
     index = (
         torch.arange(rows.start, rows.stop, device=x.device) if isinstance(rows, slice) else rows
     )
-    place = []
+    place: list[Tensor] = []
     for size in x.shape[-2::-1]:
         index, place = index // size, [index % size, *place]
     return x[tuple(place)]

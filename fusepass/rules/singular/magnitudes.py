@@ -52,7 +52,8 @@ _CDFS: dict[Op, tuple[Callable[[Value], Value], float, float, float]] = {
 
 def _affine(value: Value, scale: float = 1, depth: int = 5) -> dict[Value | None, float]:
     """The value as a sum of multiples of others. None stands for 1."""
-    value, found = value.core, {None: 0.0}  # type: ignore[var-annotated]
+    value = value.core
+    found: dict[Value | None, float] = {None: 0}
     if value.number is not None:
         return {None: scale * value.number}
     parts = product(value)
@@ -234,7 +235,7 @@ def _sign(value: Value) -> float:
     log1p(Op.EXPM1(X)),
 )
 def inverses(x: Value, root: Value) -> Value | None:
-    """logit(sigmoid(x)) was inf above x = 17, and log1p(expm1(x)) was -inf below -17; both are x."""
+    """logit(sigmoid(x)) was inf above x = 17, and log1p(expm1(x)) -inf below -17; both are x."""
     if root.params.get("eps") is not None or not x.bounds.doubt and not x.differentiable:
         return None
     return x * where(eq(x, x), 1.0, detach(x))  # the slope at NaN stays NaN

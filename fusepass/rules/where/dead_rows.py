@@ -198,7 +198,7 @@ class Carrier:
     def _sliced(self, node: Node, mask: Live | None, operand: Node) -> Live | None:
         """The same index, applied to a mask with one element for each row."""
         x, result, index = example_of(operand), example_of(node), node.args[-1]
-        items = list(index) if isinstance(index, tuple) else [index]
+        items: list[Any] = list(index) if isinstance(index, tuple) else [index]
         if (
             name_of(node) != "getitem"
             or None in items
@@ -226,7 +226,8 @@ class Carrier:
         return Live((mask,) if mask else (), build)
 
     def _through_a_layer(self, node: Node, mask: Live | None, operand: Node, then: Any) -> Edge:
-        op, args, rank = op_of(node), node.args, example_of(operand).ndim
+        op, rank = op_of(node), example_of(operand).ndim
+        args: Any = node.args
         is_first = args[:1] == (operand,) and operand not in args[1:]
         if op is Op.RANDOM and name_of(node) == "dropout":
             return Edge(mask)

@@ -51,6 +51,7 @@ class _Use:
 
 def clean_padded_rows(context: Context) -> None:
     if context.allows(PADDING) and any(op_of(n) in table.LAYERS for n in context.graph.nodes):
+        context.downstream  # noqa: B018 - computed before this pass adds tests of its own
         _Pass(context).run()
 
 
@@ -126,6 +127,8 @@ class _Pass:
     def _clean(self, node: Node, uses: list[_Use]) -> None:
         if not uses:
             return
+        if any(use.is_product for use in uses):
+            self.context.check_unobserved(PADDING, node)
         view, insert = self.view, self.view.insert
         view.cursor, first_new = min(use.user for use in uses), len(view.inserted)
         self._forget_what_comes_later()
