@@ -1,11 +1,9 @@
 """Metadata for graphs that do not come from Dynamo, and ExportedProgram's private parts."""
 
 import copy
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -88,7 +86,7 @@ def _retrace(node: Node) -> None:
         return node.target(*args, **kwargs)
 
     examples = [source.meta["val"] for source in inputs]
-    with detect_fake_mode(examples) or nullcontext():
+    with fakes.mode_of(node.meta["val"]):
         traced = make_fx(call, pre_dispatch=True)(*examples)
     placeholders = traced.graph.find_nodes(op="placeholder")
     copies = dict(zip(placeholders, inputs, strict=True))

@@ -8,11 +8,12 @@ import torch
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.names import op_of
+from fusepass.graph.names import name_of, op_of
 from fusepass.graph.table import Kind, Op, Slope
 from fusepass.graph.values import Bounds, Doubt, Value
 
 INF = math.inf
+_KEEP_ROWS = ("dropout", "addmm", "einsum")
 _FURTHEST_LOG = 32  # operations
 
 
@@ -80,13 +81,33 @@ def infer(value: Value) -> Bounds:
     is_blown_up = is_singular(value) or any(arg.bounds.is_blown_up for arg in value.args)
     bounds = replace(bounds, is_blown_up=is_blown_up and not is_bounded)
     if not value.differentiable:
-        return replace(bounds, is_fragile=False, hides_a_pole=False)
+        return replace(bounds, is_fragile=False, hides_a_pole=False, is_veiled=False)
     if value.op is Op.OPAQUE:
-        return replace(bounds, hides_a_pole=value.node is not None and _has_a_log(value))
+        return replace(
+            bounds,
+            hides_a_pole=value.node is not None and _has_a_log(value),
+            is_veiled=_veils(value),
+        )
     is_own = risk_of(value) >= Risk.INFINITE
     is_fragile = is_own or any(arg.bounds.is_fragile for arg in value.args)
     hides_a_pole = any(arg.bounds.hides_a_pole for arg in value.args)
-    return replace(bounds, is_fragile=is_fragile, hides_a_pole=hides_a_pole)
+    return replace(
+        bounds,
+        is_fragile=is_fragile,
+        hides_a_pole=hides_a_pole,
+        is_veiled=any(arg.bounds.is_veiled for arg in value.args),
+    )
+
+
+def _veils(opaque: Value) -> bool:
+    node = opaque.node
+    sources = [node, *node.all_input_nodes[:1]] if node and node.op.startswith("call") else []
+    is_ours = any((name_of(source) or "").startswith("fusepass.") for source in sources)
+    if node is None or not sources or is_ours:
+        return False
+    if op_of(node) in table.LAYERS - {Op.LAYER, Op.BATCH_NORM} or name_of(node) in _KEEP_ROWS:
+        return any(opaque.view[source].bounds.is_veiled for source in node.all_input_nodes)
+    return True
 
 
 def _has_a_log(opaque: Value) -> bool:

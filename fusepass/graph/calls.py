@@ -304,7 +304,14 @@ def _extremum(node: Node, name: str) -> Call:
 
 @_parses(Op.TUPLE, Op.SLICE)
 def _parts(node: Node, name: str) -> Call:
+    if name != "diagonal" and _keeps_every_element(node, _first(node)[0]):
+        return Call(Op.RESHAPE, _first(node))
     return Call(op_named(name), _first(node), _as_written(node))
+
+
+def _keeps_every_element(part: Node, whole: Node) -> bool:
+    a, b = tensor_of(part), tensor_of(whole)
+    return a is not None and b is not None and fakes.known(a.numel() == b.numel())
 
 
 def _item_of_tuple(source: Call, item: object) -> Call:
@@ -420,8 +427,7 @@ def _getitem(node: Node, name: str) -> Call:
             return Call(Op.RESHAPE, (x,), {"inserted": inserted} | _as_written(node))
     _refuse_if(is_indexable)
     copies = any(isinstance(i, (list, tuple, bool)) or tensor_of(i) is not None for i in items)
-    result = tensor_of(node)
-    if not copies and result is not None and fakes.known(result.numel() == example_of(x).numel()):
+    if not copies and _keeps_every_element(node, x):
         return Call(Op.RESHAPE, (x,))
     return Call(Op.INDEX if copies or name == "index" else Op.SLICE, (x,), _as_written(node))
 

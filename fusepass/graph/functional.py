@@ -21,6 +21,9 @@ from fusepass.graph.effects import AUGMENTED, inplace_flag, nodes_in
 from fusepass.graph.names import example_of, is_modelled, spelled_name, tensor_of
 from fusepass.graph.table import Op
 
+# These replace some elements of their first argument by their last. With the number of arguments.
+OVERWRITES = {"masked_scatter": 3, "index_put": 3, "index_fill": 4, "index_copy": 4, "scatter": 4}
+
 
 def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:
     editor = Editor(graph, grad_enabled)
@@ -130,7 +133,7 @@ def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
     if name in ("zero_", "fill_") and tensor is not None and not tensor.requires_grad:
         fill = args[1] if args[1:] else kwargs.get("value", 0)
         return editor.insert(torch.full_like, target, fill) if is_number(fill) else None
-    is_known = is_modelled(bare) or bare == "masked_scatter"
+    is_known = is_modelled(bare) or bare in OVERWRITES
     if name.endswith("_") and args and hasattr(torch.Tensor, bare) and is_known:
         return editor.insert(bare, *args, **kwargs)
     return None

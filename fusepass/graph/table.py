@@ -171,7 +171,7 @@ class Op(Enum):
     EXPAND = view("expand_as broadcast_to")
     SLICE = view("select narrow diagonal")
     GATHER = view()
-    INDEX = view("getitem getattr index_select take_along_dim diag")
+    INDEX = view("getitem getattr index_select take_along_dim take diag repeat tile")
     CAT = Row(Kind.JOIN, "concat concatenate", slope=Slope.CONSTANT)
     STACK = Row(Kind.JOIN, slope=Slope.CONSTANT)
     TUPLE = Row(Kind.PARTS, "unbind chunk split split_with_sizes tensor_split")

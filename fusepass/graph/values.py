@@ -32,6 +32,7 @@ class Bounds:
     is_mask: bool = False  # provably cast from bool
     is_fragile: bool = False  # an infinity on the way here turns a zero gradient into NaN
     is_blown_up: bool = False  # this graph's own maths may have made it infinite
+    is_veiled: bool = False  # a NaN may have come through an operation that no mask gets past
     hides_a_pole: bool = False  # a logarithm on the way here lies behind an unknown operation
 
 

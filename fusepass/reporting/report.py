@@ -17,10 +17,9 @@ class Report(Contents):
     """Renders as text in a terminal, and as HTML in a notebook."""
 
     def to_json(self) -> str:
-        """`ranks` is written only where there are any, so that version 1 reads as it did."""
-        fields = asdict(
-            self, dict_factory=lambda pairs: dict(p for p in pairs if p != ("ranks", ()))
-        )
+        """Ranks and origins are written only if there are any, so version 1 reads as it did."""
+        empty = [("ranks", ()), ("origins", [])]
+        fields = asdict(self, dict_factory=lambda pairs: dict(p for p in pairs if p not in empty))
         return json.dumps({"version": FORMAT_VERSION, **fields}, indent=1)
 
     @classmethod

@@ -15,7 +15,7 @@ _MOST_PLACES = 3
 
 
 def place(entry: Entry) -> str:
-    return f"{short(entry.file)}:{entry.line}" if entry.line else "an unknown line"
+    return f"{short(entry.file)}:{entry.line}"
 
 
 def verdict(entry: Entry) -> str:

@@ -42,6 +42,10 @@ def test_the_text_of_a_report():
     assert_expected_inline(
         placeless(fusepass.explain(losses)(*leaves())),
         """\
+Repaired:          losses:1
+Made faster:       nothing
+Still at risk:     losses:3
+
 losses:1  repaired  xlogy.guarded
     cross = p * torch.where(p == 0, 0, torch.log(q))  # <b>na?ve</b>
     The gradient through the logarithm was NaN where the guard discards it; it is now 0.
@@ -103,7 +107,7 @@ def test_missing_source_is_handled(tmp_path):
     names = {"torch": torch}
     exec("def fn(x):\n    return torch.log(torch.sigmoid(x))", names)
     report = fusepass.explain(names["fn"], {"fusepass.dump_dir": tmp_path})(P)
-    assert str(report).startswith("<unknown>:0  repaired  logexp.log_sigmoid")
+    assert "\n<unknown>:0  repaired  logexp.log_sigmoid" in str(report)
     assert "&lt;unknown&gt;" in (tmp_path / "index.html").read_text("utf-8")
 
 
@@ -216,7 +220,7 @@ def test_an_unwritable_dump_folder_gives_one_warning(tmp_path):
 @uncompiled
 def test_verify_objects_to_a_half_repair():
     def loss(p, q):
-        return (p * q.log()).sum() + (p * 1e3).exp().clamp(max=2).sum()
+        return (p * q.log()).sum() + (p * 1e3).exp().sort().values[0]
 
     result = fusepass.verify(loss)(*leaves())
     assert not result.ok and "although the output was repaired" in result.checks[1].breach
@@ -271,12 +275,13 @@ def test_a_recompilation_adds_no_rewrites():
         ("where.norm_at_zero", lambda x: (x * x + 1e-6).sum(-1).sqrt()),
         ("where.norm_at_zero", lambda x: ((x * x).sum(-1) / 3).sqrt()),
         ("where.norm_at_zero", lambda x: (2 * x.square().mean(-1))[None] ** 0.5),
-        ("where.acos_at_one", lambda x: (x + 1).clamp(-1, 1).acos()),
+        ("where.acos_at_one", lambda x: (x + 1).clamp(-0.99, 0.99).acos()),
         ("where.acos_at_one", lambda x: (x + 1).minimum(torch.ones(())).acos()),
         ("where.returned", lambda x: ((x * (x >= 0)).sum() / (x >= 0).sum(), x * 2)),
     ],
 )
-def test_a_hazard_is_reported_if_and_only_if_it_is_one(rule, fn):
+def test_a_hazard_is_named_if_and_only_if_it_is_one(rule, fn):
     x = torch.zeros(2, 3, requires_grad=True)
-    is_reported = rule in {miss.rule for miss in fusepass.explain(fn)(x).misses}
+    report = fusepass.explain(fn)(x)
+    is_reported = rule in {entry.rule for entry in (*report.misses, *report.rewrites)}
     assert is_reported != is_finite(evaluate(fn, [x]))

@@ -12,7 +12,9 @@ from idioms import IDIOMS
 import fusepass
 
 X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 0.75, 0.5, 0.25]])
-EXPORTABLE = list({idiom.rule: idiom for idiom in IDIOMS}.values())
+# Export takes every float to need a gradient, and breaks up multi-head attention.
+EXPORTABLE = [i for i in IDIOMS if i.name not in ("bernoulli", "empty_sequence")]
+EXPORTABLE = list({idiom.rule: idiom for idiom in EXPORTABLE}.values())
 
 
 class Wrapped(torch.nn.Module):

@@ -13,6 +13,7 @@ if not hasattr(torch.jit, "script"):
 X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 0.75, 0.5, 0.25]])
 # These need ranks or dtypes, which a TorchScript graph does not record.
 NEED_SHAPES = ("mask.", "sieve.", "rows.", "xlogy.cross", "logit.builtin")
+NEED_SHAPES += ("where.discarded", "where.padded", "where.mask", "logexp.certain", "softmax.absent")
 TRACEABLE = [
     i for i in {i.rule: i for i in reversed(IDIOMS)}.values() if not i.rule.startswith(NEED_SHAPES)
 ]
@@ -35,6 +36,15 @@ class Looping(torch.nn.Module):
 
 def safe_looping(x, y):
     return 2 * (fusepass.xlogy(x, y) if x.sum() > 0 else y.where(y > 0, 1).sqrt() * (y > 0))
+
+
+def test_a_root_in_a_branch_is_guarded_and_flat_at_zero():
+    def root(x, y):
+        return torch.where(y > 0.3, (x - 1).sqrt(), y)
+
+    fn = fusepass.jit.rewrite(torch.jit.trace(root, (X, Y), check_trace=False))
+    _, dx, _ = evaluate(fn, [torch.tensor([0.0, 1, 5]), torch.tensor([0.0, 1, 1])])
+    assert dx.tolist() == [0, 0, 0.25]
 
 
 def guarded(x, y):

@@ -48,6 +48,7 @@ each(
     top_k=(lambda x: log(x).topk(2).values, lambda x: log(x.topk(2).values)),
     triangle=(lambda x: log(x).triu(2), lambda x: positive(log)(x).triu(2)),
     clamped=(lambda x: log(x).clamp(min=-9), lambda x: log(x.clamp(min=math.exp(-9)))),
+    hardtanh=(lambda x: F.hardtanh(log(x), -9, 9), lambda x: log(x.clamp(min=math.exp(-9)))),
     rectified=(lambda x: log(x).relu(), lambda x: positive(log)(x).relu()),
     nan_to_num=(lambda x: log(x).nan_to_num(neginf=0), positive(log)),
     nansum=(lambda x: (x / (x * x)).nansum(1), lambda x: (1 / x[:, 2:]).sum(1)),
@@ -55,6 +56,8 @@ each(
         lambda x: (x * log(x) ** 2)[x > 0].sum(),
         lambda x: positive(lambda a: a * log(a) ** 2)(x).sum(),
     ),
+    filled=(lambda x: log(x).index_fill_(1, torch.arange(2), 0), positive(log)),
+    repeated=(lambda x: log(x).repeat(2, 2)[:, 9:], lambda x: log(x[:, 2:]).repeat(2, 1)),
     by_a_number=overwritten(lambda x: 1.5),
     by_a_tensor=overwritten(lambda x: x[:, 3:5]),
 )
@@ -126,7 +129,27 @@ def last_token(x, w, rows):
     return (x @ w).tanh()[:, 0]
 
 
-for spelling in (block, attention, fused_attention, multi_head, last_token):
+def contracted(x, w, rows):
+    scores = torch.einsum("bqd,bkd->bqk", x @ w, x).masked_fill(~rows[:, None], -INF)
+    return torch.einsum("bqk,bkd->bqd", scores.softmax(-1), x)[
+        torch.arange(2), rows.long().argmax(1)
+    ]
+
+
+def log_probabilities(x, w, rows):
+    chosen = F.linear(x, w).log_softmax(-1).gather(-1, rows.long()[..., None])
+    return torch.stack([chosen[..., 0]] * 2).mean(0).masked_select(rows).mean()
+
+
+for spelling in (
+    block,
+    attention,
+    fused_attention,
+    multi_head,
+    last_token,
+    contracted,
+    log_probabilities,
+):
     idioms(
         "where.padded_rows",
         [HIDDEN, WEIGHT, ROWS],
@@ -174,6 +197,10 @@ Z, K = points((-INF, 0), (INF, 1), (0.5, 1), (-2, 0))
 each(
     "logexp.certain",
     [Z, K.long()],
+    directly=(
+        lambda z, k: F.binary_cross_entropy_with_logits(z, k.to(z.dtype)),
+        lambda z, k: -F.logsigmoid(where(k == 1, z, -z)).mean(),
+    ),
     bernoulli=(
         lambda z, k: Bernoulli(logits=z, validate_args=False).log_prob(k.to(z.dtype)),
         lambda z, k: F.logsigmoid(where(k == 1, z, -z)),
@@ -182,6 +209,7 @@ each(
 each(
     "sieve.infinite",
     [Z.clamp(max=3), K.long()],
+    part=(lambda z, k: (z - z.clamp(max=0)) * 2, lambda z, k: 2 * z.relu()),
     binomial=(
         lambda z, k: Binomial(1, logits=z, validate_args=False).log_prob(k.to(z.dtype)),
         lambda z, k: F.logsigmoid(where(k == 1, z, -z)),
@@ -214,6 +242,10 @@ each(
         lambda x: F.logsigmoid(x + 0.5) + F.logsigmoid(0.5 - x) + math.log(1 - math.exp(-1)),
     ),
     product=(lambda x: sigmoid(x).prod(1).log(), lambda x: F.logsigmoid(x).sum(1)),
+    unlikelihood=(
+        lambda x: torch.log1p(-torch.stack([x, x * 0]).softmax(0)),
+        lambda x: F.logsigmoid(torch.stack([-x, x])),
+    ),
     cumulative=(lambda x: log(exp(x).cumsum(1)), lambda x: log(exp(x).cumsum(1))),
     atol=1e-5,
 )
@@ -224,6 +256,18 @@ each(
     tanh=(lambda x: -2 * (4 * x).sinh() / (4 * x).cosh(), lambda x: -2 * (4 * x).tanh()),
     exponentials=(lambda x: exp(4 * x) / exp(4 * x + 1), lambda x: x * 0 + math.exp(-1)),
     atol=5e-3,  # the slope is a difference of terms near 1000
+)
+each(
+    "logexp.log_of_special",
+    [torch.eye(9) * 1e-6 + noise(9, 9) * 1e-7],
+    determinant=(lambda a: a.det().abs().log(), lambda a: a.slogdet()[1]),
+    atol=1,  # slopes are near 1e6
+)
+each(
+    "logexp.ratio_of_sums",
+    WIDE,
+    symmetric=(lambda x: (exp(x) - exp(-x)) / (exp(x) + exp(-x)), torch.tanh),
+    doubled=(lambda x: (exp(2 * x) - 1) / (exp(2 * x) + 1), torch.tanh),
 )
 each(
     "logexp.inverses",

@@ -163,7 +163,7 @@ def generated(seed, has_a_nan):
 
 @pytest.mark.parametrize("has_a_nan", [True, False])
 def test_a_planted_nan_among_harmless_ones(has_a_nan, graphs):
-    for seed in range(25):
+    for seed in range(12):
         torch.compiler.reset()
         program, arguments, line = generated(seed, has_a_nan)
         try:

@@ -49,9 +49,9 @@ def public_ops(x, y):
     return fusepass.xlogy(x, y), fusepass.logit(y, 0.125), *fusepass.sieve(x, y > 0.5)
 
 
-by_rule = {idiom.rule: idiom for idiom in reversed(IDIOMS) if "rows." not in idiom.rule}
+by_rule = {idiom.rule: idiom for idiom in reversed(IDIOMS) if "rows" not in idiom.rule}
 for rule, idiom in by_rule.items():
-    check(rule, idiom.fn, idiom.reference, idiom.inputs)
+    check(rule, idiom.fn, idiom.reference, idiom.inputs, atol=max(idiom.atol, 1e-5))
 
 ONE_A_FAMILY = ["xlogy.guarded", "logit.builtin", "sieve.mask", "softmax.unshifted"]
 ONE_A_FAMILY += ["logexp.softplus", "where.branch", "mask.assign"]

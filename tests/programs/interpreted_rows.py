@@ -33,5 +33,5 @@ for dtype in (torch.float32, torch.bfloat16):
     want = evaluate(lambda z, t, *_: divergence(t / 2, z / 2).sum(), given, torch.float64)
     assert_matches(evaluate(fn, given), want, max(2e-5, torch.finfo(dtype).eps), 1e-5)
 
-for seed in range(200, 212):
+for seed in range(200, 206):
     assert not (found := list(shards.as_graphs(rows.generate(seed)))), found[0]

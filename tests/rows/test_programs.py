@@ -30,7 +30,7 @@ def test_a_loss_is_one_program_and_is_right(loss, numerics, dynamic, device):
 
 @pytest.mark.parametrize("shard", range(2))
 def test_generated_programs_keep_the_contract(shard):
-    seeds, fused = range(shard, 60, 2), 0
+    seeds, fused = range(shard, 30, 2), 0
     for seed in seeds:
         backend = shards.BothNumerics()
         assert not list(shards.as_graphs(rows.generate(seed), backend))

@@ -52,6 +52,9 @@ def test_masked_sum():
         """\
 flatten = (y > 0).flatten(0, 1)
 flatten_1 = x.flatten(0, 1)
-where_1 = torch.where(flatten, torch.where(flatten, flatten_1, flatten_1.detach()).sqrt(), 0)
+where = torch.where(flatten, flatten_1, flatten_1.detach())
+invert = ~(where == 0)
+where_3 = torch.where(invert, 0.0, (where.detach() - where) * invert.to(torch.float32))
+where_1 = torch.where(flatten, torch.where(invert, where, where.detach()).sqrt() - where_3, 0)
 where_1.sum([-1], False, dtype=torch.float32)""",
     )

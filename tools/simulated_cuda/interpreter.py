@@ -3,12 +3,15 @@
 import numpy as np
 import torch
 import triton.language as tl
+from scipy import special
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 FUNCTIONS = {
     **{name: getattr(np, name) for name in "exp exp2 expm1 log log2 log10 log1p sqrt".split()},
-    **{name: getattr(np, name) for name in "tanh isnan isinf signbit".split()},
+    **{name: getattr(np, name) for name in "tanh sinh cosh isnan isinf signbit".split()},
+    **{name: getattr(special, name) for name in "erf erfc erfcx".split()},
+    "asin": np.arcsin,
     "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }

@@ -34,10 +34,11 @@ class _Loop:
         weights = {i: tensors[head.weight] for i, head in self.heads.items()}
         row_bytes = max(len(w) * w.element_size() for w in weights.values())
         is_masked = schedule.program.live is not TRUE
-        self.live, self.chosen = aten.live_rows(schedule, tensors) if is_masked else None, None
+        live = aten.live_rows(schedule, tensors) if is_masked else None
         # A CPU skips the rows that are discarded. A GPU would have to wait for their number.
-        if self.live is not None and fakes.is_on_cpu(self.live):
-            self.live, self.chosen = None, None if self.live.all() else self.live.nonzero()[:, 0]
+        skips = live is not None and fakes.is_on_cpu(live)
+        self.chosen = live.nonzero()[:, 0] if live is not None and skips else None
+        self.live = None if skips else live
         self.count = self.rows if self.chosen is None else len(self.chosen)
         self.step = _rows_per_chunk(self.count, max(1, chunk_bytes // row_bytes))
         self.buffers = {

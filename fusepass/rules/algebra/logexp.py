@@ -7,7 +7,7 @@ from fusepass.graph.maths import eq, exp, expm1, log, log1p, log2, log10, logsig
 from fusepass.graph.names import op_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import ACCURACY, REPAIR, A, Pattern, X, Y, rule
+from fusepass.patterns import ACCURACY, REPAIR, A, B, Pattern, X, Y, rule
 from fusepass.rules.algebra import formulas
 from fusepass.rules.algebra.exponentials import WEIGHT, Scaled, ingredients, relative, rescale
 from fusepass.rules.algebra.formulas import in_base, negated, positive_zero
@@ -76,6 +76,19 @@ def exponential_share(x: Value, y: Value | None = None) -> Value:
     """exp(x) / (1 + exp(x)) and exp(x) / (exp(x) + exp(y)) were NaN above x = 88.7."""
     odds = x if y is None else x - y
     return formulas.stable_sigmoid(formulas.sheltered(odds, lambda: eq(Op.ABS(odds), math.inf)))
+
+
+@rule("logexp.ratio_of_sums", REPAIR, A / B)
+def ratio_of_sums(a: Value, b: Value) -> Value | None:
+    """A ratio of sums of exponentials, such as tanh written out, was NaN above x = 88.7."""
+    is_a_sum = ingredients(b) == {Op.EXP, Op.ADD} and b.op is Op.ADD and b.bounds.low >= 0
+    if not is_a_sum or (
+        a.op is not Op.EXPM1 and ingredients(a) not in ({Op.EXP}, {Op.EXP, Op.ADD})
+    ):
+        return None
+    above, below = Scaled(a.args[0]) if a.op is Op.EXPM1 else rescale(a), rescale(b)
+    is_far, far = b > 1e18, relative(above, below.shift) / below.rest
+    return where(is_far, formulas.only_where(is_far, far), formulas.only_where(~is_far, a / b))
 
 
 @rule("logexp.logistic", REPAIR, A / (1 + exp(X)))

@@ -49,12 +49,32 @@ def flatten_edges(context: Context) -> None:
         value = view[node]
         if not (node.users and value.differentiable and view.computes(node) and _has_edge(value)):
             continue
+        if _is_kept_from_zero(view, node, value):
+            continue
         view.move_to(node)
         first_new = len(view.inserted)
         if context.allows(rule := _rule_for(value)):
             with context.attempt(rule, node):
                 new = view.substitute(node, _flattened(view, node, value))
                 context.rewrote(rule, node, new, view.inserted[first_new:])
+
+
+def _is_kept_from_zero(view: View, node: Node, root: Value) -> bool:
+    """As in where(x > 0, 2 * sqrt(x), y), which the guard of that branch takes care of."""
+    for _ in range(4 * (root.op in (Op.SQRT, Op.POW))):
+        if len(node.users) != 1:
+            break
+        (user,), operand = node.users, node
+        if (call := parse(user)) is None or call.op not in table.POINTWISE:
+            break
+        if call.op is Op.WHERE and call.operands[1:].count(operand) == 1:
+            test, is_first = view.read(call.operands[0], user), call.operands[1] is operand
+            test, is_first = (test.args[0], not is_first) if test.op is Op.NOT else (test, is_first)
+            limit = test.args[1].number if test.args[1:] and test.args[0] is root.args[0] else None
+            is_above = test.op is Op.GT and is_first and limit is not None and limit >= 0
+            return is_above or (test.op is Op.EQ and not is_first and limit == 0)
+        node = user
+    return False
 
 
 def _is_a_log_sum(value: Value) -> bool:

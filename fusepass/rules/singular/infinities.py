@@ -43,7 +43,11 @@ def mask_product(x: Value, y: Value) -> Value | None:
         return None
     if is_mask(y):
         live = ne(y, 0)
-        return absorbing(~live & ~(absolute(x) < math.inf), 0.0, only_where(live, x)) * y
+        if x.bounds.is_veiled and not x.bounds.is_blown_up:
+            return None  # the gradient behind would stay NaN
+        # Behind a veil, only an infinity can be this graph's own doing.
+        is_lost = eq(absolute(x), math.inf) if x.bounds.is_veiled else ~(absolute(x) < math.inf)
+        return absorbing(~live & is_lost, 0.0, only_where(live, x)) * y
     cursor = x.view.cursor
     is_summed = all(op_of(user) in (Op.SUM, Op.MEAN) for user in cursor.users)
     is_at_risk = x.bounds.is_blown_up or x.bounds.doubt == Doubt.FILLED

@@ -10,13 +10,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
+import torch
+
 from fusepass.graph.editor import ORIGIN
 from fusepass.graph.maths import absolute, detach, eq, exp, log, log1p, logsigmoid, sqrt, where
+from fusepass.graph.names import name_of
 from fusepass.graph.normal import is_constant, product, terms
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, A, X, any_of, rule
 from fusepass.rules.algebra import formulas
+from fusepass.rules.algebra.exponentials import log_probabilities
 from fusepass.rules.algebra.logexp import logs
 
 _LOG2, _ROOT2 = math.log(2), math.sqrt(2)
@@ -106,6 +110,22 @@ def _squared(value: Value) -> Value | None:
     )
 
 
+def _log_of_the_others(p: Value) -> Value:
+    """log(1 - p) for a softmax. At most one of a row is large."""
+    is_large = p > 0.75
+    others = where(is_large, -math.inf, log_probabilities(p))
+    total = Op.LOGSUMEXP(others, list(p.dims), keepdim=True)
+    return where(is_large, total, log1p(-where(is_large, 0.0, p)))
+
+
+def _log_determinant(value: Value) -> Value:
+    view, node = value.view, value.node
+    assert node is not None
+    matrix = view.unchanged(node.all_input_nodes[0], node)
+    both = view.insert(torch.ops.aten.linalg_slogdet.default, matrix)
+    return view[view.insert(operator.getitem, both, 1)]
+
+
 def magnitude(value: Value, depth: int = 3) -> Magnitude | None:
     value = value.core
     op, x = value.op, (value.args or (value,))[0]
@@ -127,9 +147,13 @@ def magnitude(value: Value, depth: int = 3) -> Magnitude | None:
         assert term is not None
         if amount == -constant and (t := _squared(term)) and t.op is Op.TANH:
             return Magnitude(lambda: _log_cosh(t.args[0]) * -2 + math.log(constant))
+        if amount == -constant and term.op is Op.SOFTMAX and len(term.dims) == 1:
+            return Magnitude(lambda: _log_of_the_others(term) + math.log(constant))
         if amount > 0 and term.op in (Op.COSH, Op.I0):
             odds = math.log(constant / amount)
             return Magnitude(lambda: math.log(constant) - logsigmoid(odds - _log_of(term)))
+    if value.node and name_of(value.node) in ("det", "linalg_det") and value.shape is not None:
+        return Magnitude(lambda: _log_determinant(value))
     if op is Op.CUMSUM and x.core.op is Op.EXP and value.dims:
         return Magnitude(lambda: Op.LOGCUMSUMEXP(x.core.args[0], value.dims[0]))
     if op in (Op.PROD, Op.CUMPROD) and value.shape is not None and x.bounds.low >= 0:
@@ -177,14 +201,15 @@ def _any_outside(values: list[Value], low: float, high: float) -> Value:
 @rule("logexp.log_of_special", REPAIR, *logs(A), log1p(X))
 def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) -> Value | None:
     """The logarithm of cosh, sinh, 1 - tanh^2, erfc, a tail or a slice of a distribution,
-    softplus, a product or a cumulative sum of exponentials was infinite where that left the format.
+    1 - softmax, softplus, a product, a determinant or a cumulative sum of exponentials was infinite
+    where that left the format.
     """
     if a is None:
         inner = x and x.behind(Op.NEG)
         if (
             x is None
             or inner is None
-            or not (inner.op in _CDFS or (t := _squared(inner)) and t.op is Op.TANH)
+            or not (inner.op in (*_CDFS, Op.SOFTMAX) or (t := _squared(inner)) and t.op is Op.TANH)
         ):
             return None
         a = 1 - inner if x.core.op is Op.NEG else 1 + x
@@ -233,9 +258,12 @@ def _sign(value: Value) -> float:
     Op.LOGIT(Op.SIGMOID(X)),
     log(Op.SIGMOID(X) / (1 - Op.SIGMOID(X))),
     log1p(Op.EXPM1(X)),
+    Op.ATANH(Op.TANH(X)),
 )
 def inverses(x: Value, root: Value) -> Value | None:
-    """logit(sigmoid(x)) was inf above x = 17, and log1p(expm1(x)) -inf below -17; both are x."""
+    """logit(sigmoid(x)) was inf above x = 17, as atanh(tanh(x)) and log1p(expm1(x)) are elsewhere;
+    each is x.
+    """
     if root.params.get("eps") is not None or not x.bounds.doubt and not x.differentiable:
         return None
     return x * where(eq(x, x), 1.0, detach(x))  # the slope at NaN stays NaN

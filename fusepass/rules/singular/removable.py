@@ -63,8 +63,9 @@ def _inside(value: Value, depth: int = _DEEPEST, is_deep: bool = False) -> Itera
     if is_deep and not is_constant(value):
         yield value
     if depth and (value.op in _FUNCTIONS or value.op in _ARITHMETIC):
+        is_exponential = value.op is Op.POW and is_constant(value.args[0])
         for arg in value.args:
-            yield from _inside(arg, depth - 1, is_deep or value.op in _FUNCTIONS)
+            yield from _inside(arg, depth - 1, is_deep or value.op in _FUNCTIONS or is_exponential)
 
 
 @cache

@@ -90,7 +90,8 @@ class _Pass:
             for operand in node.all_input_nodes if view.effects.mode[node].grad_enabled else ():
                 behind = self._behind(operand, node)
                 is_loss = op_of(node) is Op.CROSS_ENTROPY
-                if behind is None or not (behind.reached or is_loss) or node.meta.get(ORIGIN):
+                is_ours = node.meta.get(ORIGIN) and op_of(node) is not Op.DIV
+                if behind is None or not (behind.reached or is_loss) or is_ours:
                     continue
                 # A gate is a new tensor, and a view of it is no longer one of the operand.
                 is_seen = view.effects.is_written_after(operand, view.effects.position[node])

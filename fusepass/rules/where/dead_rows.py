@@ -26,7 +26,8 @@ from fusepass.rules.where import liveness
 from fusepass.rules.where.liveness import Live
 
 _DEEPEST_MASK = 24
-_MAKES_MASKS = {"arange", "tril", "triu", "repeat", "repeat_interleave", "eye", "pad", "roll"}
+TAKE_A_LIKENESS = (Op.EXPAND, Op.RESHAPE, Op.CAST)  # of a tensor that may not exist yet
+_MAKES_MASKS = {"arange", "tril", "triu", "repeat_interleave", "eye", "pad", "roll"}
 _ATTENTION = "query key value attn_mask dropout_p is_causal scale enable_gqa".split()
 _MULTI_HEAD = """query key value embed_dim_to_check num_heads in_proj_weight in_proj_bias bias_k
     bias_v add_zero_attn dropout_p out_proj_weight out_proj_bias training key_padding_mask
@@ -64,6 +65,7 @@ class Carrier:
                 sources = []
             else:
                 sources = [] if self.view[node].op is Op.CONST else node.all_input_nodes
+                sources = sources[:1] if op_of(node) in TAKE_A_LIKENESS else sources
             self._is_data[node] = is_intact and (
                 node.op == "placeholder"
                 or bool(is_cheap and depth and all(self.is_data(n, depth - 1) for n in sources))
@@ -80,6 +82,14 @@ class Carrier:
         if node not in self._early:
             if view[node].op is Op.CONST:
                 self._early[node] = self.filled(example.shape, view[node].number, example)
+            elif op_of(node) in TAKE_A_LIKENESS:
+                source = self.insert(
+                    "to", self.early(node.all_input_nodes[0]), example.device, example.dtype
+                )
+                sizes = list(map(view.size_from_inputs, example.shape))
+                self._early[node] = self.insert(
+                    "expand" if op_of(node) is Op.EXPAND else "reshape", source, sizes
+                )
             elif node.op in ("placeholder", "get_attr"):
                 raise Refusal("a mask is read only after the layers that it would protect")
             else:
@@ -140,8 +150,14 @@ class Carrier:
             return Edge(mask if op is Op.TUPLE else self._of_a_part(node, call, mask))
         if result is None or fakes.data_dependent_symbols(result):
             return Edge(None)
-        if op is Op.SLICE:
-            return Edge(self._sliced(node, mask, operand))
+        if op is Op.SLICE or (op is Op.INDEX and name_of(node) == "getitem"):
+            return Edge(self._sliced(node, mask if op is Op.SLICE else None, operand))
+        if op is Op.GATHER and all(
+            fakes.known(x.size(d) == result.size(d)) for d in range(-x.ndim, 0) if d not in dims
+        ):
+            return Edge(then(lambda m: self.any(m, *dims)))
+        if op is Op.STACK:
+            return Edge(then(lambda m: self.insert("any", self._ranked(m, result.ndim), dims[0])))
         if op is Op.RESHAPE:
             return Edge(then(lambda m: self._reshaped(m, result.shape, x.shape)))
         if op is Op.PERMUTE:
@@ -205,6 +221,8 @@ class Carrier:
             or not all(map(self.is_data, node.all_input_nodes[1:]))
         ):
             return None
+        if any(getattr(tensor_of(item), "dtype", None) == torch.bool for item in items):
+            return None
         if Ellipsis in items:
             items[items.index(Ellipsis) : items.index(Ellipsis) + 1] = [slice(None)] * (
                 x.ndim + 1 - len(items)
@@ -216,7 +234,10 @@ class Carrier:
         def build(_: View, *given: Node) -> Node:
             nowhere = self.filled([*x.shape[:-1], 1], False, x, torch.bool)
             rows = torch.fx.node.map_arg(tuple(items[:-1]), self.early)
-            live = given[0] if given else self.filled([], True, x, torch.bool)
+            if not given:
+                self.insert(operator.setitem, nowhere, rows, True)
+                return nowhere
+            live = given[0]
             has_columns = isinstance(items[-1], slice)
             live = self._ranked(live, result.ndim)
             live = self.any(live, -1) if has_columns else self.insert("unsqueeze", live, -1)
@@ -228,18 +249,28 @@ class Carrier:
     def _through_a_layer(self, node: Node, mask: Live | None, operand: Node, then: Any) -> Edge:
         op, rank = op_of(node), example_of(operand).ndim
         args: Any = node.args
+        kwargs: Any = node.kwargs
         is_first = args[:1] == (operand,) and operand not in args[1:]
         if op is Op.RANDOM and name_of(node) == "dropout":
             return Edge(mask)
         if is_first and op in (Op.LINEAR, Op.LAYER_NORM):
             count = (
-                len(args[1] if args[1:] else node.kwargs["normalized_shape"])
+                len(args[1] if args[1:] else kwargs["normalized_shape"])
                 if op is Op.LAYER_NORM
                 else 1
             )
             return Edge(then(lambda m: self.any(m, *range(-count, 0))))
         if name_of(node) == "addmm" and args[1] is operand and args.count(operand) == 1:
             return Edge(then(lambda m: self.any(m, -1)))
+        if name_of(node) == "einsum" and len(args) == 3 and isinstance(args[0], str):
+            edges = [
+                self._through_einsum(node, mask, i, then) for i in (0, 1) if args[i + 1] is operand
+            ]
+            masks = [edge.mask for edge in edges if edge.mask]
+            return Edge(
+                liveness.union(masks) if len(masks) == len(edges) else None,
+                any(e.is_product for e in edges),
+            )
         if op is Op.MATMUL and min(example_of(n).ndim for n in node.all_input_nodes) >= 2:
             if is_first or args[0] is operand:
                 return Edge(then(lambda m: self.any(m, -1)) if is_first else None)
@@ -250,6 +281,28 @@ class Carrier:
         if op in (Op.SCALED_DOT_PRODUCT_ATTENTION, Op.MULTI_HEAD_ATTENTION_FORWARD) and rank >= 3:
             return self._through_attention(node, mask, operand, then)
         return Edge(None)
+
+    def _through_einsum(self, node: Node, mask: Live | None, position: int, then: Any) -> Edge:
+        equation: Any = node.args[0]
+        names = equation.replace(" ", "").replace("->", ",").split(",")
+        is_simple = len(names) == 3 and all(n.isalpha() and len(set(n)) == len(n) for n in names)
+        if not is_simple:
+            return Edge(None)
+        own, letters = names[position], sorted(set("".join(names)))
+        order = [*(c for c in letters if c not in own), *own]
+
+        def aligned(given: Live | None, name: str) -> Live | None:
+            def build(_: View, m: Node) -> Node:
+                full = [*(c for c in order if c not in name), *name]
+                return self.insert(
+                    "permute", self._ranked(m, len(order)), list(map(full.index, order))
+                )
+
+            return given and Live((given,), build)
+
+        present = self.present(node.args[2 - position])
+        both = _both(aligned(mask, names[2]), aligned(present, names[1 - position]))
+        return Edge(then(lambda m: m, both), is_product=present is not None)
 
     def _keys(self, queries: Live | None, present: Live, then: Any) -> Live | None:
         """Those that a live query attends to, as rows."""

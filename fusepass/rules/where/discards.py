@@ -13,6 +13,7 @@ from fusepass.graph import table
 from fusepass.graph.bounds import Risk, is_singular
 from fusepass.graph.calls import Call, parse
 from fusepass.graph.editor import DISCARDING, ORIGIN
+from fusepass.graph.functional import OVERWRITES
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -22,7 +23,7 @@ from fusepass.rules.where import liveness
 # The risk from which a gate is needed, and what emits the mask of the elements that are kept.
 Discard = tuple[Risk, Callable[[], Node]]
 _MOST_PARTS = 8
-_CARRIES_AN_OVERFLOW = {Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.POW, Op.SQRT, Op.SUM, Op.MEAN}
+_CARRIES_AN_OVERFLOW = {Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.POW, Op.SQRT, Op.SUM, Op.MEAN, Op.WHERE}
 _CARRIES_AN_OVERFLOW |= table.REARRANGEMENTS
 
 
@@ -35,7 +36,7 @@ def discard(view: View, node: Node, operand: Node) -> Discard | None:
         return None
     op, (first, *others) = call.op, call.operands
     if op in (Op.SLICE, Op.INDEX, Op.GATHER):
-        if "item" in call.params or _is_covered(operand):
+        if "item" in call.params or name_of(node) in ("repeat", "tile") or _is_covered(operand):
             return None
         return Risk.INPUT, lambda: liveness.read_by(view, None, node, call)
     if op is Op.TUPLE and "spelled" not in call.params:
@@ -44,7 +45,7 @@ def discard(view: View, node: Node, operand: Node) -> Discard | None:
         example_of(call.params["mask"]).shape, example_of(operand).shape
     ):
         return Risk.INPUT, lambda: call.params["mask"]
-    if op in (Op.NANSUM, Op.NANMEAN) or (op is Op.FMAX and first is not others[0]):
+    if op in (Op.NANSUM, Op.NANMEAN):
         return Risk.INPUT, lambda: insert(operator.eq, operand, operand)
     if op is Op.NAN_TO_NUM:
         return Risk.INPUT, lambda: insert("isfinite", operand)
@@ -64,6 +65,13 @@ def discard(view: View, node: Node, operand: Node) -> Discard | None:
         return Risk.INFINITE, lambda: _within(view, operand, *limits)
     if op is Op.CLAMP and operand is first and operand not in others:
         return Risk.INFINITE, lambda: _within(view, operand, *others)
+    if name_of(node) in ("hardtanh", "relu6") and operand is first:
+
+        def unchanged() -> Node:
+            result = view.repeat(node, {operand: insert("detach", operand)})
+            return _within(view, operand, result, result)
+
+        return Risk.SINGULAR, unchanged
     if op is Op.RELU:
         return Risk.SINGULAR, lambda: _within(view, operand, 0, None)
     if _levels_off(view[node], view.read(operand, node)):
@@ -140,6 +148,19 @@ def _by_name(view: View, node: Node, operand: Node) -> Discard | None:
         return Risk.INPUT, lambda: view.repeat(
             node, {operand: insert(torch.ones_like, operand, dtype=torch.bool)}
         )
+    is_plain = not node.kwargs and len(node.args) == OVERWRITES.get(name or "")
+    if is_plain and operand not in node.args[1:]:
+
+        def kept() -> Node:
+            everywhere, source = insert(torch.ones_like, operand, dtype=torch.bool), node.args[-1]
+            lost = (
+                False
+                if tensor_of(source) is None
+                else insert(torch.zeros_like, source, dtype=torch.bool)
+            )
+            return insert(node.target, everywhere, *node.args[1:-1], lost)
+
+        return Risk.INPUT, kept
     dim = node.args[2] if node.args[2:] else node.kwargs.get("dim", -1)
 
     def largest() -> Node:

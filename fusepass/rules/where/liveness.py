@@ -15,7 +15,7 @@ from torch.fx import Node
 from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import Call
-from fusepass.graph.editor import Editor, inverse
+from fusepass.graph.editor import ORIGIN, Editor, inverse
 from fusepass.graph.names import example_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -90,6 +90,8 @@ def can_carry(node: Node, call: Call) -> bool:
         return tensor_of(node) is not None or call.params["dims"] is not None
     if call.op is Op.LOSS:
         return call.params["reduction"] == "none" and tensor_of(node) is not None
+    if call.op is Op.EXPAND and node.meta.get(ORIGIN):  # it only restores a shape that is unknown
+        return True
     is_movement = call.op in table.JOINS or call.op in table.REARRANGEMENTS
     return is_movement and tensor_of(node) is not None
 

@@ -21,7 +21,7 @@ from fusepass.graph.table import Op
 from fusepass.patterns import REPAIR, Rule
 from fusepass.rules.context import Context
 from fusepass.rules.where import liveness
-from fusepass.rules.where.dead_rows import Carrier, arguments
+from fusepass.rules.where.dead_rows import TAKE_A_LIKENESS, Carrier, arguments
 from fusepass.rules.where.liveness import Live
 
 PADDING = Rule(
@@ -92,6 +92,8 @@ class _Pass:
 
     def _use(self, node: Node, later: list[_Use], operand: Node) -> list[_Use]:
         effects, call = self.view.effects, parse(node)
+        if op_of(node) in TAKE_A_LIKENESS and call and operand not in call.operands:
+            return []
         is_attention = op_of(operand) is Op.MULTI_HEAD_ATTENTION_FORWARD
         is_pure = call is not None or is_attention or op_of(node) in table.LAYERS
         if not later and is_pure and node not in effects.writers:
