@@ -19,7 +19,7 @@ from fusepass.inductor_lowerings import inductor_config, stock_config
 from fusepass.kernels.listing import kernels_in
 from fusepass.kernels.rows.launching import row_kernels_in
 from fusepass.log import headline, warn_once
-from fusepass.nonfinite.replay import Call, copied
+from fusepass.nonfinite.replay import Call, copied, draws_random_numbers
 from fusepass.nonfinite.watch import Tangents, Watch
 from fusepass.options import Given, Options, is_disabled_by_environment
 from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord, Miss, Origin
@@ -148,8 +148,8 @@ def _compile_watched(
         ends_in_a_break = record.graph_break is not None
         watches.append(Watch(gm, unfused, str(options.watch), ends_in_a_break, report))
 
-    # A replay can draw only the random numbers that eager does.
-    patches = patches | {"fallback_random": True}
+    if draws_random_numbers(gm):  # a replay can draw only those that eager does
+        patches = patches | {"fallback_random": True}
     compiled = _compile(gm, inputs, options, patches, record, listeners, prepare)
     return watches[-1].around(compiled)
 

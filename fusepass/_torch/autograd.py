@@ -35,8 +35,8 @@ def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
-    """In a few launches on a GPU."""
-    return list(torch._foreach_norm(tensors, torch.inf))
+    """In one call, and a few launches on a GPU."""
+    return list(torch._foreach_norm(tensors))
 
 
 def is_compiled(node: Any) -> bool:

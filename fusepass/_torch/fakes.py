@@ -151,6 +151,11 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
     )
 
 
+def is_seeded(operator: Any) -> bool:
+    overloads = _overloads(operator) if operator else []
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
+
+
 def may_return_a_view(operator: Any) -> bool:
     if not isinstance(operator, torch._ops.OpOverload):
         return False

@@ -1,5 +1,6 @@
 """Whether a step's tensors are finite, at the cost of one wait for each device."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -18,10 +19,11 @@ _LARGE = 1 << 16  # elements
 
 def local(x: Any) -> Tensor | None:
     """The floating elements that this rank holds."""
-    x = x.to_local() if hasattr(x, "to_local") else x
+    x = x.to_local() if type(x) is not Tensor and hasattr(x, "to_local") else x
     if not isinstance(x, Tensor) or not x.is_floating_point() or x.is_meta or x.is_nested:
         return None
-    x = x.detach().coalesce().values() if x.is_sparse else x.detach()
+    x = x.detach() if x.requires_grad else x
+    x = x.coalesce().values() if x.is_sparse else x
     return x if x.numel() and x.element_size() > 1 and x.layout == torch.strided else None
 
 
@@ -31,8 +33,10 @@ def may_be_spoiled(tensors: Sequence[Tensor]) -> bool:
     for x in tensors:
         by_device[x.device].append(x)
     for device, own in by_device.items():
-        totals = autograd.norms(own) if device.type == "cuda" else [x.sum() for x in own]
-        if not torch.stack(totals).isfinite().all():
+        large = [x for x in own if device.type == "cpu" and x.numel() >= _LARGE]
+        small = [x for x in own if device.type != "cpu" or x.numel() < _LARGE]
+        totals = [x.sum() for x in large] + (autograd.norms(small) if small else [])
+        if not math.isfinite(torch.stack(totals).sum() if totals[1:] else totals[0]):
             return True
     return False
 

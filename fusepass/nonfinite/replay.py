@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch import autograd
+from fusepass._torch import autograd, fakes
 from fusepass.graph import source
 from fusepass.graph.editor import ORIGIN
 from fusepass.graph.effects import Effects, subgraphs
-from fusepass.graph.names import name_of, op_of
+from fusepass.graph.names import is_aten, name_of, op_of
 from fusepass.graph.table import Op
 from fusepass.nonfinite.tape import Site, Tape, is_readable
+from fusepass.rules.where.dead_rows import arguments
 
 _INLINED = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "hints_wrapper")
 
@@ -51,19 +52,25 @@ class Program:
         modules = (m for m in self.module.modules() if isinstance(m, GraphModule))
         nodes = [node for m in modules for node in m.graph.nodes]
         self.communicates = any("c10d" in (name_of(node) or "") for node in nodes)
-        self.is_random = any(map(_may_be_random, nodes))
+        self.is_random = draws_random_numbers(self.module)
 
 
-def _may_be_random(node: Node) -> bool:
-    return node.op.startswith("call") and op_of(node) in (
-        Op.OPAQUE,
-        Op.RANDOM,
-        Op.PURE,
-        *_ATTENTION,
+def draws_random_numbers(module: GraphModule) -> bool:
+    modules = (m for m in module.modules() if isinstance(m, GraphModule))
+    return any(_is_random(node) for m in modules for node in m.graph.nodes)
+
+
+def _is_random(node: Node) -> bool:
+    name, op = (name_of(node) or "").rstrip("_"), op_of(node)
+    if op in (Op.SCALED_DOT_PRODUCT_ATTENTION, Op.MULTI_HEAD_ATTENTION_FORWARD):
+        given = arguments(node)
+        return bool(given.get("dropout_p") and given.get("training", True))
+    if "dropout" in name:
+        given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+        return bool(given.get("p", 0.5) and given.get("training", True))
+    return op is Op.RANDOM or fakes.is_seeded(
+        node.target if is_aten(node) else fakes.aten_operator(name)
     )
-
-
-_ATTENTION = (Op.SCALED_DOT_PRODUCT_ATTENTION, Op.MULTI_HEAD_ATTENTION_FORWARD)
 
 
 def _name(placeholder: Node) -> str:
@@ -83,7 +90,8 @@ class Call:
     def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
         self.program, self.inputs = program, list(inputs)
         for i in program.overwritten:
-            self.inputs[i] = inputs[i].detach().clone().requires_grad_(inputs[i].requires_grad)
+            x = inputs[i]
+            self.inputs[i] = x.detach().clone().requires_grad_() if x.requires_grad else x.clone()
         self.tensors = [x for x in self.inputs if isinstance(x, Tensor)]
         self.versions = list(map(autograd.version_of, self.tensors))
         self.random: dict[int, Tensor] = {}  # by GPU, and -1 for the CPU
