@@ -337,7 +337,11 @@ class Lifter:
         if op in _PREDICATES:
             return constant(_PREDICATES[op](*(arg.expr for arg in args)))
         if op is Op.WHERE:
-            return calculus.select(a.expr, args[1], args[2], self.guards)
+            chosen = calculus.select(a.expr, args[1], args[2], self.guards)
+            rule, _ = self.context.originals.get(value, (None, None))
+            is_one_function = rule is not None and rule.name == "softmax.log_of_softmax"
+            # Its two branches differ only in rounding, and the second has the cheaper slope.
+            return calculus.pointwise(chosen.expr, (b, ONE)) if is_one_function else chosen
         if op is Op.EXP:
             return self.exp(a)
         if op is Op.LOG:
@@ -439,6 +443,8 @@ class Lifter:
                 live &= ex.as_boolean(weight.expr)
             else:
                 return None
+        if len(weights) == 1 and (ratio := _log_of_share(logarithm.expr, weights[0].expr)):
+            logarithm = calculus.pointwise(ratio, (logarithm, ONE))
         return calculus.select(live, logarithm, constant(0), True)
 
     def kl_div(self, loss: Value, like: Value, dim: int, vanishes: bool) -> Lifted | None:
@@ -497,6 +503,26 @@ _PREDICATES: dict[Op, Callable[..., Expr]] = {
 
 def _log(x: Traced) -> Traced:
     return calculus.pointwise(call(Fn.LOG, x.expr), (x, ONE / x.expr))
+
+
+def _log_of_share(difference: Expr, p: Expr) -> Expr | None:
+    """log(p) - log(a mixture that holds p) as one logarithm, for where p has not underflowed."""
+
+    def probabilities(x: Expr) -> list[Expr]:
+        if x.fn is Fn.MUL and (factors := [a for a in x.args if not (a.number or 0) > 0]) != [
+            *x.args
+        ]:
+            return probabilities(factors[0])
+        return [part for a in x.args for part in probabilities(a)] if x.fn is Fn.ADD else [x]
+
+    if difference.fn is not Fn.SUB or difference.args[1].fn is not Fn.LOG:
+        return None
+    own, mixture = difference.args[0], difference.args[1].args[0]
+    is_normal = p > 1e-30
+    is_log_p = own.args[:2] == (is_normal, call(Fn.LOG, ex.where(is_normal, p, 1)))
+    parts = probabilities(mixture)
+    is_mixture = p in parts and all(is_exponential(scaled(part)[1]) for part in parts)
+    return call(Fn.LOG, p / mixture) if is_log_p and is_mixture else None
 
 
 def _like(value: Value, lifted: Lifted) -> Lifted:

@@ -27,6 +27,7 @@ from fusepass.rules.rows import DISCARDED, PROGRAM, is_possible, row_length
 from fusepass.rules.where.branches import BRANCH
 
 _LARGEST_PROGRAM = 1500  # operations
+_CACHED_ROW = 4096
 _SLOTS = (Fn.LOAD, Fn.ROW, Fn.LABEL, Fn.AT)
 
 
@@ -72,7 +73,7 @@ class _Search:
         groups = [g for g in self._grouped(list(found.values())[::-1]) if self._tops(g.results)]
         live = self._live({r.node: r for group in groups for r in group.results})
         for group in groups:
-            if self._is_needed_whole(group, live):
+            if self._is_as_fast_in_inductor(group) or self._is_needed_whole(group, live):
                 continue
             for results in placing.runs(self.view, group.results, live, self._sources):
                 if self._tops(results):
@@ -139,6 +140,15 @@ class _Search:
                 )
             groups += [own] if own.wide else []
         return groups
+
+    def _is_as_fast_in_inductor(self, group: _Group) -> bool:
+        """A bare logsumexp with no gradient, over rows that stay in the first cache."""
+        return all(
+            self.view[r.node].op is Op.LOGSUMEXP
+            and not r.traced.is_differentiable
+            and fakes.size_hint((r.like.shape or ())[r.dim]) <= _CACHED_ROW
+            for r in group.results
+        )
 
     def _is_needed_whole(self, group: _Group, live: set[Node]) -> bool:
         """Whether one of its softmaxes has to exist at full size anyway."""

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import INF, NAN, assert_matches, evaluate, rewritten
+from idioms.xlogy import jensen_shannon, js_elementwise
 from oracle import rows, shards
 from row_losses import LOSSES, causal, distillation, inputs
 from torch.utils.checkpoint import checkpoint
@@ -54,6 +55,15 @@ def test_near_equal_rows_keep_the_digits_that_eager_has():
     exact = distillation(*(x.double() for x in given))
     ours, eager = ((f(*given) - exact).abs() for f in (rewritten(distillation)[0], distillation))
     assert ours <= max(2 * eager, 1e-6)
+
+
+def test_jensen_shannon_of_probabilities_is_zero_for_equal_rows_and_right_for_masked_ones():
+    t, s = inputs()[:2]
+    t[0, 0, :99] = s[0, 0, 50:120] = -INF
+    s[1, 1, :9] -= 90
+    fn, record = rewritten(js_elementwise)
+    assert_matches(evaluate(fn, [t, s]), evaluate(jensen_shannon, [t, s], torch.float64), atol=1e-5)
+    assert "rows.program" in record.rules and evaluate(fn, [t, t])[0] == 0
 
 
 def test_logits_that_are_overwritten_later_are_not_read_again():
