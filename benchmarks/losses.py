@@ -2,7 +2,7 @@
 
 python benchmarks/losses.py logits   from the logits
 python benchmarks/losses.py head     from hidden states, so with the output layer
-python benchmarks/losses.py memory   the same at 1x and 10x the tokens
+python benchmarks/losses.py memory   the same at 1x, 4x and 10x the tokens
 python benchmarks/losses.py chunks   the same for several values of fusepass.chunk_mb
 
 It uses a GPU if there is one, in bfloat16, and otherwise one thread in float32.
@@ -76,7 +76,7 @@ def table(kind):
 
 def memory():
     print("| Tokens | Inductor, MB | fusepass, MB |\n|---|---|---|")
-    for tokens in (TOKENS["head"] // 2, 5 * TOKENS["head"]):
+    for tokens in (TOKENS["head"] // 2, 2 * TOKENS["head"], 5 * TOKENS["head"]):
         steps = [step(row_losses.causal, tokens, True, backend=b) for b in ("inductor", "fusepass")]
         stock, ours = (run() and measure.peak_megabytes(run, DEVICE) for run in steps)
         print(f"| {tokens} | {stock:.0f} | {ours:.0f} |", flush=True)

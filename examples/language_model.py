@@ -21,7 +21,9 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def load(name):
-    return AutoModelForCausalLM.from_pretrained(name, use_cache=False).to(DEVICE).eval()
+    model = AutoModelForCausalLM.from_pretrained(name, use_cache=False).to(DEVICE).eval()
+    model.loss_type = "ForCausalLM"  # else GPT-2 logs a warning, which breaks the graph there
+    return model
 
 
 def fine_tuning(student, ids):

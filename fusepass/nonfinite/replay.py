@@ -169,8 +169,8 @@ class _Interpreter(Interpreter):
     def run_node(self, n: Node) -> Any:
         places = source.places_in(n.meta.get("stack_trace") or "")
         spelled = "" if n.meta.get(ORIGIN) else name_of(n) or ""
-        self.tape.site = Site({"truediv": "div"}.get(spelled, spelled), places)
-        if getattr(n.target, "__name__", None) in _INLINED:
-            (_, *args), _ = self.fetch_args_kwargs_from_env(n)
-            return _Interpreter(next(subgraphs(n)), self.tape).run(*args)
-        return super().run_node(n)
+        with self.tape.at(Site({"truediv": "div"}.get(spelled, spelled), places)):
+            if getattr(n.target, "__name__", None) in _INLINED:
+                (_, *args), _ = self.fetch_args_kwargs_from_env(n)
+                return _Interpreter(next(subgraphs(n)), self.tape).run(*args)
+            return super().run_node(n)

@@ -93,7 +93,7 @@ class Tape(autograd.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.site: Site | None = None  # set by whoever knows better than Python's stack
+        self.site: Site | None = None
         self.spelling: str | None = None
         self.records: list[Record] = []
         self._writers: dict[int, list[Record]] = defaultdict(list)
@@ -144,6 +144,15 @@ class Tape(autograd.DispatchMode):
         if self.site:
             return Site(self.site.op or op, self.site.stack)
         return Site(op, current_stack())
+
+    @contextmanager
+    def at(self, site: Site) -> Iterator[None]:
+        """For a caller who knows the line better than Python's stack does."""
+        self.site, first = site, autograd.latest_node() + 1
+        yield
+        for number in range(first, autograd.latest_node() + 1):  # those of an autograd.Function
+            self._forward_sites.setdefault(number, site)
+        self.site = Site("", [])
 
     def writer(self, address: tuple[int, int], before: int) -> tuple[Record, int, Any] | None:
         """(the operation that last wrote there, which of its results, the index in that)"""

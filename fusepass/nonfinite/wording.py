@@ -99,7 +99,7 @@ def _born(element: Element) -> tuple[str, str]:
     else:
         what, hint = _whole(record, name, number, dtype)
     if record.is_backward:
-        what = f"in the gradient of {record.site.op}, {what}"
+        what = f"in the gradient of {record.site.op or 'this'}, {what}"
         hint = "the slope is too steep here: keep the operands away from this point"
     return what + _extent(mask, element.index), hint
 

@@ -115,6 +115,23 @@ def test_a_grad_scaler_backs_off_and_a_real_nan_still_stops_it(graphs):
     assert origin_of(lambda: fn(X, torch.tensor(-1e3))).line == marked(loss)
 
 
+def test_a_custom_backward_is_named_at_its_call(graphs):
+    class Broken(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / 0
+
+    def loss(x):
+        y = Broken.apply(x)  # origin
+        return y.sum()
+
+    assert origin_of(watched(loss)(X.clone().requires_grad_()).backward).line == marked(loss)
+
+
 def test_a_gradient_that_arrives_bad_is_given_no_line(graphs):
     origin = origin_of((watched(torch.sin)(X.clone().requires_grad_()) * INF).sum().backward)
     assert origin.line == 0 and "when it reached this graph" in origin.reason

@@ -282,5 +282,5 @@ def hyperbola(root: Value) -> Value | None:
             size = where(y < 0, -y, y)
             modest = where(size > 1e18, 0.0, size)
             larger = size + where(size > 1e18, size, sqrt(modest * modest + c))
-            return where(y < 0, c / larger, larger)
+            return where(y < 0, c / larger, larger) * where(eq(y, -math.inf), math.nan, 1.0)
     return None
