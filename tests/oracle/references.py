@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, where
+from torch.nn.functional import logsigmoid
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
@@ -79,6 +80,9 @@ class Limits(TorchFunctionMode):
         "entr": lambda x: torch.special.entr(_frozen(x == 0, x)),
         "kl_div": _kl_div,
         "cross_entropy": _cross_entropy,
+        "binary_cross_entropy_with_logits": lambda z, t, **_: (
+            -_product(t, logsigmoid(z)) - _product(1 - t, logsigmoid(-z))
+        ),
         "sqrt": lambda x: _frozen(x == 0, x).sqrt(),
         "acos": lambda x: _frozen(x.abs() == 1, x).acos(),
         "pow": lambda x, c: _frozen((x == 0) & (0 < c < 1), x) ** c,
@@ -153,11 +157,11 @@ class OutOfRange(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        if name in ("exp", "expm1", "sigmoid", "_softmax"):
+        if name in ("exp", "expm1", "sigmoid", "_softmax", "sinh", "cosh", "tanh", "erfc"):
             is_lost = (
-                (result == 0) & (name != "expm1")
+                (result == 0) & (name not in ("expm1", "sinh", "tanh"))
                 | result.isinf()
-                | (result == 1) & (name == "sigmoid")
+                | (result.abs() == 1) & (name in ("sigmoid", "tanh"))
             )
             is_lost |= (result == 1) & (args[0] != 0) & (name == "exp")
             self.happened |= bool((is_lost & args[0].isfinite()).any())
