@@ -5,7 +5,8 @@ python benchmarks/losses.py head     from hidden states, so with the output laye
 python benchmarks/losses.py memory   the same at 1x, 4x and 10x the tokens
 python benchmarks/losses.py chunks   the same for several values of fusepass.chunk_mb
 
-It uses a GPU if there is one, in bfloat16, and otherwise one thread in float32.
+Names of losses may follow the first two. It uses a GPU if there is one, in bfloat16, and otherwise
+one thread in float32.
 """
 
 import statistics
@@ -63,7 +64,7 @@ def race(steps):
 def table(kind):
     print("| Loss | Inductor, ms | fusepass, ms | Speed-up | Peak MB |\n|---|---|---|---|---|")
     ratios = []
-    for loss in row_losses.LOSSES:
+    for loss in (x for x in row_losses.LOSSES if x.__name__ in sys.argv[2:] or not sys.argv[2:]):
         torch.compiler.reset()
         backends = ("inductor", "fusepass")
         steps = {b: step(loss, TOKENS[kind], kind == "head", backend=b) for b in backends}
@@ -96,4 +97,4 @@ def chunks():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     commands = {"memory": memory, "chunks": chunks} | {k: lambda k=k: table(k) for k in TOKENS}
-    commands.get("".join(sys.argv[1:]), lambda: sys.exit(__doc__))()
+    commands.get("".join(sys.argv[1:2]), lambda: sys.exit(__doc__))()

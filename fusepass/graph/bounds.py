@@ -102,8 +102,8 @@ def infer(value: Value) -> Bounds:
 def _veils(opaque: Value) -> bool:
     node = opaque.node
     sources = [node, *node.all_input_nodes[:1]] if node and node.op.startswith("call") else []
-    is_ours = any((name_of(source) or "").startswith("fusepass.") for source in sources)
-    if node is None or not sources or is_ours:
+    is_clear = any((name_of(n) or "").startswith(("fusepass.", "broadcast_t")) for n in sources)
+    if node is None or not sources or is_clear:
         return False
     if op_of(node) in table.LAYERS - {Op.LAYER, Op.BATCH_NORM} or name_of(node) in _KEEP_ROWS:
         return any(opaque.view[source].bounds.is_veiled for source in node.all_input_nodes)

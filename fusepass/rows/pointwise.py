@@ -60,6 +60,7 @@ _ATEN: dict[str, Callable[..., Expr]] = {
     ),
     **dict.fromkeys(["full", "full_like"], lambda _, number, **__: number),
     "scalar_tensor": lambda number, **_: number,
+    "copy_": lambda _, source: source,
     "_to_copy": _cast,
     "convert_element_type": _cast,
     "add": lambda a, b, alpha=ONE: a + b * alpha,
@@ -115,6 +116,8 @@ def differentiated(
         for step in graph.nodes:
             if step.op == "call_function":
                 values[step] = _evaluated(step, values)
+                if fakes.written_arguments(step.target):
+                    values[step.all_input_nodes[0]] = values[step]
         result, *slopes = (values[each] for each in graph.output_node().args[0])  # type: ignore[union-attr, index]
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:
         raise Unsupported from error

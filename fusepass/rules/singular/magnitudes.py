@@ -194,8 +194,12 @@ def _total(factors: list[tuple[int, Value]], constant: float) -> Value:
     return reduce(operator.add, (_log_of(f) * power for power, f in factors)) + constant
 
 
-def _any_outside(values: list[Value], low: float, high: float) -> Value:
-    return reduce(operator.or_, ((absolute(v) < low) | (absolute(v) > high) for v in values))
+def _is_far(values: list[Value], low: float, high: float, logarithm: Value) -> Value:
+    """A true 0 or infinity stays with the user's formula. A small sinh has all its digits."""
+    tests = [absolute(v) > high for v in values] + [
+        absolute(v) < low for v in values if v.op is not Op.SINH
+    ]
+    return reduce(operator.or_, tests) & (absolute(logarithm) < math.inf)
 
 
 @rule("logexp.log_of_special", REPAIR, *logs(A), log1p(X))
@@ -217,10 +221,11 @@ def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) 
     known = [(f, m) for _, f in found[0] if (m := magnitude(f))] if found else []
     if not found or not any(m.is_special for _, m in known):
         return None
-    is_far = _any_outside([f for f, _ in known], 1 / 16, 1e4) & ~(a < 0)
+    total = _total(*found)
+    is_far = _is_far([f for f, _ in known], 1 / 16, 1e4, total) & ~(a < 0)
     near = root.apply(root.op, formulas.absorbing(is_far, 1.0, root.args[0]))
     scale = {Op.LOG2: 1 / _LOG2, Op.LOG10: 1 / math.log(10)}.get(root.op, 1)
-    return where(is_far, formulas.only_where(is_far, _total(*found) * scale), near)
+    return where(is_far, formulas.only_where(is_far, total * scale), near)
 
 
 @rule("logexp.ratio_of_special", REPAIR, *any_of(Op.MUL, Op.DIV), is_late=True)
@@ -234,8 +239,8 @@ def ratio_of_special(root: Value) -> Value | None:
     has_a_sign = any(f.bounds.low < 0 and f.op is not Op.SINH for _, f in known)
     if not found or len(set(known)) < 2 or not grows or has_a_sign:
         return None
-    is_far = _any_outside([f for _, f in known], 1e-18, 1e18)
-    far = exp(_total(known, found[1])) * _sign(root)
+    total = _total(known, found[1])
+    is_far, far = _is_far([f for _, f in known], 1e-18, 1e18, total), exp(total) * _sign(root)
     for power, f in found[0]:
         if (power, f) not in known:
             far = far * f if power > 0 else far / f
