@@ -29,9 +29,9 @@ def measure(program, repeats):
     found = []
 
     def backend(gm, inputs):
-        before, start = len(gm.graph.nodes), time.perf_counter()
+        before, start = len(gm.graph.nodes), time.process_time()
         rewrite_module(gm, Options(), Surroundings())
-        found.extend([before, len(gm.graph.nodes), time.perf_counter() - start])
+        found.extend([before, len(gm.graph.nodes), time.process_time() - start])
         return gm.forward
 
     torch.compiler.reset()

@@ -1,4 +1,4 @@
-"""The manual's examples print what it shows, its links lead somewhere, and its rules are current."""
+"""The manual's examples print what it shows, its links lead somewhere, its rules are current."""
 
 import os
 import re

@@ -18,7 +18,7 @@ class Report(Contents):
 
     def to_json(self) -> str:
         """Ranks and origins are written only if there are any, so version 1 reads as it did."""
-        empty = [("ranks", ()), ("origins", [])]
+        empty: list[object] = [("ranks", ()), ("origins", [])]
         fields = asdict(self, dict_factory=lambda pairs: dict(p for p in pairs if p not in empty))
         return json.dumps({"version": FORMAT_VERSION, **fields}, indent=1)
 
