@@ -79,7 +79,12 @@ def _rewrite_in_place(graph: Any, rewrite: RewriteBlock, misses: list[Miss]) -> 
     for block, is_nested in pending:
         pending += [(inner, True) for node in block.nodes() for inner in node.blocks()]
         view = _BlockAsFx(block)
-        if rewrite(view.module, Surroundings(True, True, is_nested and tests_nan, is_nested)):
+        around = Surroundings(
+            assume_gradients=True,
+            outputs_tested=is_nested and tests_nan,
+            outputs_near_a_pole=is_nested,
+        )
+        if rewrite(view.module, around):
             view.write_back(graph)
     torch._C._jit_pass_dce(graph)
     graph.lint()

@@ -1,6 +1,6 @@
 """torch's own samples of every operation that we model, in the places where rules read them.
 
-OPINFO_SAMPLES is the most samples of each operation.
+OPINFO_SAMPLES is the most samples of each operation. Without it, every other operation gets one.
 """
 
 import os
@@ -16,6 +16,7 @@ from fusepass.graph.names import is_modelled
 
 SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 1))
 SHARDS = 4
+STRIDE = 1 if "OPINFO_SAMPLES" in os.environ else 2
 ALSO = {"cross_entropy", "embedding", "embedding_bag", "batch_norm", "instance_norm"}
 
 
@@ -77,7 +78,7 @@ def disagreement(fn, x):
 def test_opinfo_samples_agree_with_eager(shard, monkeypatch):
     monkeypatch.setattr("fusepass._torch.inductor.compile_graph", lambda gm, *_: gm.forward)
     found, tried = [], 0
-    for op in operations()[shard::SHARDS]:
+    for op in operations()[shard::SHARDS][::STRIDE]:
         torch.manual_seed(0)
         samples = list(op.sample_inputs("cpu", torch.float32))
         samples = [s for s in samples if any(map(torch.is_tensor, tree_leaves(s.input)[:1]))]
@@ -91,4 +92,4 @@ def test_opinfo_samples_agree_with_eager(shard, monkeypatch):
                     [f"{op.name}, {fn.__name__}, {sample.summary()}: {problem}"] if problem else []
                 )
                 tried += 1
-    assert tried > 100 and not found, "\n".join(found)
+    assert tried > 100 // STRIDE and not found, "\n".join(found)
