@@ -18,7 +18,7 @@ from torch.fx import Graph
 from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import inductor
-from fusepass.codegen import cpp, joint, row_fusion
+from fusepass.codegen import cpp, joint, layouts, row_fusion
 from fusepass.kernels.rows import chunks  # noqa: F401 - implements the row operators
 from fusepass.options import Options
 
@@ -33,7 +33,7 @@ def inductor_config(options: Options, patches: dict[str, Any]) -> dict[str, Any]
         patch.install()
     hooks = {
         "joint_custom_post_pass": joint.simplify,
-        "post_grad_custom_post_pass": None,  # its presence is what switches our C++ on
+        "post_grad_custom_post_pass": layouts.keep_gaps,  # its presence also switches our C++ on
     }
     theirs = stock_config(patches)
     return patches | {hook: _Pass(options, ours, theirs[hook]) for hook, ours in hooks.items()}
@@ -46,7 +46,7 @@ def stock_config(patches: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Pass(inductor.InferenceAwarePass):
-    def __init__(self, options: Options, ours: Callable[[Graph], None] | None, theirs: Any) -> None:
+    def __init__(self, options: Options, ours: Callable[[Graph], None], theirs: Any) -> None:
         self.fusepass_options, self.ours = options, ours
         self.theirs = [graph_pass for graph_pass in tree_leaves(theirs) if graph_pass]
 
@@ -56,8 +56,7 @@ class _Pass(inductor.InferenceAwarePass):
             graph_pass(
                 graph, **(phase if isinstance(graph_pass, inductor.InferenceAwarePass) else {})
             )
-        if self.ours:
-            self.ours(graph)
+        self.ours(graph)
 
     def uuid(self) -> Any:
         """None, which turns caching off, if one of the user's passes cannot be identified."""

@@ -26,6 +26,19 @@ def test_views_of_results_and_inputs_survive_the_backward():
     assert outputs[2].data_ptr() != inputs[3].data_ptr()
 
 
+def test_a_returned_slice_keeps_its_gaps_and_its_base():
+    def fn(x, y):
+        out = torch.zeros_like(x.t())
+        out[y.t() > 0] = y.t()[y.t() > 0].log()
+        logs = x.softmax(0).t().log()
+        return out[:3], logs[:3], logs[1:]
+
+    got, want = torch.compile(fn, backend="fusepass")(X, Y), fn(X, Y)
+    assert_matches(got, want)
+    assert [t.stride() for t in got] == [t.stride() for t in want]
+    assert got[1][1].data_ptr() == got[2].data_ptr()
+
+
 def test_the_backward_reads_a_buffer_as_it_was():
     def fn(s, t, centre, offset):
         loss = -((t - centre).softmax(-1) * s.log_softmax(-1)).sum(-1).mean()
