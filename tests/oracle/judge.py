@@ -77,6 +77,16 @@ class Judge:
         )
         return self._limit(), narrow, self._limit(afar=True)
 
+    @cached_property
+    def approached(self):
+        """With each input of 0 approached at a pace of its own, so that 0 / 0 has no limit."""
+        arguments = self.program.arguments(F64)
+        generator = torch.Generator().manual_seed(0)
+        for x in arguments[:2]:
+            pace = torch.rand(x.shape, generator=generator, dtype=F64) + 1
+            x.data.copy_(torch.where(x == 0, (pace * 1e-20).copysign(x), x))
+        return run(self.fn, arguments, [Wide()])
+
     def _limit(self, modes=(), jitter=(), afar=False):
         arguments = self.program.arguments(F64)
         for x in arguments[:2] if afar else ():
@@ -158,6 +168,10 @@ class Judge:
             right, has_digits = is_right(4 * self.noise[name]), self.noise[name].isfinite()
         yield "is further from the truth than eager", was & now & ~right & has_digits
         wrong = ~was & now & ~right & has_digits
+        if wrong.any():
+            is_unknown = ~torch.stack(truths).isfinite().any(0)
+            limit = self.approached[name]
+            wrong &= ~(is_unknown & ((ours - limit).abs() <= 4 * self._rounding(ours)))
         if is_moot:  # a logit of -inf is absent even from a row that is NaN
             wrong &= (ours != 0) | (self.program.inputs[name == "dy"] != -torch.inf)
         if wrong.any() and (self.range_of_float64.happened or self.range_of_float64.met_infinity):

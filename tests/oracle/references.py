@@ -87,6 +87,7 @@ class Limits(TorchFunctionMode):
         "acos": lambda x: _frozen(x.abs() == 1, x).acos(),
         "pow": lambda x, c: _frozen((x == 0) & (0 < c < 1), x) ** c,
         "logaddexp": lambda a, b: torch.logaddexp(*(_frozen(x == -torch.inf, x) for x in (a, b))),
+        "softmax": lambda x, *args, **kwargs: _frozen(x == -torch.inf, x).softmax(*args, **kwargs),
         "logsumexp": lambda x, *args, **kwargs: _frozen(x == -torch.inf, x).logsumexp(
             *args, **kwargs
         ),
@@ -205,6 +206,8 @@ class Jitter(TorchDispatchMode):
             if isinstance(x, Tensor) and x.is_floating_point():
                 may_be_exact = self.is_short(x) & may_be_exact
         result = func(*tree_map_only(Tensor, self.moved, args), **(kwargs or {}))
+        if name == "_softmax":  # the normaliser's error is shared by its whole row
+            result = result * self.moved(torch.ones_like(result.sum(args[1], True)), False)
         return self.moved(result, may_be_exact)
 
 
