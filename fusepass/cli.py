@@ -89,8 +89,11 @@ def rules_listing() -> str:
 
 
 def rules_table() -> str:
-    rows = (f"| `{r.name}` | {r.effect} | {r.summary.replace('*', '&ast;')} |" for r in _BY_FAMILY)
-    return "\n".join(["| Rule | Effect | What it does |", "|---|---|---|", *rows])
+    rows = (
+        f"| `{r.name}` | `{r.example}` | {r.effect} | {r.summary.replace('*', '&ast;')} |"
+        for r in _BY_FAMILY
+    )
+    return "\n".join(["| Rule | Pattern | Effect | What it does |", "|---|---|---|---|", *rows])
 
 
 def _require_compiler() -> None:

@@ -111,6 +111,7 @@ class Rule:
     hint: str = ""  # what to write instead, shown when an epsilon is in the way
     changes_values: bool = True  # False if a repair is of gradients alone
     is_late: bool = False  # it would hide a larger idiom from the other rules, so it waits for them
+    example: str = ""  # one spelling of what it matches, for the table of rules
 
     @property
     def family(self) -> str:

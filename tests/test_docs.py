@@ -5,9 +5,10 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, python
+from helpers import ROOT, python, rewritten
 
 from fusepass.cli import rules_table
+from fusepass.rules import RULES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -45,3 +46,20 @@ def test_the_table_of_rules_is_current():
     if os.environ.get("EXPECTTEST_ACCEPT"):
         page.write_text(current, "utf-8")
     assert page.read_text("utf-8") == current
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+def test_the_pattern_in_the_table_is_one_that_the_rule_takes(rule, no_row_kernels):
+    names = {
+        name: getattr(torch, name)
+        for name in re.findall(r"(?<![.\w])\w+(?=[(.])", rule.example)
+        if hasattr(torch, name)
+    }
+    names |= {"F": torch.nn.functional, "__name__": __name__}
+    body = f"{rule.example}; return out" if " = " in rule.example else f"return {rule.example}"
+    exec(f"def fn(x, y, mask, weights, labels):\n    out = x.clone(); {body}", names)
+    size = 1024 if rule.family == "rows" else 4
+    x, y, weights = torch.rand(3, size, size)
+    fn, record = rewritten(names["fn"], chunk_mb=1)
+    fn(x.requires_grad_(), y.requires_grad_(), x > 0.5, weights, torch.arange(size))
+    assert rule.name in record.rules | {m.rule for m in record.misses if m.rule == "where.returned"}

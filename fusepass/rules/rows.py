@@ -16,17 +16,20 @@ PROGRAM = Rule(
     EXACT,
     "All that a loss does along the rows of its logits is one kernel forward and one backward, "
     "with no full-size temporary.",
+    example="(x.softmax(1) * y.log_softmax(1)).sum()",
 )
 DISCARDED = Rule(
     "rows.discarded",
     REPAIR,
     "Rows that a mask or ignore_index discards are not read, so a NaN or inf in one reaches "
     "neither the loss nor a gradient.",
+    example="F.cross_entropy(x, labels)",
 )
 HEAD = Rule(
     "rows.head",
     EXACT,
     "The output layer and its loss run in chunks of rows, so the logits never exist whole.",
+    example="F.cross_entropy(F.linear(x, y), labels)",
 )
 # Below this length, Inductor's own loops are as fast.
 SHORTEST_ROW = 256

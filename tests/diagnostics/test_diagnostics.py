@@ -48,7 +48,7 @@ Still at risk:     losses:3
 
 losses:1  repaired  xlogy.guarded
     cross = p * torch.where(p == 0, 0, torch.log(q))  # <b>na?ve</b>
-    The gradient through the logarithm was NaN where the guard discards it; it is now 0.
+    The gradient through the logarithm is 0, not NaN, where the guard discards it.
     by hand: p * torch.log(torch.where(p == 0, 1.0, q))
 
 losses:3  left alone  softmax.unshifted

@@ -45,13 +45,20 @@ def _are_complements(a: Value, b: Value) -> bool:
     return bool(p and q and q.op is Op.SUB and q.args[0].number == 1 and q.args[1].core is p)
 
 
-@rule("logit.ratio", EXACT, log(X / (1 - X)), hint=HINT)
+@rule("logit.ratio", EXACT, log(X / (1 - X)), hint=HINT, example="log(x / (1 - x))")
 def ratio(x: Value) -> Value:
     """log(p / (1 - p)), clamped or not, is one division and one inline logarithm."""
     return _log_odds(x)
 
 
-@rule("logit.difference", REPAIR, log(X) - log(1 - X), log(X) - log1p(-X), hint=HINT)
+@rule(
+    "logit.difference",
+    REPAIR,
+    log(X) - log(1 - X),
+    log(X) - log1p(-X),
+    hint=HINT,
+    example="log(x) - log(1 - x)",
+)
 def difference(x: Value) -> Value:
     """log(p) - log(1 - p) needs only one logarithm.
 
@@ -60,13 +67,18 @@ def difference(x: Value) -> Value:
     return _flat_at_infinity(x)
 
 
-@rule("logit.reciprocal", REPAIR, log(1 / X - 1), hint=HINT)
+@rule("logit.reciprocal", REPAIR, log(1 / X - 1), hint=HINT, example="log(1 / x - 1)")
 def reciprocal(x: Value) -> Value:
-    """The gradient of log(1 / p - 1) overflowed below p = 5e-20 and lost digits near p = 1."""
+    """The gradient of log(1 / p - 1) is finite below p = 5e-20, and keeps its digits near 1."""
     return positive_zero(-_flat_at_infinity(x))
 
 
-@rule("logit.two_clamps", EXACT, log(A / B))
+@rule(
+    "logit.two_clamps",
+    EXACT,
+    log(A / B),
+    example="log(x.clamp(min=1e-5) / (1 - x).clamp(min=1e-5))",
+)
 def two_clamps(a: Value, b: Value) -> Value | None:
     """A ratio of clamped p and clamped 1 - p is one division and one inline logarithm.
 
@@ -75,7 +87,7 @@ def two_clamps(a: Value, b: Value) -> Value | None:
     return log(a / b) if _are_complements(a, b) else None
 
 
-@rule("logit.builtin", EXACT, *any_of(Op.LOGIT))
+@rule("logit.builtin", EXACT, *any_of(Op.LOGIT), example="logit(x)")
 def builtin(root: Value) -> Value | None:
     """torch.logit runs on the inline logarithm, with no clamp beyond the one asked for."""
     x, eps = root.args[0], root.params["eps"]

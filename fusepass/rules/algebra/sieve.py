@@ -12,12 +12,18 @@ from fusepass.graph.view import View
 from fusepass.patterns import EXACT, Rule
 from fusepass.rules.context import Context
 
-BY_MASK = Rule("sieve.mask", EXACT, "Both sides of a mask come from one read of the input.")
+BY_MASK = Rule(
+    "sieve.mask",
+    EXACT,
+    "Both sides of a mask come from one read of the input.",
+    example="where(mask, x, 0), where(mask, 0, x)",
+)
 BY_SIGN = Rule(
     "sieve.sign",
     EXACT,
     "The positive and negative parts come from one read of the input. "
     "Each spelling keeps its own gradient at 0.",
+    example="x.clamp(min=0), x.clamp(max=0)",
 )
 RULES = (BY_MASK, BY_SIGN)
 

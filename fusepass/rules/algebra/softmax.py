@@ -76,7 +76,9 @@ def _normaliser(a: Value, b: Value) -> Value | None:
     return reduction
 
 
-@rule("softmax.shifted", EXACT, exp(X).called("a") / B)
+@rule(
+    "softmax.shifted", EXACT, exp(X).called("a") / B, example="(e := exp(x - x.amax(0))) / e.sum(0)"
+)
 def shifted(a: Value, b: Value, x: Value) -> Value | None:
     """A softmax shifted by its row maximum needs no gradient through that maximum."""
     reduction = _normaliser(a, b) if x.op is Op.SUB else None
@@ -86,9 +88,11 @@ def shifted(a: Value, b: Value, x: Value) -> Value | None:
     return None if z is None else softmax(z, reduction.dims[0])
 
 
-@rule("softmax.unshifted", REPAIR, A / B, A * (1 / B))
+@rule("softmax.unshifted", REPAIR, A / B, A * (1 / B), example="exp(x) / exp(x).sum(0)")
 def unshifted(a: Value, b: Value) -> Value | None:
-    """exp(z) / exp(z).sum() was NaN above z = 88.7, and in rows wholly below -104."""
+    """exp(z) / exp(z).sum() is a softmax, which stays finite above z = 88.7 and in rows wholly
+    below -104.
+    """
     reduction = _normaliser(a, b)
     if reduction is None:
         return None
@@ -135,7 +139,7 @@ def _logsumexp_in(value: Value) -> tuple[Value, Value] | None:
     return None
 
 
-@rule("softmax.log_softmax", ACCURACY, X - B)
+@rule("softmax.log_softmax", ACCURACY, X - B, example="x - x.logsumexp(0)")
 def minus_logsumexp(x: Value, b: Value) -> Value | None:
     """z - logsumexp(z) is a log_softmax, which does not round its result to the size of z."""
     found = _logsumexp_in(b)
@@ -163,9 +167,11 @@ def _logsumexp(x: Value, reduction: Value, like: Shift) -> Value:
     return x.view.declare(result, Op.LOGSUMEXP, x, dims=reduction.dims, keepdim=keepdim, like=like)
 
 
-@rule("softmax.shifted_logsumexp", REPAIR, A + B)
+@rule(
+    "softmax.shifted_logsumexp", REPAIR, A + B, example="x.amax(0) + log(exp(x - x.amax(0)).sum(0))"
+)
 def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
-    """max + log(sum(exp(z - max))) was NaN, not -inf, for a row of -inf."""
+    """max + log(sum(exp(z - max))) is -inf, not NaN, for a row of -inf."""
     found = _logsumexp_in(b)
     z = found and _unshifted(found[0], found[1].dims)
     if not found or not z or a.shape is None or b.shape is None or root.shape is None:
@@ -187,9 +193,9 @@ def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
     return z.apply("reshape_as", result, a) if is_reshaped else result
 
 
-@rule("softmax.log_of_softmax", REPAIR, *LOGS)
+@rule("softmax.log_of_softmax", REPAIR, *LOGS, example="log(x.softmax(0))")
 def log_of_softmax(x: Value, root: Value) -> Value | None:
-    """log(softmax(z)) was -inf wherever a probability underflowed; it is now a log_softmax."""
+    """log(softmax(z)) is a log_softmax, which stays finite where a probability underflows."""
     padded = without_epsilon(x)
     if ingredients(padded[0] if padded else x) != {Op.SOFTMAX}:
         return None
@@ -218,10 +224,10 @@ def _is_mixed(node: Node, depth: int = 2) -> bool:
     return is_added or (depth > 0 and any(_is_mixed(user, depth - 1) for user in scaled))
 
 
-@rule("softmax.logsumexp", REPAIR, *LOGS)
+@rule("softmax.logsumexp", REPAIR, *LOGS, example="log(exp(x).sum(0))")
 def logsumexp(x: Value, root: Value) -> Value | None:
-    """The logarithm of a sum of exponentials, or of a ratio of them as in contrastive losses,
-    overflowed above 88.7 and underflowed below -104.
+    """The logarithm of a sum of exponentials, or of a ratio of them as in contrastive losses, stays
+    finite above 88.7 and below -104.
     """
     kinds = ingredients(x) or set()
     if Op.SUM not in kinds or kinds & {Op.SOFTMAX, Op.SIGMOID}:

@@ -51,9 +51,15 @@ def _users_select(condition: Value, *branches: Value | float) -> Value:
     return result
 
 
-@rule("xlogy.guarded", REPAIR, *any_of(Op.MUL, Op.WHERE), changes_values=False)
+@rule(
+    "xlogy.guarded",
+    REPAIR,
+    *any_of(Op.MUL, Op.WHERE),
+    changes_values=False,
+    example="x * where(x == 0, 0, log(y))",
+)
 def guarded(root: Value) -> Value | None:
-    """The gradient through the logarithm was NaN where the guard discards it; it is now 0."""
+    """The gradient through the logarithm is 0, not NaN, where the guard discards it."""
     if root.op is Op.WHERE:
         found = _guarded_side(root, [])
         if not found or not (parts := product(found[1])).constants + parts.factors[1:]:
@@ -118,9 +124,9 @@ def _repair(root: Value, in_log_space: bool) -> Value | None:
     )
 
 
-@rule("xlogy.bare", REPAIR, *_PRODUCTS)
+@rule("xlogy.bare", REPAIR, *_PRODUCTS, example="x * log(y)")
 def bare(root: Value) -> Value | None:
-    """0 * log(0) was NaN in the value and both gradients; all three are now 0."""
+    """0 * log(0) is 0, not NaN, in the value and both gradients."""
     result = _repair(root, in_log_space=False)
     if result is None and root.op is Op.MUL:
         _note_epsilon(root)
@@ -136,15 +142,15 @@ def _note_epsilon(root: Value) -> None:
             )
 
 
-@rule("xlogy.log_space", REPAIR, *_PRODUCTS)
+@rule("xlogy.log_space", REPAIR, *_PRODUCTS, example="exp(x) * (x - y)")
 def log_space(root: Value) -> Value | None:
-    """A zero probability or mask times a log-probability of -inf was NaN; it is now 0."""
+    """A zero probability or mask times a log-probability of -inf is 0, not NaN."""
     return _repair(root, in_log_space=True)
 
 
-@rule("xlogy.padding", REPAIR, X * Y)
+@rule("xlogy.padding", REPAIR, X * Y, example="(x * mask).sum()")
 def padding(x: Value, y: Value, root: Value) -> Value | None:
-    """In a masked sum of an input, -inf under a zero of the mask gave NaN; it now counts as 0."""
+    """In a masked sum of an input, -inf under a zero of the mask counts as 0."""
     source = x.behind(*table.REARRANGEMENTS, Op.NEG)
     is_input = source.node is not None and source.node.op == "placeholder" and source.bounds.doubt
     is_summed = all(op_of(user) in (Op.SUM, Op.MEAN) for user in root.view.cursor.users)
@@ -153,18 +159,25 @@ def padding(x: Value, y: Value, root: Value) -> Value | None:
     return products.vanishing(x, eq(y, 0))[0] * y
 
 
-@rule("xlogy.builtin", REPAIR, maths.xlogy(X, Y), maths.xlog1py(X, Y), changes_values=False)
+@rule(
+    "xlogy.builtin",
+    REPAIR,
+    maths.xlogy(X, Y),
+    maths.xlog1py(X, Y),
+    changes_values=False,
+    example="xlogy(x, y)",
+)
 def builtin(x: Value, y: Value, root: Value) -> Value | None:
-    """The built-in's gradient for y was NaN at 0 * log(0); it is now 0."""
+    """The built-in's gradient for y is 0, not NaN, at 0 * log(0)."""
     if is_constant(y) or x.number:
         return None
     live = ne(y, 0 if root.op is Op.XLOGY else -1)
     return root.apply(root.op, x, gate(live if x.number == 0 else live | ne(x, 0), y))
 
 
-@rule("xlogy.entr", REPAIR, maths.entr(X), changes_values=False)
+@rule("xlogy.entr", REPAIR, maths.entr(X), changes_values=False, example="special.entr(x)")
 def entr(x: Value) -> Value | None:
-    """The gradient of entr was inf at 0; it is now 0."""
+    """The gradient of entr is 0, not inf, at 0."""
     return maths.entr(gate(ne(x, 0), x)) if x.differentiable and not is_positive(x) else None
 
 
@@ -178,9 +191,11 @@ def reduced(loss: Value, pointwise: Value, elements: Value | None = None) -> Val
     return pointwise if reduction == "none" else total(pointwise)
 
 
-@rule("xlogy.kl_div", REPAIR, *any_of(Op.KL_DIV, Op.LOSS))
+@rule(
+    "xlogy.kl_div", REPAIR, *any_of(Op.KL_DIV, Op.LOSS), example='F.kl_div(x, y, reduction="sum")'
+)
 def kl_div(root: Value) -> Value | None:
-    """kl_div's value or gradient was NaN where the target probability is 0; it is now 0."""
+    """kl_div's value and gradient stay finite where the target probability is 0."""
     if root.params["loss"] is not Op.KL_DIV:
         return None
     lq, target = (arg.core for arg in root.args)
@@ -195,9 +210,9 @@ def kl_div(root: Value) -> Value | None:
     return reduced(root, maths.xlogy(p, where(eq(p, 0), 1.0, p)) - p * finite)
 
 
-@rule("xlogy.cross_entropy", REPAIR, Pattern(Op.LOSS))
+@rule("xlogy.cross_entropy", REPAIR, Pattern(Op.LOSS), example="F.cross_entropy(x, y)")
 def soft_cross_entropy(root: Value) -> Value | None:
-    """A soft label of 0 on a logit of -inf made cross_entropy NaN; it now adds 0."""
+    """In cross_entropy, a soft label of 0 on a logit of -inf adds 0, not NaN."""
     options = root.params["options"]
     logits, target = root.args[:2]
     is_soft = target.dtype is not None and target.dtype.is_floating_point

@@ -27,11 +27,13 @@ ASSIGN = Rule(
     "mask.assign",
     EXACT,
     "A masked assignment is one dense kernel, with no nonzero, no graph break and no host sync.",
+    example="out[mask] = log(x[mask])",
 )
 REDUCE = Rule(
     "mask.reduce",
     EXACT,
     "A masked sum, mean or count is one dense kernel, with no nonzero, graph break or host sync.",
+    example="log(x[mask]).sum()",
 )
 RULES = (ASSIGN, REDUCE)
 _RULE_OF = {Role.SCATTER: ASSIGN, Role.REDUCE: REDUCE, Role.USES_COUNT: REDUCE}

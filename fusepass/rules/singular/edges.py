@@ -22,22 +22,24 @@ from fusepass.rules.context import Context
 EDGE = Rule(
     "where.edge",
     REPAIR,
-    "The slope of a root or a power under 1 at 0, or of an empty logsumexp, made the gradient NaN "
-    "or inf; it now counts as 0.",
+    "The infinite slope of a root or a power under 1 at 0, or of an empty logsumexp, counts as 0.",
     changes_values=False,
+    example="sqrt(x)",
 )
 NORM_AT_ZERO = Rule(
     "where.norm_at_zero",
     REPAIR,
-    "The gradient of a length or deviation written by hand was NaN at the zero vector; it is now "
-    "0, as that of torch.linalg.vector_norm is.",
+    "The gradient of a length or deviation written by hand is 0, not NaN, at the zero vector, as "
+    "that of torch.linalg.vector_norm is.",
     changes_values=False,
+    example="sqrt((x * x).sum(0))",
 )
 ACOS_AT_ONE = Rule(
     "where.acos_at_one",
     REPAIR,
-    "The slope of acos and asin at -1 and 1 made the gradient NaN or inf; it now counts as 0.",
+    "The infinite slope of acos and asin at -1 and 1 counts as 0.",
     changes_values=False,
+    example="acos(x)",
 )
 
 

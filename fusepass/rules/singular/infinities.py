@@ -30,10 +30,10 @@ def _is_data(value: Value, depth: int = 6) -> bool:
     return is_plain and all(_is_data(arg, depth - 1) for arg in value.args)
 
 
-@rule("where.mask_product", REPAIR, X * Y, is_late=True)
+@rule("where.mask_product", REPAIR, X * Y, is_late=True, example="exp(x) * mask")
 def mask_product(x: Value, y: Value) -> Value | None:
-    """A bool or integer factor of 0 left a NaN or inf in the product, and a float factor of 0 that
-    needs no gradient left an inf there. Both now give 0, and send no gradient back.
+    """A bool or integer factor of 0 removes a NaN or inf, and a float factor of 0 that needs no
+    gradient removes an inf. Neither sends a gradient back.
     """
     if not x.bounds.doubt or y.differentiable or is_constant(x) or is_constant(y) or is_nonzero(y):
         return None
@@ -61,19 +61,30 @@ def mask_product(x: Value, y: Value) -> Value | None:
     return absorbing(is_zero & eq(absolute(x), math.inf), 0.0, kept) * weight
 
 
-@rule("softmax.absent", REPAIR, X * Y, changes_values=False)
+@rule(
+    "softmax.absent",
+    REPAIR,
+    X * Y,
+    changes_values=False,
+    example="x.softmax(0) * x.clamp(min=-3e38)",
+)
 def absent(x: Value, y: Value) -> Value | None:
-    """A probability of 0 times a logit that was clamped up from -inf, as in Categorical.entropy,
-    overflowed in the gradient and made it NaN.
+    """A probability of 0 times a logit that is clamped up from -inf, as in Categorical.entropy, has
+    a finite gradient.
     """
     is_clamped = y.op is Op.CLAMP and -math.inf < y.bounds.low < -6e4
     return gate(ne(x, 0), x) * y if is_clamped and x.op is Op.SOFTMAX and x.differentiable else None
 
 
-@rule("logexp.certain", REPAIR, *any_of(Op.BINARY_CROSS_ENTROPY_WITH_LOGITS, Op.LOSS))
+@rule(
+    "logexp.certain",
+    REPAIR,
+    *any_of(Op.BINARY_CROSS_ENTROPY_WITH_LOGITS, Op.LOSS),
+    example="F.binary_cross_entropy_with_logits(x, weights)",
+)
 def certain(root: Value) -> Value | None:
-    """binary_cross_entropy_with_logits, and so Bernoulli, gave NaN for an infinite logit with the
-    outcome that it predicts; the loss is 0.
+    """binary_cross_entropy_with_logits, and so Bernoulli, is 0, not NaN, for an infinite logit with
+    the outcome that it predicts.
     """
     if root.params["loss"] is not Op.BINARY_CROSS_ENTROPY_WITH_LOGITS or root.node is None:
         return None
@@ -88,9 +99,9 @@ def certain(root: Value) -> Value | None:
     return view[view.repeat(view.cursor, {view.cursor.all_input_nodes[0]: view.holder(finite)})]
 
 
-@rule("sieve.infinite", REPAIR, *any_of(Op.ADD, Op.SUB))
+@rule("sieve.infinite", REPAIR, *any_of(Op.ADD, Op.SUB), example="x - x.clamp(max=0)")
 def infinite_part(root: Value) -> Value | None:
-    """x - x.clamp(max=0), as in Binomial.log_prob, was NaN at -inf, where it is 0."""
+    """x - x.clamp(max=0), as in Binomial.log_prob, is 0, not NaN, at -inf."""
     signed = terms(root)
     for sign, part in signed:
         if part.op is Op.CLAMP and (-sign, x := part.args[0].core) in signed and x.bounds.doubt:

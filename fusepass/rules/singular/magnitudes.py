@@ -118,6 +118,14 @@ def _log_of_the_others(p: Value) -> Value:
     return where(is_large, total, log1p(-where(is_large, 0.0, p)))
 
 
+def _log_running_sum(x: Value, dim: int) -> Value:
+    """Autograd's slope for logcumsumexp is rounded to the size of x, so this takes float64."""
+    precision = x.view.precision
+    if precision is None or x.example is None or x.example.device.type not in ("cpu", "cuda"):
+        return Op.LOGCUMSUMEXP(x, dim)
+    return x.apply("to", Op.LOGCUMSUMEXP(x.apply("to", x, torch.float64), dim), precision)
+
+
 def _log_determinant(value: Value) -> Value:
     view, node = value.view, value.node
     assert node is not None
@@ -155,7 +163,7 @@ def magnitude(value: Value, depth: int = 3) -> Magnitude | None:
     if value.node and name_of(value.node) in ("det", "linalg_det") and value.shape is not None:
         return Magnitude(lambda: _log_determinant(value))
     if op is Op.CUMSUM and x.core.op is Op.EXP and value.dims:
-        return Magnitude(lambda: Op.LOGCUMSUMEXP(x.core.args[0], value.dims[0]))
+        return Magnitude(lambda: _log_running_sum(x.core.args[0], value.dims[0]))
     if op in (Op.PROD, Op.CUMPROD) and value.shape is not None and x.bounds.low >= 0:
         rest = (value.dims[0],) if op is Op.CUMPROD else (list(value.dims), value.params["keepdim"])
         return Magnitude(lambda: (Op.SUM if op is Op.PROD else Op.CUMSUM)(_log_of(x), *rest))
@@ -202,11 +210,11 @@ def _is_far(values: list[Value], low: float, high: float, logarithm: Value) -> V
     return reduce(operator.or_, tests) & (absolute(logarithm) < math.inf)
 
 
-@rule("logexp.log_of_special", REPAIR, *logs(A), log1p(X))
+@rule("logexp.log_of_special", REPAIR, *logs(A), log1p(X), example="log(cosh(x))")
 def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) -> Value | None:
-    """The logarithm of cosh, sinh, 1 - tanh^2, erfc, a tail or a slice of a distribution,
-    1 - softmax, softplus, a product, a determinant or a cumulative sum of exponentials was infinite
-    where that left the format.
+    """The logarithm of cosh, sinh, 1 - tanh^2, erfc, a tail or a slice of a distribution, 1 -
+    softmax, softplus, a product, a determinant or a cumulative sum of exponentials stays finite
+    where its argument leaves the format.
     """
     if a is None:
         inner = x and x.behind(Op.NEG)
@@ -228,10 +236,16 @@ def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) 
     return where(is_far, formulas.only_where(is_far, total * scale), near)
 
 
-@rule("logexp.ratio_of_special", REPAIR, *any_of(Op.MUL, Op.DIV), is_late=True)
+@rule(
+    "logexp.ratio_of_special",
+    REPAIR,
+    *any_of(Op.MUL, Op.DIV),
+    is_late=True,
+    example="exp(-x * x) / erfc(x)",
+)
 def ratio_of_special(root: Value) -> Value | None:
-    """A product or ratio such as exp(-x * x) / erfc(x), sinh(x) / cosh(x) or exp(a) / exp(b) was
-    NaN or inf where its factors left the format and it did not.
+    """A product or ratio of exponentials and their like, such as sinh(x) / cosh(x), stays finite
+    where only its factors leave the format.
     """
     found = None if root.view.cursor.meta.get(ORIGIN) else _factors(root)
     known = [(p, f) for p, f in found[0] if magnitude(f)] if found else []
@@ -264,19 +278,20 @@ def _sign(value: Value) -> float:
     log(Op.SIGMOID(X) / (1 - Op.SIGMOID(X))),
     log1p(Op.EXPM1(X)),
     Op.ATANH(Op.TANH(X)),
+    example="logit(sigmoid(x))",
 )
 def inverses(x: Value, root: Value) -> Value | None:
-    """logit(sigmoid(x)) was inf above x = 17, as atanh(tanh(x)) and log1p(expm1(x)) are elsewhere;
-    each is x.
+    """logit(sigmoid(x)), atanh(tanh(x)) and log1p(expm1(x)) are x, even where the inner function
+    saturates.
     """
     if root.params.get("eps") is not None or not x.bounds.doubt and not x.differentiable:
         return None
     return x * where(eq(x, x), 1.0, detach(x))  # the slope at NaN stays NaN
 
 
-@rule("logexp.hyperbola", REPAIR, *any_of(Op.ADD, Op.SUB))
+@rule("logexp.hyperbola", REPAIR, *any_of(Op.ADD, Op.SUB), example="x + sqrt(x * x + 1)")
 def hyperbola(root: Value) -> Value | None:
-    """x + sqrt(x * x + c) cancelled to 0 for a large negative x, and overflowed for a huge one."""
+    """x + sqrt(x * x + c) does not cancel for a large negative x, or overflow for a huge one."""
     signed = terms(root, depth=1)
     for (sign, x), (other, length) in (signed, signed[::-1]):
         is_root = length.op is Op.SQRT or (length.op is Op.POW and length.args[1].number == 0.5)

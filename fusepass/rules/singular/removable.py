@@ -96,10 +96,10 @@ def _radius(series: tuple[float, ...], dtype: torch.dtype | None) -> float | Non
     return min(radii) if radii else None
 
 
-@rule("logexp.removable", REPAIR, A / B)
+@rule("logexp.removable", REPAIR, A / B, example="sin(x) / x")
 def removable(b: Value, root: Value) -> Value | None:
-    """A quotient such as sin(x) / x, expm1(x) / x or (1 - cos(x)) / x^2 was NaN at 0 and lost
-    digits near it; there it is now its power series.
+    """Near 0, a quotient such as sin(x) / x, expm1(x) / x or (1 - cos(x)) / x^2 is its power
+    series, which is finite and keeps its digits.
     """
     if is_constant(b) or is_nonzero(b):
         return None

@@ -32,21 +32,24 @@ from fusepass.rules.where.liveness import Literal, Live
 BRANCH = Rule(
     "where.branch",
     REPAIR,
-    "The gradient was NaN where the branch that is not selected has a NaN or an infinite slope; "
-    "it is now that of the selected branch.",
+    "The gradient is that of the selected branch, even where the other has a NaN or an infinite "
+    "slope.",
     changes_values=False,
+    example="where(mask, sqrt(x), y)",
 )
 DISCARD = Rule(
     "where.discarded",
     REPAIR,
-    "The gradient was NaN where a slice, a selection, an overwrite, a clamp, a maximum or "
-    "ignore_index leaves out a NaN or an infinite slope; what is left out now sends nothing back.",
+    "What a slice, a selection, an overwrite, a clamp, a maximum or ignore_index leaves out sends "
+    "no gradient back, even from a NaN or an infinite slope.",
     changes_values=False,
+    example="log(x)[1:].sum()",
 )
 RETURNED = Rule(
     "where.returned",
     REPAIR,
     "Reports a risky result that is one of several outputs. Never rewrites.",
+    example="x.sum(), log(y)",
 )
 
 _MOST_EXITS = 8

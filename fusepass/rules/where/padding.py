@@ -27,8 +27,9 @@ from fusepass.rules.where.liveness import Live
 PADDING = Rule(
     "where.padded_rows",
     REPAIR,
-    "A NaN or inf in a row that a mask, a slice or ignore_index later discards went through a "
-    "layer, and made the gradient of its weights NaN; such a row now adds nothing.",
+    "A row that a mask, a slice or ignore_index later discards adds nothing to the gradient of a "
+    "layer's weights, even if it holds a NaN or inf.",
+    example="F.linear(x, y)[mask[0]].sum()",
 )
 
 
