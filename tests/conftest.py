@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -45,3 +46,9 @@ def clean_slate(monkeypatch):
     log._warned.clear()
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+def pytest_collection_finish():
+    """Collections that walk all of torch's objects would take a tenth of the run."""
+    gc.freeze()
+    gc.set_threshold(50_000)

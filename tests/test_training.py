@@ -71,7 +71,11 @@ class Residual(nn.Module):
         return -(p * p.log()).sum(-1).mean()
 
 
-@pytest.mark.parametrize("everything", [False, True], ids=["plain", "autocast-checkpoint-dynamic"])
+@pytest.mark.parametrize(
+    "everything",
+    [pytest.param(False, marks=pytest.mark.long), True],
+    ids=["plain", "autocast-checkpoint-dynamic"],
+)
 def test_a_residual_network_matches_stock_inductor(everything):
     model, x = Residual(), torch.randn(4, 8, 6, 6)
     results, breaks = [], []

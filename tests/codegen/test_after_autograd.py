@@ -59,7 +59,8 @@ def test_attention_is_fused_as_often_as_by_stock():
         scores = q @ k.transpose(-2, -1)
         plain = (scores / math.sqrt(8)).softmax(-1) @ v
         scaled = (k @ q.transpose(-2, -1)).mul(0.3).softmax(-1) @ v
-        return plain, scaled, (q @ v.transpose(-2, -1) / 3.0 + keep).softmax(-1) @ k
+        # With a mask, stock Inductor 2.11 ignores any scale but this one.
+        return plain, scaled, (q @ v.transpose(-2, -1) / math.sqrt(8) + keep).softmax(-1) @ k
 
     inputs, fused = [noise(2, 2, 8, 8, seed=seed) for seed in range(4)], []
     for backend in ("inductor", "fusepass"):

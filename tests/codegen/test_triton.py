@@ -68,6 +68,7 @@ def test_row_kernels_move_the_floor_share_their_exponentials_and_do_not_spill():
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="stock's nonzero needs a CUDA build of torch")
+@pytest.mark.long
 def test_traffic_is_never_above_stock_and_is_below_on_row_losses_and_masks():
     for row in json.loads(python(ROOT / "benchmarks/gpu_traffic.py", "--json").stdout):
         stock, ours, work = row["inductor"], row["fusepass"], row["work"]

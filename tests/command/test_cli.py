@@ -54,17 +54,23 @@ def test_a_warning_if_nothing_was_compiled(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments, env, message",
+    "arguments, status, message",
     [
-        (["absent.py"], {}, "no such script: absent.py"),
-        (["-m", "absent"], {}, "no such module: absent"),
-        ([__file__], {"CXX": "absent++", "CUDA_VISIBLE_DEVICES": ""}, "found no working C++"),
+        (["absent.py"], 2, "no such script: absent.py"),
+        (["-m", "absent"], 2, "no such module: absent"),
+        (["no-such-launcher", "x.py"], 127, "command not found: no-such-launcher"),
     ],
-    ids=["script", "module", "compiler"],
+    ids=["script", "module", "command"],
 )
-def test_what_is_missing_gets_one_line(arguments, env, message):
-    (line,) = fusepass("run", *arguments, status=2, env=os.environ | env).stderr.splitlines()
-    assert line.startswith(f"fusepass: {message}")
+def test_what_is_missing_gets_one_line(arguments, status, message, capsys):
+    assert cli.main(["run", *arguments]) == status
+    assert capsys.readouterr().err == f"fusepass: {message}\n"
+
+
+def test_a_missing_compiler_gets_one_line():
+    env = os.environ | {"CXX": "absent++", "CUDA_VISIBLE_DEVICES": ""}
+    (line,) = fusepass("run", __file__, status=2, env=env).stderr.splitlines()
+    assert line.startswith("fusepass: found no working C++")
 
 
 def test_rules_lists_every_rule(capsys):

@@ -128,6 +128,7 @@ def test_a_loss_outside_every_graph_gets_its_argument(tmp_path):
     assert "Loss not compiled" not in errors
 
 
+@pytest.mark.long
 def test_ranks_share_one_report_and_a_nan_on_one_hangs_none(tmp_path):
     script = """
         torch.distributed.init_process_group("gloo")
@@ -171,8 +172,3 @@ def test_sigterm_reaches_the_script_once_and_the_report_does_not_wait_for_it(to_
         output, errors = job.communicate("\n")
     assert output == "handled\n" and job.returncode == -signal.SIGKILL
     assert "fusepass report" not in errors
-
-
-def test_a_command_that_is_not_found():
-    errors = python(*RUN, "no-such-launcher", "x.py", status=127).stderr
-    assert errors == "fusepass: command not found: no-such-launcher\n"

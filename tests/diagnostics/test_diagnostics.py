@@ -107,6 +107,9 @@ def test_missing_source_is_handled(tmp_path):
     names = {"torch": torch}
     exec("def fn(x):\n    return torch.log(torch.sigmoid(x))", names)
     report = fusepass.explain(names["fn"], {"fusepass.dump_dir": tmp_path})(P)
+    if torch.__version__ < "2.12":  # it wraps such a function, so the calling line is named
+        assert [rewrite.file for rewrite in report.rewrites] == [__file__]
+        return
     assert "\n<unknown>:0  repaired  logexp.log_sigmoid" in str(report)
     assert "&lt;unknown&gt;" in (tmp_path / "index.html").read_text("utf-8")
 

@@ -117,6 +117,7 @@ def test_a_torch_without_torchscript_points_to_export(monkeypatch):
         fusepass.jit.rewrite(Weighted())
 
 
+@pytest.mark.long
 def test_the_cpp_example_builds_and_runs(tmp_path):
     assert python(ROOT / "examples/cpp/build.py", tmp_path).stdout.endswith("entropy 1.38629\n")
     with zipfile.ZipFile(tmp_path / "entropy.pt2") as package:

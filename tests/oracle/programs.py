@@ -6,6 +6,8 @@ import warnings
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F  # noqa: F401 - for the programs, as are the next
+from torch import exp, log, log1p, sigmoid, where  # noqa: F401
 
 from oracle import steps
 
@@ -25,8 +27,7 @@ class Program:
     has_one_hazard: bool = False  # so any NaN gradient comes through the repaired value
 
     def function(self):
-        names = {name: getattr(torch, name) for name in "where log log1p exp sigmoid".split()}
-        names |= {"torch": torch, "F": torch.nn.functional, "__name__": __name__}
+        names = dict(globals())
         exec(self.source, names)
         return names["program"]
 

@@ -29,7 +29,7 @@ def test_a_loss_is_one_program_and_is_right(loss, numerics, dynamic, device):
     assert dynamic or "softmax" not in code  # else it is only asked for its size
 
 
-@pytest.mark.parametrize("shard", range(2))
+@pytest.mark.parametrize("shard", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_generated_programs_keep_the_contract(shard):
     seeds, fused = range(shard, 30, 2), 0
     for seed in seeds:

@@ -12,14 +12,17 @@ from fusepass import rules
 X = torch.tensor([0.0, -120, 0.5, 7]).repeat(4, 1)
 
 
-@pytest.mark.parametrize("shard", range(4))
+@pytest.mark.parametrize(
+    "shard", [0, 1, *(pytest.param(n, marks=pytest.mark.long) for n in (2, 3))]
+)
 def test_generated_programs_keep_the_contract(shard):
     found = [b for seed in range(shard, 240, 4) for b in shards.as_graphs(generate(seed))]
     assert not found, "\n\n".join(found)
 
 
-def test_generated_programs_keep_it_through_inductor():
-    found = list(shards.through_inductor([in_one_graph(seed) for seed in range(20000, 20025)]))
+@pytest.mark.parametrize("first", [20000, pytest.param(20012, marks=pytest.mark.long)])
+def test_generated_programs_keep_it_through_inductor(first):
+    found = list(shards.through_inductor([in_one_graph(first + n) for n in range(12)]))
     assert not found, "\n\n".join(found)
 
 

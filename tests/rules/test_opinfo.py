@@ -74,7 +74,9 @@ def disagreement(fn, x):
         return " ".join(str(error).split())
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize(
+    "shard", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, SHARDS))]
+)
 def test_opinfo_samples_agree_with_eager(shard, monkeypatch):
     monkeypatch.setattr("fusepass._torch.inductor.compile_graph", lambda gm, *_: gm.forward)
     found, tried = [], 0

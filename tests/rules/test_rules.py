@@ -105,6 +105,7 @@ def test_a_nan_under_the_mask_of_a_softmax_is_discarded():
     assert record.rules == {"softmax.unshifted"}
 
 
+@pytest.mark.long
 def test_a_chain_of_1000_guards_grows_by_a_constant_factor():
     before, after, _ = scaling.measure(scaling.guards, 1000)
     assert before + 1000 < after <= 2 * before
