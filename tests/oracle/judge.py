@@ -14,13 +14,16 @@ import torch
 from oracle.programs import backward
 from oracle.references import (
     EmptyMaxima,
+    FaintMasks,
     FrozenMaxima,
     Jitter,
     Limits,
     NothingFromNothing,
     OutOfRange,
     RealNaNs,
+    VectorLogit,
     Wide,
+    pace,
 )
 
 JITTERS = 12
@@ -57,11 +60,15 @@ def same_kind(a, b):
 class Judge:
     def __init__(self, program):
         self.program, self.fn = program, program.function()
-        self.eager = run(self.fn, program.arguments())
+        self.eager = self.run(self.fn, program.arguments())
         self.narrowest = torch.finfo(torch.bfloat16 if "bfloat16" in program.source else F32)
 
+    def run(self, fn, arguments, forward=(), backward_modes=()):
+        quirks = [VectorLogit()] * ("torch.logit" in self.program.source)
+        return run(fn, arguments, forward, [*quirks, *backward_modes])
+
     def _wide(self, forward=(), backward_modes=()):
-        return run(self.fn, self.program.arguments(F64), [Wide(), *forward], backward_modes)
+        return self.run(self.fn, self.program.arguments(F64), [Wide(), *forward], backward_modes)
 
     @cached_property
     def exact(self):
@@ -72,27 +79,28 @@ class Judge:
         """In float64; in the program's own dtypes, where more of its zeros are exact; and with
         infinite inputs approached from afar.
         """
-        narrow = run(
+        narrow = self.run(
             self.fn, self.program.arguments(), [Limits(), EmptyMaxima()], [NothingFromNothing()]
         )
         return self._limit(), narrow, self._limit(afar=True)
 
     @cached_property
     def approached(self):
-        """With each input of 0 approached at a pace of its own, so that 0 / 0 has no limit."""
-        arguments = self.program.arguments(F64)
-        generator = torch.Generator().manual_seed(0)
-        for x in arguments[:2]:
-            pace = torch.rand(x.shape, generator=generator, dtype=F64) + 1
-            x.data.copy_(torch.where(x == 0, (pace * 1e-20).copysign(x), x))
-        return run(self.fn, arguments, [Wide()])
+        """With each 0 of an input or a mask approached at its own pace, so 0 / 0 has no limit."""
+        results = []
+        for distance in (1e-20, 1e-8):  # at the nearer one, the slope at a pole has no digits
+            arguments = self.program.arguments(F64)
+            for seed, x in enumerate(arguments[:2], 1):
+                x.data.copy_(torch.where(x == 0, (pace(x, seed) * distance).copysign(x), x))
+            results.append(self.run(self.fn, arguments, [Wide(), FaintMasks()]))
+        return results
 
     def _limit(self, modes=(), jitter=(), afar=False):
         arguments = self.program.arguments(F64)
         for x in arguments[:2] if afar else ():
             x.data.nan_to_num_(torch.nan, 300, -300)
         forward = [Wide(), Limits(), *modes, *jitter]
-        return run(self.fn, arguments, forward, [*jitter, NothingFromNothing()])
+        return self.run(self.fn, arguments, forward, [*jitter, NothingFromNothing()])
 
     @cached_property
     def range_of_float64(self):
@@ -168,10 +176,8 @@ class Judge:
             right, has_digits = is_right(4 * self.noise[name]), self.noise[name].isfinite()
         yield "is further from the truth than eager", was & now & ~right & has_digits
         wrong = ~was & now & ~right & has_digits
-        if wrong.any():
-            is_unknown = ~torch.stack(truths).isfinite().any(0)
-            limit = self.approached[name]
-            wrong &= ~(is_unknown & ((ours - limit).abs() <= 4 * self._rounding(ours)))
+        for limit in self.approached if wrong.any() else ():
+            wrong &= ~((ours - limit[name]).abs() <= 4 * self._rounding(ours))
         if is_moot:  # a logit of -inf is absent even from a row that is NaN
             wrong &= (ours != 0) | (self.program.inputs[name == "dy"] != -torch.inf)
         if wrong.any() and (self.range_of_float64.happened or self.range_of_float64.met_infinity):

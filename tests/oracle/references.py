@@ -165,6 +165,7 @@ class OutOfRange(TorchDispatchMode):
                 | (result.abs() == 1) & (name in ("sigmoid", "tanh"))
             )
             is_lost |= (result == 1) & (args[0] != 0) & (name == "exp")
+            is_lost |= (result == -1) & (name == "expm1")
             self.happened |= bool((is_lost & args[0].isfinite()).any())
             self.met_infinity |= bool((args[0] == torch.inf).any())
         return result
@@ -227,3 +228,29 @@ class EmptyMaxima(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         return result.masked_fill(result == -torch.inf, 0) if _name(func) == "amax" else result
+
+
+class FaintMasks(TorchFunctionMode):
+    """A bool factor approaches 0, in each element at a pace of its own."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ != "mul" or getattr(args[1], "dtype", None) is not torch.bool:
+            return func(*args, **(kwargs or {}))
+        x, mask = torch.broadcast_tensors(*args)
+        return where(mask, x, x.detach() * pace(x) * 1e-20)
+
+
+def pace(x, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.rand(x.shape, generator=generator, dtype=torch.float64) + 1
+
+
+class VectorLogit(TorchDispatchMode):
+    """With an eps, eager's slope at NaN is 0 in its vector loop and NaN in the scalar tail. This is
+    the former, which stock Inductor gives too.
+    """
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        has_eps = func.overloadpacket is aten.logit_backward and args[2:] not in ((), (None,))
+        return result.masked_fill(args[1].isnan(), 0) if has_eps else result

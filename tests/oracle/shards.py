@@ -9,7 +9,7 @@ import fusepass
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.options import Options
 from fusepass.rules.context import Surroundings
-from oracle.judge import Judge, collect, run
+from oracle.judge import Judge, collect
 from oracle.programs import backward
 
 
@@ -35,7 +35,7 @@ def as_graphs(program, backend=None):
     compiled = torch.compile(judge.fn, backend=backend.__call__, dynamic=program.seed % 8 == 0)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         for backend.numerics in ("stable", "strict"):
-            got = run(compiled, program.arguments())
+            got = judge.run(compiled, program.arguments())
             for breach in judge.breaches(got, strict=backend.numerics == "strict"):
                 yield f"{program}\n{backend.numerics}: {breach} {sorted(backend.rules)}"
 

@@ -130,7 +130,8 @@ def log_expm1(x: Value, root: Value) -> Value:
     """log(exp(x) - 1), the inverse of softplus, stays finite above x = 88.7."""
     is_large = x > 1
     large, small = where(is_large, x, 1.0), where(is_large, 1.0, x)
-    return in_base(root, where(is_large, large + log1p(-exp(-large)), log(expm1(small))))
+    near = log(formulas.stable_expm1(small))
+    return in_base(root, where(is_large, large + log1p(-exp(-large)), near))
 
 
 @rule("logexp.log_of_exponentials", REPAIR, *logs(X), example="log(2 * exp(x) - exp(y))")

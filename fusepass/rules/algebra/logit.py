@@ -6,7 +6,7 @@ import torch
 
 from fusepass.graph.bounds import is_positive
 from fusepass.graph.editor import Refusal
-from fusepass.graph.maths import absolute, gate, log, log1p, ne
+from fusepass.graph.maths import absolute, detach, gate, log, log1p, ne, where
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.patterns import EXACT, REPAIR, A, B, X, any_of, rule
@@ -70,7 +70,10 @@ def difference(x: Value) -> Value:
 @rule("logit.reciprocal", REPAIR, log(1 / X - 1), hint=HINT, example="log(1 / x - 1)")
 def reciprocal(x: Value) -> Value:
     """The gradient of log(1 / p - 1) is finite below p = 5e-20, and keeps its digits near 1."""
-    return positive_zero(-_flat_at_infinity(x))
+    result = positive_zero(-_flat_at_infinity(x))
+    if is_positive(x):
+        return result
+    return result + where(1 / detach(x) < 0, math.nan, 0.0)  # -0 is outside the domain too
 
 
 @rule(
