@@ -244,6 +244,12 @@ def test_an_edge_does_not_hide_an_infinite_gradient():
     assert "where.edge" in record.rules
 
 
+def test_a_pole_keeps_its_side():
+    fn, record = rewritten(lambda p: log(1 / p - 1))
+    right, left = fn(tensor([0.0, -0.0]))
+    assert right == INF and left.isnan() and "logit.reciprocal" in record.rules
+
+
 def test_digits_signs_and_exact_results_survive_compilation():
     def fn(x, n, small):
         zeros = [1 - exp(x), exp(-x) - 1, log(1 - x), log(1 + exp(x - 200)), log(1 / (x + 0.5) - 1)]
