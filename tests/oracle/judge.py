@@ -86,12 +86,16 @@ class Judge:
 
     @cached_property
     def approached(self):
-        """With each 0 of an input or a mask approached at its own pace, so 0 / 0 has no limit."""
+        """With each 0 or infinity approached at its own pace, so 0 / 0 has no limit."""
         results = []
-        for distance in (1e-20, 1e-8):  # at the nearer one, the slope at a pole has no digits
+        # At 1e-20 the slope at a pole has no digits.
+        for near, far in (1e-20, torch.inf), (1e-8, torch.inf), (1e-20, 1e100):
             arguments = self.program.arguments(F64)
             for seed, x in enumerate(arguments[:2], 1):
-                x.data.copy_(torch.where(x == 0, (pace(x, seed) * distance).copysign(x), x))
+                moved = (
+                    pace(x, seed) * torch.full_like(x, far).masked_fill(x == 0, near)
+                ).copysign(x)
+                x.data.copy_(torch.where((x == 0) | x.isinf(), moved, x))
             results.append(self.run(self.fn, arguments, [Wide(), FaintMasks()]))
         return results
 
