@@ -61,6 +61,24 @@ def is_constant(value: Value) -> bool:
     return value.op in (Op.CONST, Op.SCALAR)
 
 
+def negated(x: Value) -> Value:
+    return x.core.args[0] if x.core.op is Op.NEG else -x
+
+
+def positive_zero(value: Value) -> Value:
+    """The value, with +0 for -0. A logarithm and a difference never give -0.
+
+    Inductor would drop a plain `+ 0.0`.
+    """
+    return (0.0 - negated(value)).disguised_as(value)
+
+
+def _was_made_positive(value: Value) -> bool:
+    while value is not value.core and value.params.get("restores") is not Op.SUB:
+        value = value.args[0]
+    return value is not value.core
+
+
 def rebuilt(value: Value, substitutes: dict[Value, Value], as_sum: bool = False) -> Value:
     """The same product, or the same sum, with some of its factors or terms substituted."""
 
@@ -70,6 +88,9 @@ def rebuilt(value: Value, substitutes: dict[Value, Value], as_sum: bool = False)
             return substitutes.get(inner, outer)
         count = 1 if inner.op is Op.DIV else 2
         args = tuple(visit(arg, depth - 1) for arg in inner.args[:count]) + inner.args[count:]
-        return outer if args == inner.args else inner.apply(inner.op, *args)
+        if args == inner.args:
+            return outer
+        result = inner.apply(inner.op, *args)
+        return positive_zero(result) if _was_made_positive(outer) else result
 
     return visit(value, _DEEPEST_SUM if as_sum else _MOST_FACTORS + 2)

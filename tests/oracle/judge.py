@@ -99,6 +99,13 @@ class Judge:
             results.append(self.run(self.fn, arguments, [Wide(), FaintMasks()]))
         return results
 
+    @cached_property
+    def without_nans(self):
+        arguments = self.program.arguments(F64)
+        for x in arguments[:2]:
+            x.data.masked_fill_(x.isnan(), 0.5)
+        return self.run(self.fn, arguments, [Wide(), Limits()], [NothingFromNothing()])
+
     def _limit(self, modes=(), jitter=(), afar=False):
         arguments = self.program.arguments(F64)
         for x in arguments[:2] if afar else ():
@@ -183,7 +190,8 @@ class Judge:
         for limit in self.approached if wrong.any() else ():
             wrong &= ~((ours - limit[name]).abs() <= 4 * self._rounding(ours))
         if is_moot:  # a logit of -inf is absent even from a row that is NaN
-            wrong &= (ours != 0) | (self.program.inputs[name == "dy"] != -torch.inf)
+            is_absent = self.program.inputs[name == "dy"] == -torch.inf
+            wrong &= (ours != 0) | ~(is_absent | (self.without_nans[name] == 0))
         if wrong.any() and (self.range_of_float64.happened or self.range_of_float64.met_infinity):
             wrong &= exact.isfinite()
         yield "is a repair to the wrong number", wrong

@@ -250,6 +250,18 @@ def test_a_pole_keeps_its_side():
     assert right == INF and left.isnan() and "logit.reciprocal" in record.rules
 
 
+def test_a_second_rewrite_keeps_the_sign_of_zero():
+    fn, record = rewritten(lambda x, y: (1 - exp(x)) * log(y))
+    assert fn(torch.zeros(2), tensor([2.0, 0.5])).signbit().tolist() == [False, True]
+    assert {"logexp.expm1", "xlogy.bare"} <= set(record.rules)
+
+
+def test_an_overflow_in_a_shifted_logsumexp_is_not_half_repaired():
+    fn, _ = rewritten(lambda z: exp(-(z.amax(1) + log(exp(z - z.amax(1, True)).sum(1))).abs()))
+    value, gradient = evaluate(fn, [tensor([[INF, 0.0], [-INF, -INF]])])
+    assert value[0].isnan() and value[1] == 0 and gradient[1].tolist() == [0, 0]
+
+
 def test_digits_signs_and_exact_results_survive_compilation():
     def fn(x, n, small):
         zeros = [1 - exp(x), exp(-x) - 1, log(1 - x), log(1 + exp(x - 200)), log(1 / (x + 0.5) - 1)]

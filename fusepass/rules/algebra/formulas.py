@@ -19,14 +19,6 @@ _NATS = {Op.LOG2: math.log(2), Op.LOG10: math.log(10)}
 _UNDERFLOW = -104  # exp() of less is 0 in float32
 
 
-def positive_zero(value: Value) -> Value:
-    """The value, with +0 for -0. A logarithm and a difference never give -0.
-
-    Inductor would drop a plain `+ 0.0`.
-    """
-    return (0.0 - negated(value)).disguised_as(value)
-
-
 def in_base(logarithm: Value, natural: Value) -> Value:
     """A natural logarithm in the base of the one it replaces.
 
@@ -89,10 +81,6 @@ def as_logits(x: Value) -> Value:
     return gate(ne(x, -math.inf), x, absorbs=True) if x.bounds.is_fragile else x
 
 
-def negated(x: Value) -> Value:
-    return x.core.args[0] if x.core.op is Op.NEG else -x
-
-
 def stable_sigmoid(x: Value) -> Value:
     """torch.sigmoid's gradient, y * (1 - y), loses all its digits above x = 17; this keeps them."""
     small = exp(where(x < 0, x, -x))
@@ -140,13 +128,16 @@ class Shift(Enum):
 
     SOFTMAX = auto()  # shifts every row by its maximum
     LOGSUMEXP = auto()  # shifts every row whose maximum is finite
+    BY_HAND = auto()  # as SOFTMAX, but repaired where the maximum is -inf
     NONE = auto()  # shifts nothing, so a fully masked row sums to 0
 
 
 def shifted_exponentials(x: Value, dims: Dims, like: Shift) -> tuple[Value, Value, Value]:
     """(shift, exp(x - shift), the sum of that along dims)"""
     shift = row_maximum(x, dims)
-    if like != Shift.SOFTMAX:
+    if like == Shift.BY_HAND:
+        shift = where(eq(shift, -math.inf), 0.0, shift)
+    elif like != Shift.SOFTMAX:
         shift = usable_shift(shift, *([x] if like == Shift.NONE else []))
     e = exp(as_logits(x) - shift)
     return shift, e, total(e, list(dims), keepdim=True)

@@ -5,12 +5,13 @@ import math
 from fusepass.graph.editor import Refusal
 from fusepass.graph.maths import eq, exp, expm1, log, log1p, log2, log10, logsigmoid, sigmoid, where
 from fusepass.graph.names import op_of
+from fusepass.graph.normal import negated, positive_zero
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.patterns import ACCURACY, REPAIR, A, B, Pattern, X, Y, rule
 from fusepass.rules.algebra import formulas
 from fusepass.rules.algebra.exponentials import WEIGHT, Scaled, ingredients, relative, rescale
-from fusepass.rules.algebra.formulas import in_base, negated, positive_zero
+from fusepass.rules.algebra.formulas import in_base
 
 NO_EPSILON = "F.logsigmoid is finite everywhere and needs no epsilon"
 

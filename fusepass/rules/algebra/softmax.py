@@ -158,7 +158,7 @@ def minus_logsumexp(x: Value, b: Value) -> Value | None:
 
 def _logsumexp(x: Value, reduction: Value, like: Shift) -> Value:
     # The slope of a row of -inf is NaN, and a later exp() would make its value finite.
-    is_gated = like == Shift.LOGSUMEXP and x.differentiable
+    is_gated = like == Shift.BY_HAND and x.differentiable
     present = gate(ne(formulas.row_maximum(x, reduction.dims), -math.inf), x) if is_gated else x
     shift, _, normaliser = formulas.shifted_exponentials(present, reduction.dims, like)
     result, keepdim = shift + log(normaliser), reduction.params["keepdim"]
@@ -188,7 +188,7 @@ def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
     other = shift.behind(Op.EXPAND, Op.RESHAPE)
     if a.differentiable and ("item" in top.params) != ("item" in other.params):
         return None
-    result = _logsumexp(z, found[1], Shift.LOGSUMEXP)
+    result = _logsumexp(z, found[1], Shift.BY_HAND)
     is_reshaped = not fakes.same_sizes(result.shape or (), root.shape)
     return z.apply("reshape_as", result, a) if is_reshaped else result
 
