@@ -17,7 +17,7 @@ from fusepass.engine.settings import split_options
 from fusepass.graph import source
 from fusepass.inductor_lowerings import inductor_config, stock_config
 from fusepass.kernels.listing import kernels_in
-from fusepass.kernels.rows.launching import row_kernels_in
+from fusepass.kernels.rows.launching import row_kernels_in, start_builds
 from fusepass.log import headline, warn_once
 from fusepass.nonfinite.replay import Call, copied, draws_random_numbers
 from fusepass.nonfinite.watch import Tangents, Watch
@@ -188,7 +188,7 @@ def _compile(
         record.findings, record.kernels = findings, []
         record.after = _as_text(gm) if listeners else ""
         on_code = add_code if any(listener.wants_code for listener in listeners) else None
-        return inductor.compile_graph(gm, inputs, config, on_code, fall_back)
+        return inductor.compile_graph(gm, inputs, config, on_code, fall_back, start_builds)
 
     try:
         return hand_over(outcome.findings, inductor_config(options, patches))

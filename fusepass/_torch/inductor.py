@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._inductor import codecache, compile_fx, config, custom_graph_pass
+from torch._inductor.async_compile import AsyncCompile
 from torch.fx import GraphModule
 
 from fusepass._torch import fakes
@@ -37,11 +38,13 @@ def reset_cuda_graphs() -> None:
     reset_cudagraph_trees()
 
 
-def load_cpp(source: str) -> Any:
-    """A ctypes library, built for this CPU's vector width and kept in Inductor's cache."""
+def build_cpp(source: str) -> Callable[[], Any]:
+    """Starts to build a ctypes library for this CPU's vector width, in Inductor's pool and cache.
+    The result waits for it.
+    """
     return codecache.CppCodeCache.load_async(
-        source, device_type="cpu", extra_flags=("-ffp-contract=off",)
-    )()
+        source, device_type="cpu", submit_fn=AsyncCompile.submit, extra_flags=("-ffp-contract=off",)
+    )
 
 
 def load_python(source: str) -> Any:
@@ -59,8 +62,10 @@ def compile_graph(
     patches: dict[str, Any],
     on_code: Callable[[str, str], None] | None = None,
     on_backward_error: Callable[[Exception], dict[str, Any]] | None = None,
+    on_graph: Callable[[GraphModule], None] = lambda _: None,
 ) -> Any:
-    """`on_code(phase, source)` gets the generated module of the forward and of the backward.
+    """`on_code(phase, source)` gets the generated module of the forward and of the backward,
+    and `on_graph` gets each of them before it is lowered.
 
     The backward is compiled when it first runs, too late for the caller to recover. If that fails,
     it is compiled again under the options that `on_backward_error` returns.
@@ -68,6 +73,7 @@ def compile_graph(
 
     def inner(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
         is_backward = kwargs.get("is_backward")
+        on_graph(graph)
         spare = _copy(graph) if is_backward and on_backward_error else None
         try:
             output = compile_fx.compile_fx_inner(graph, *args, **kwargs)

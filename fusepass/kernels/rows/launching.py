@@ -1,13 +1,15 @@
-"""Builds a row program's kernels on first use, and runs them."""
+"""Builds a row program's kernels, and runs them."""
 
 import ctypes
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from fusepass._torch import fakes, inductor
 from fusepass.kernels import huge_pages, without_header
@@ -20,6 +22,7 @@ from fusepass.rows.program import Schedule, Shape, scheduled
 # Gets the inputs, then the other tensors. Returns 0, or 1 plus a row whose label is out of range.
 Launch = Callable[[Sequence[Tensor], Sequence[Tensor]], int]
 _COLUMN_COPIES = 16  # so that fewer of a GPU's atomic additions meet
+_FORWARD = re.compile(r"fusepass\._(row|head)_(forward|both)\.default")
 _CALL = re.compile(
     r"fusepass\._(?:row|head)_(forward|backward|both)\.default\('(.*?)', \[([\d, ]*)\]"
 )
@@ -58,8 +61,24 @@ def _layouts(
     ]
 
 
+def _cpp_library(schedule: Schedule, phase: str) -> Callable[[], ctypes.CDLL]:
+    return inductor.build_cpp(getattr(cpp, phase)(schedule))
+
+
+def start_builds(module: GraphModule) -> None:
+    """Has the C++ compiler work on a graph's row programs while Inductor lowers the rest."""
+    for node in module.graph.nodes:
+        if not _FORWARD.fullmatch(str(node.target)):
+            continue
+        text, wanted = node.args[:2]
+        with suppress(Exception):  # the first launch meets it again, and warns
+            if fakes.is_on_cpu(node.all_input_nodes[0].meta["val"]):
+                for phase in ("forward", "backward") if wanted else ("forward",):
+                    _cpp_library(scheduled(text, tuple(wanted)), phase)
+
+
 def _cpp(schedule: Schedule, phase: str) -> Launch:
-    kernel = inductor.load_cpp(getattr(cpp, phase)(schedule)).kernel
+    kernel = _cpp_library(schedule, phase)().kernel
     kernel.restype = ctypes.c_int64
 
     def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
