@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import INF, assert_matches, evaluate, rewritten
+from helpers import INF, assert_matches, evaluate, rewritten, unfused
 from idioms import divergence
 from oracle import rows, shards
 from row_losses import causal, clipped_policy, inputs, learned_temperature_and_bias
 
 import fusepass
+from fusepass.kernels.rows import launching
 
 
 @pytest.fixture(params=[1, 3])
@@ -67,3 +68,20 @@ def test_through_inductor_the_report_shows_one_kernel_each_way():
     assert [name for name in names if name.startswith("row_")] == ["row_forward", "row_backward"]
     got = evaluate(torch.compile(causal, backend="fusepass"), inputs())
     assert_matches(got, evaluate(causal, inputs(), torch.float64))
+
+
+def test_both_kernels_start_to_build_before_the_first_launch(monkeypatch):
+    started, known_at_launch = [], []
+
+    def built(schedule, phase, is_on_cpu):
+        known_at_launch.extend(started)
+        return unfused(schedule, phase, is_on_cpu)
+
+    monkeypatch.setattr(launching, "_cpp_library", lambda _, phase: started.append(phase))
+    monkeypatch.setattr(launching, "built", built)
+    z = torch.randn(4, 2000, requires_grad=True)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        torch.compile(lambda z: z.logsumexp(1) - z.softmax(1).square().sum(1), backend="fusepass")(
+            z
+        )
+    assert known_at_launch == ["forward", "backward"]
