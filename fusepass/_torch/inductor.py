@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._inductor import codecache, compile_fx, config, custom_graph_pass
-from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch.fx import GraphModule
 
 from fusepass._torch import fakes
@@ -42,8 +42,10 @@ def build_cpp(source: str) -> Callable[[], Any]:
     """Starts to build a ctypes library for this CPU's vector width, in Inductor's pool and cache.
     The result waits for it.
     """
+    # Without a pool, submit would run the build at once, under a lock that the build takes too.
+    submit = AsyncCompile.submit if get_compile_threads() > 1 else None
     return codecache.CppCodeCache.load_async(
-        source, device_type="cpu", submit_fn=AsyncCompile.submit, extra_flags=("-ffp-contract=off",)
+        source, device_type="cpu", submit_fn=submit, extra_flags=("-ffp-contract=off",)
     )
 
 

@@ -1,5 +1,7 @@
 """The C++ kernels of row programs. On a machine with a GPU, the Triton ones too."""
 
+import uuid
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from oracle import rows, shards
 from row_losses import causal, clipped_policy, inputs, learned_temperature_and_bias
 
 import fusepass
+from fusepass._torch import inductor
 from fusepass.kernels.rows import launching
 
 
@@ -85,3 +88,11 @@ def test_both_kernels_start_to_build_before_the_first_launch(monkeypatch):
             z
         )
     assert known_at_launch == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_library_builds_with_or_without_inductors_pool(threads, monkeypatch):
+    monkeypatch.setattr(torch._inductor.codecache, "LOCK_TIMEOUT", 30)
+    source = f'extern "C" int answer() {{ return 42; }}  // never cached: {uuid.uuid4()}'
+    with torch._inductor.config.patch(compile_threads=threads):
+        assert inductor.build_cpp(source)().answer() == 42
