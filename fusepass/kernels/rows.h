@@ -1,10 +1,7 @@
 // What the kernels of row programs call. A per-row value is kept in every lane of a vector, so
 // that rows and elements share one set of functions.
+// <algorithm> and <cmath> are left out, as they take longer to parse than a kernel to compile.
 #include <omp.h>
-
-#include <algorithm>
-#include <array>
-#include <cmath>
 #if !defined(FUSEPASS_AVX512) && !defined(FUSEPASS_AVX2)
 #include <c10/util/Half.h>
 #endif
@@ -15,6 +12,8 @@ namespace fusepass::lanes {
 constexpr int64_t kBlock = 2048;
 constexpr int64_t kShortestPart = 4 * kBlock;
 constexpr float kLargest = std::numeric_limits<float>::max();
+
+constexpr int64_t fewer(int64_t a, int64_t b) { return a < b ? a : b; }
 
 struct BFloat16 { uint16_t bits; };
 struct Half { uint16_t bits; };
@@ -155,15 +154,15 @@ FUSEPASS_INLINE Floats tanh(Floats x) {
   return (Floats)((Bits)(grown / (grown + 2)) | ((Bits)x & 0x80000000u));
 }
 
-#define FUSEPASS_BY_LANE(name)                                \
-  inline Floats name##_by_lane(Floats x) {                    \
-    for (int i = 0; i < kCount; ++i) x[i] = std::name(x[i]);  \
-    return x;                                                 \
+#define FUSEPASS_BY_LANE(name)                                         \
+  inline Floats name##_by_lane(Floats x) {                             \
+    for (int i = 0; i < kCount; ++i) x[i] = __builtin_##name##f(x[i]); \
+    return x;                                                          \
   }
 FUSEPASS_BY_LANE(erf) FUSEPASS_BY_LANE(sin) FUSEPASS_BY_LANE(cos) FUSEPASS_BY_LANE(sqrt)
 
 inline Floats pow(Floats x, Floats exponent) {
-  for (int i = 0; i < kCount; ++i) x[i] = std::pow(x[i], exponent[i]);
+  for (int i = 0; i < kCount; ++i) x[i] = __builtin_powf(x[i], exponent[i]);
   return x;
 }
 
@@ -194,9 +193,10 @@ struct Arguments {
   int workers() const { return rows * n < 2 * kShortestPart ? 1 : threads; }
   // With too few rows to go round, the threads share each row.
   int64_t parts() const {
-    return rows >= 4 * workers() || rows % workers() == 0 ? 1 : std::clamp<int64_t>(n / kShortestPart, 1, workers());
+    return rows >= 4 * workers() || rows % workers() == 0 ? 1 : fewer(n < kShortestPart ? 1 : n / kShortestPart, workers());
   }
-  int64_t start(int64_t part) const { return std::min(n, (n + kBlock - 1) / kBlock * part / parts() * kBlock); }
+  int64_t rows_a_task() const { return n < kShortestPart ? kShortestPart / n : 1; }
+  int64_t start(int64_t part) const { return fewer(n, (n + kBlock - 1) / kBlock * part / parts() * kBlock); }
 };
 
 // One pass over a row: `block` advances a state, and `merge` adds a later part's state to it.
@@ -204,7 +204,7 @@ template <typename State, typename Block, typename Merge>
 FUSEPASS_INLINE State pass(const Arguments& a, State first, Block block, Merge merge) {
   auto run = [&](int64_t begin, int64_t end) {
     State state = first;
-    for (; begin < end; begin += kBlock) block(state, begin, std::min(end, begin + kBlock));
+    for (; begin < end; begin += kBlock) block(state, begin, fewer(end, begin + kBlock));
     return state;
   };
   const int64_t parts = a.parts();

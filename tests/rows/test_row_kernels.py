@@ -80,14 +80,15 @@ def test_both_kernels_start_to_build_before_the_first_launch(monkeypatch):
         known_at_launch.extend(started)
         return unfused(schedule, phase, is_on_cpu)
 
-    monkeypatch.setattr(launching, "_cpp_library", lambda _, phase: started.append(phase))
+    monkeypatch.setattr(inductor, "build_cpp", started.append)
     monkeypatch.setattr(launching, "built", built)
     z = torch.randn(4, 2000, requires_grad=True)
     with torch._inductor.config.patch(fx_graph_cache=False):
         torch.compile(lambda z: z.logsumexp(1) - z.softmax(1).square().sum(1), backend="fusepass")(
             z
         )
-    assert known_at_launch == ["forward", "backward"]
+    (source,) = known_at_launch
+    assert "row_forward(" in source and "row_backward(" in source
 
 
 @pytest.mark.parametrize("threads", [1, 2])

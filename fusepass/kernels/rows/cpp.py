@@ -44,12 +44,12 @@ def _spell(x: Expr, args: list[str]) -> str:
     return spellings.get(fn, f"{fn.name.lower()}({{}})").format(*args)
 
 
-def _begin(schedule: Schedule, loop: list[str], others: list[tuple[str, str]]) -> Scope:
+def _begin(schedule: Schedule, phase: str, loop: list[str], others: list[tuple[str, str]]) -> Scope:
     """Opens the loop over rows, with a pointer to this row of every tensor."""
     scope = Scope(_spell, "const auto {} = {};")
     scope.lines += [
         "namespace fusepass::lanes {",
-        'extern "C" int64_t kernel(const Arguments& a) {',
+        f'extern "C" int64_t row_{phase}(const Arguments& a) {{',
     ]
     scope.lines += ["  int64_t failed = 0;", *loop]
     inputs = [(f"in{i}", f"const {_TYPES[x.dtype]}") for i, x in enumerate(schedule.program.inputs)]
@@ -86,14 +86,14 @@ def forward(schedule: Schedule) -> str:
     results, saved = schedule.program.results, schedule.saved
     loop = [
         "  const int threads = a.parts() == 1 ? a.workers() : 1;",
-        "  const int64_t chunk = std::max<int64_t>(1, kShortestPart / a.n);",
+        "  const int64_t chunk = a.rows_a_task();",
         "#pragma omp parallel for schedule(dynamic, chunk) reduction(max : failed)"
         " num_threads(threads) if (threads > 1)",
         "  for (int64_t r = 0; r < a.rows; ++r) {",
     ]
     outputs = [f"out{i}" for i in range(len(results))]
-    scope = _begin(schedule, loop, [(name, "float") for name in (*outputs, "saved")])
-    clear = [f"*{name} = 0;" for name in outputs] + [f"std::fill_n(saved, {len(saved)}, 0.0f);"]
+    scope = _begin(schedule, "forward", loop, [(name, "float") for name in (*outputs, "saved")])
+    clear = [f"*{name} = 0;" for name in outputs] + [f"saved[{i}] = 0;" for i in range(len(saved))]
     _skip_if_dead(scope, schedule, clear)
     for index, reductions in enumerate(schedule.passes):
         summands = [x.args[0] for x in reductions]
@@ -194,7 +194,7 @@ def backward(schedule: Schedule) -> str:
     inputs, gradients = schedule.program.inputs, schedule.gradients
     loop = [
         "  const int64_t parts = a.parts();",
-        "  const int64_t chunk = std::max<int64_t>(1, kShortestPart / a.n);",
+        "  const int64_t chunk = a.rows_a_task();",
         "#pragma omp parallel for schedule(static, chunk)"
         " num_threads(a.workers()) if (a.workers() > 1)",
         "  for (int64_t task = 0; task < a.rows * parts; ++task) {",
@@ -207,7 +207,7 @@ def backward(schedule: Schedule) -> str:
         *((f"tangent{i}", "const float") for i in schedule.tangents),
     ]
     others += [(name, _TYPES[inputs[i].dtype]) for i, name in names.items()]
-    scope = _begin(schedule, loop, others)
+    scope = _begin(schedule, "backward", loop, others)
     by_shape = {shape: [i for i in gradients if inputs[i].shape is shape] for shape in Shape}
     clear = [
         f"std::memset({names[i]} + begin, 0, (end - begin) * sizeof(*{names[i]}));"

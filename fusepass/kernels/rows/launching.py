@@ -61,8 +61,10 @@ def _layouts(
     ]
 
 
-def _cpp_library(schedule: Schedule, phase: str) -> Callable[[], ctypes.CDLL]:
-    return inductor.build_cpp(getattr(cpp, phase)(schedule))
+def _cpp_library(schedule: Schedule) -> Callable[[], ctypes.CDLL]:
+    """Both phases in one, since most of a build is spent on the headers."""
+    phases = (cpp.forward, cpp.backward) if schedule.wanted else (cpp.forward,)
+    return inductor.build_cpp("".join(phase(schedule) for phase in phases))
 
 
 def start_builds(module: GraphModule) -> None:
@@ -73,12 +75,11 @@ def start_builds(module: GraphModule) -> None:
         text, wanted = node.args[:2]
         with suppress(Exception):  # the first launch meets it again, and warns
             if fakes.is_on_cpu(node.all_input_nodes[0].meta["val"]):
-                for phase in ("forward", "backward") if wanted else ("forward",):
-                    _cpp_library(scheduled(text, tuple(wanted)), phase)
+                _cpp_library(scheduled(text, tuple(wanted)))
 
 
 def _cpp(schedule: Schedule, phase: str) -> Launch:
-    kernel = _cpp_library(schedule, phase)().kernel
+    kernel = getattr(_cpp_library(schedule)(), f"row_{phase}")
     kernel.restype = ctypes.c_int64
 
     def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
