@@ -1,8 +1,8 @@
 """Fake tensors and symbolic sizes: the metadata that a traced graph carries."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -162,16 +162,28 @@ def may_return_a_view(operator: Any) -> bool:
     return operator.is_view or operator is torch.ops.aten._unsafe_view.default
 
 
+@contextmanager
+def _plain_autograd() -> Iterator[None]:
+    """The user's hooks and anomaly checks are for their tensors, not for those that we trace."""
+    with (
+        torch.enable_grad(),
+        torch.autograd.set_detect_anomaly(False),
+        _disable_saved_tensors_hooks_during_tracing(),
+    ):
+        yield
+
+
 def traced_to_aten(function: Callable[..., Any], inputs: list[tuple[torch.dtype, bool]]) -> Graph:
     """In simple ATen operators, for small tensors of these dtypes that need a gradient or not."""
     extra = ["gelu", "elu", "elu_backward", "sinh", "cosh", "log_sigmoid_forward", "sgn"]
     table = {**core_aten_decompositions(), **get_decompositions([aten_operator(n) for n in extra])}
-    with ExitStack() as stack:
-        for context in (tracing(None), unset_fake_temporarily(), torch.inference_mode(False)):
-            stack.enter_context(context)
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        stack.enter_context(_disable_saved_tensors_hooks_during_tracing())
+    with (
+        tracing(None),
+        unset_fake_temporarily(),
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        _plain_autograd(),
+    ):
         tensors = [torch.ones(2, dtype=d, device="cpu", requires_grad=g) for d, g in inputs]
         graph = make_fx(function, table)(*tensors).graph
     graph.eliminate_dead_code()
@@ -180,10 +192,7 @@ def traced_to_aten(function: Callable[..., Any], inputs: list[tuple[torch.dtype,
 
 def traced_on(function: Callable[..., Any], examples: list[Any]) -> Graph:
     """In ATen operators, for these fake tensors and symbolic sizes. It may call autograd."""
-    with ExitStack() as stack:
-        for context in (mode_of(examples), enable_python_dispatcher(), torch.enable_grad()):
-            stack.enter_context(context)
-        stack.enter_context(_disable_saved_tensors_hooks_during_tracing())
+    with mode_of(examples), enable_python_dispatcher(), _plain_autograd():
         graph = make_fx(function)(*tree_map_only(Tensor, Tensor.detach, examples)).graph
     graph.eliminate_dead_code()
     return graph

@@ -44,8 +44,9 @@ def build_cpp(source: str) -> Callable[[], Any]:
     """
     # Without a pool, submit would run the build at once, under a lock that the build takes too.
     submit = AsyncCompile.submit if get_compile_threads() > 1 else None
+    as_written = ("-ffp-contract=off", "-fno-unsafe-math-optimizations")
     return codecache.CppCodeCache.load_async(
-        source, device_type="cpu", submit_fn=submit, extra_flags=("-ffp-contract=off",)
+        source, device_type="cpu", submit_fn=submit, extra_flags=as_written
     )
 
 

@@ -44,12 +44,13 @@ class RowProgram:
             index[self.live],
             self.huge_pages,
         ]
-        return json.dumps(fields, separators=(",", ":"))
+        # Inductor's C++ wrapper pastes the text between quotes, and escapes nothing.
+        return json.dumps(fields, separators=(",", ":")).replace('"', "`")
 
     @staticmethod
     @cache
     def from_text(text: str) -> "RowProgram":
-        inputs, steps, results, gradients, live, huge_pages = json.loads(text)
+        inputs, steps, results, gradients, live, huge_pages = json.loads(text.replace("`", '"'))
         nodes: list[Expr] = []
         for name, value, *args in steps:
             nodes.append(ex.node(Fn[name], *(nodes[i] for i in args), value=value))

@@ -188,3 +188,13 @@ def test_small_logits_stay_whole_and_0_turns_it_off(chunk_mb):
 def test_a_bad_chunk_size_is_a_clear_error(value):
     with pytest.raises(ValueError, match="chunk_mb must be a number of megabytes"):
         fusepass.explain(torch.sin, options={"fusepass.chunk_mb": value})(torch.ones(1))
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_anomaly_mode_keeps_the_head_and_stays_on():
+    fn, record = rewritten(headed(distillation), chunk_mb=FOUR_ROWS)
+    with torch.autograd.detect_anomaly():
+        got = evaluate(fn, given())
+        assert torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+    assert_matches(got, evaluate(headed(distillation), given(), torch.float64), atol=2e-5)
+    assert "recomputes" not in summary(record) and not record.misses

@@ -97,3 +97,12 @@ def test_a_library_builds_with_or_without_inductors_pool(threads, monkeypatch):
     source = f'extern "C" int answer() {{ return 42; }}  // never cached: {uuid.uuid4()}'
     with torch._inductor.config.patch(compile_threads=threads):
         assert inductor.build_cpp(source)().answer() == 42
+
+
+@pytest.mark.long
+def test_a_row_program_runs_under_the_cpp_wrapper():
+    compiled = torch.compile(causal, backend="fusepass", options={"cpp_wrapper": True})
+    with torch.profiler.profile() as profile:
+        got = evaluate(compiled, inputs())
+    assert_matches(got, evaluate(causal, inputs(), torch.float64))
+    assert "fusepass::_row_backward" in {event.name for event in profile.events()}
