@@ -112,6 +112,7 @@ unlike(
     second_order=lambda x, y: x.sin() / x**2,
     kink=lambda x, y: x.sin() / (x * x).sqrt(),
     two=lambda x, y: x.sin() / y,
+    boolean=lambda x, y: (x > y) ** 3 / torch.expm1(x > y),
 )
 unlike(
     "softmax.unshifted",

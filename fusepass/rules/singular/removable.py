@@ -60,7 +60,8 @@ def _in_terms_of(x: Value, value: Value, depth: int = _DEEPEST) -> Any:
 def _inside(value: Value, depth: int = _DEEPEST, is_deep: bool = False) -> Iterator[Value]:
     """The values under a transcendental function, and whatever they are simple formulas of."""
     value = value.core
-    if is_deep and not is_constant(value):
+    # A bool approaches nothing: it equals its own cube, which would have another limit.
+    if is_deep and not is_constant(value) and value.dtype is not torch.bool:
         yield value
     if depth and (value.op in _FUNCTIONS or value.op in _ARITHMETIC):
         is_exponential = value.op is Op.POW and is_constant(value.args[0])
