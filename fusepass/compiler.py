@@ -163,7 +163,9 @@ def _compile(
     listeners: list[Listener],
     on_rewritten: Callable[[], None] = lambda: None,
 ) -> Compiled:
-    outcome = rewrite_module(gm, options, Surroundings(torch.is_grad_enabled(), runs_kernels=True))
+    runs_kernels = inductor.can_call_list_operators(patches)
+    around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
+    outcome = rewrite_module(gm, options, around)
 
     stock = stock_config(patches)
 

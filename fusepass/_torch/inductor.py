@@ -32,6 +32,11 @@ def uses_cuda_graphs(patches: dict[str, Any]) -> bool:
     return bool(patches.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
+def can_call_list_operators(patches: dict[str, Any]) -> bool:
+    """Before torch 2.14, the C++ wrapper crashes on an operator that returns a list of one."""
+    return torch.__version__ >= "2.14.0a0" or not patches.get("cpp_wrapper", config.cpp_wrapper)
+
+
 def reset_cuda_graphs() -> None:
     from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 

@@ -100,9 +100,12 @@ def test_a_library_builds_with_or_without_inductors_pool(threads, monkeypatch):
 
 
 @pytest.mark.long
-def test_a_row_program_runs_under_the_cpp_wrapper():
+def test_the_cpp_wrapper_gets_row_programs_where_torch_can_call_them():
     compiled = torch.compile(causal, backend="fusepass", options={"cpp_wrapper": True})
     with torch.profiler.profile() as profile:
         got = evaluate(compiled, inputs())
     assert_matches(got, evaluate(causal, inputs(), torch.float64))
-    assert "fusepass::_row_backward" in {event.name for event in profile.events()}
+    has_run = "fusepass::_row_backward" in {event.name for event in profile.events()}
+    assert has_run == (torch.__version__ >= "2.14.0a0")
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*inputs()), causal(*inputs()))
