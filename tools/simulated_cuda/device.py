@@ -10,6 +10,7 @@ from torch._inductor import compile_fx, scheduler
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
+from torch._subclasses import FakeTensor
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
@@ -69,6 +70,8 @@ def lower_for_cuda(adapt):
     torch._inductor.config.compile_threads = 1
     torch._functorch.config.enable_autograd_cache = False
     fakes.is_on_cpu = constant(False)
+    # The method selects the device first, which a build of torch without CUDA refuses.
+    FakeTensor.copy_ = lambda *args, **kwargs: torch.ops.aten.copy_.default(*args, **kwargs)
     compile_graph = compile_fx._compile_fx_inner
 
     def moved(tensor):
