@@ -65,7 +65,7 @@ class Editor:
     def position(self) -> int:
         return self.effects.position[self.cursor]
 
-    def insert(self, target: str | Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    def insert(self, target: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
         """Call a function, or a method if given its name."""
         mode = self.effects.mode[self.cursor]
         unknown: list[Node] = []

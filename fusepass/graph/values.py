@@ -68,6 +68,8 @@ class Value(Expression):
     # The first node that computed it, and each node that holds it with its storage's version.
     node: Node | None = None
     holders: list[tuple[Node, int]] = field(default_factory=list)
+    # True if it is what a later write or a gradient hook made of `node`'s result.
+    is_altered: bool = False
     bounds: Bounds = field(init=False)
 
     def apply(self, op: Op | str, *args: Any, **kwargs: Any) -> "Value":
@@ -76,6 +78,11 @@ class Value(Expression):
     @property
     def number(self) -> Any:
         return self.params["number"] if self.op is Op.CONST else None
+
+    @property
+    def producer(self) -> Node | None:
+        """The call whose result this is. Rules that go by a call's name must read it from here."""
+        return None if self.is_altered else self.node
 
     @property
     def dtype(self) -> torch.dtype | None:

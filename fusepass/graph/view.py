@@ -99,6 +99,8 @@ class View(Builder):
             op = Op.SCALAR if is_scalar else Op.OPAQUE
             value = Value(self, op, (), {}, tensor, differentiable)
             value.node, value.holders = node, [(node, version)]
+            is_written = version != self.effects.version_created(node)
+            value.is_altered = is_written or node in self.effects.watched
             value.bounds = bounds.infer(value)
             self._interned[key] = value
         return self._interned[key]
