@@ -23,6 +23,7 @@ from fusepass.nonfinite.replay import Call, copied, draws_random_numbers
 from fusepass.nonfinite.watch import Tangents, Watch
 from fusepass.options import Given, Options, is_disabled_by_environment
 from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord, Miss, Origin
+from fusepass.rows.sites import SITES
 from fusepass.rules.context import Surroundings
 
 # Every patch of torch. Each goes in when its feature is first needed.
@@ -166,6 +167,8 @@ def _compile(
     runs_kernels = inductor.can_call_list_operators(patches)
     around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
     outcome = rewrite_module(gm, options, around)
+    for listener, (site, place) in product(listeners, outcome.sites):
+        SITES[site].report_to(listener, place)
 
     stock = stock_config(patches)
 

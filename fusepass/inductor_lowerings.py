@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import inductor
 from fusepass.codegen import cpp, joint, layouts, row_fusion
-from fusepass.kernels.rows import chunks  # noqa: F401 - implements the row operators
+from fusepass.kernels.rows import operators  # noqa: F401 - implements the row operators
 from fusepass.options import Options
 
 PATCHES = (cpp.VECTOR_MATHS, cpp.HUGE_PAGES, row_fusion.ROW_FUSION)

@@ -21,6 +21,7 @@ class Options:
     disable: bool = False
     watch: str | None = None
     chunk_mb: float | None = None  # None leaves it to the device
+    check: bool = True
 
     @property
     def strict(self) -> bool:
@@ -92,3 +93,4 @@ def _flag(value: object, label: str) -> bool:
 
 _CHECKS = {"numerics": _numerics, "exclude": _exclude, "dump_dir": _dump_dir}
 _CHECKS |= {"huge_pages": _flag, "disable": _flag, "chunk_mb": _chunk_mb, "watch": _watch}
+_CHECKS |= {"check": _flag}

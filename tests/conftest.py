@@ -8,7 +8,8 @@ from helpers import unfused
 import fusepass
 from fusepass import log
 from fusepass._torch import inductor
-from fusepass.kernels.rows import launching
+from fusepass.kernels.rows import launching, operators
+from fusepass.rows import sites
 
 DEVICES = os.environ.get("TEST_DEVICES", "cpu cuda" if torch.cuda.is_available() else "cpu").split()
 
@@ -44,6 +45,8 @@ def clean_slate(monkeypatch):
     for name in [name for name in os.environ if name.startswith("FUSEPASS_")]:
         monkeypatch.delenv(name)
     log._warned.clear()
+    operators.supervisor_for.cache_clear()
+    sites.SITES.clear()
     torch.manual_seed(0)
     torch.compiler.reset()
 

@@ -1,10 +1,12 @@
 """What diagnostics read from the dispatcher and from autograd."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 DispatchMode = TorchDispatchMode
 
@@ -46,3 +48,25 @@ def is_compiled(node: Any) -> bool:
 def result_shape(node: Any, index: int) -> list[int]:
     """That of a result of the operation which a backward node belongs to."""
     return list(node._input_metadata[index].shape)
+
+
+@contextmanager
+def inside_an_operator() -> Iterator[None]:
+    """Plain autograd within an operator's kernel, where the dispatcher has switched it off. None of
+    the user's modes, hooks or autocast sees what runs here.
+    """
+    keys = torch._C.DispatchKey
+    with (
+        torch.inference_mode(False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradOther, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        torch.enable_grad(),
+        torch.autograd.set_detect_anomaly(False),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+    ):
+        yield

@@ -9,6 +9,7 @@ from fusepass.engine.passes import PASSES
 from fusepass.graph.editor import remove_dead_arithmetic
 from fusepass.graph.effects import Effects, subgraphs
 from fusepass.graph.names import tensor_of
+from fusepass.graph.source import Place
 from fusepass.log import logger, warn_once
 from fusepass.options import Options
 from fusepass.reporting.findings import Findings
@@ -28,6 +29,7 @@ _ORDINARY_BODIES = {
 class Outcome:
     findings: Findings = field(default_factory=Findings)
     originals: dict[GraphModule, Graph] = field(default_factory=dict)
+    sites: list[tuple[str, Place]] = field(default_factory=list)
 
     def undo(self) -> None:
         for module, graph in self.originals.items():
@@ -62,6 +64,7 @@ def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcom
         _rewrite(body, options, inner, outcome)
     outcome.findings.rewrites += context.findings.rewrites
     outcome.findings.misses += context.findings.misses
+    outcome.sites += context.sites
     if context.findings.rewrites:
         remove_dead_arithmetic(graph)
         graph.lint()

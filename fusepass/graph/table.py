@@ -105,6 +105,8 @@ class Op(Enum):
     TANH = levelling(range=SIGNED_UNIT)
     ERF = levelling(range=SIGNED_UNIT)
     ATAN = levelling("arctan")
+    # The identity, whose slope is NaN where its operand is. Row programs write it.
+    NAN_SLOPE = levelling("fusepass._nan_slope")
     ERFC = levelling(range=(0, 2))
     NDTR = levelling(range=UNIT)
     SINH = unary(domain=(-10, 10))

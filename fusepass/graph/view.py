@@ -14,6 +14,7 @@ from fusepass.graph import bounds, table
 from fusepass.graph.calls import Call, Params, is_symbolic_number, parse
 from fusepass.graph.editor import ABSORBING, HALVES, ORIGIN, Refusal, mutated_operand
 from fusepass.graph.names import example_of, tensor_of
+from fusepass.graph.rounding import rounded_to
 from fusepass.graph.table import Op, Slope
 from fusepass.graph.values import Bounds, Builder, Value
 
@@ -194,6 +195,8 @@ class View(Builder):
             is_identity = keeps_metadata(a) and (tensor is not None or op in (Op.CAST, Op.DETACH))
             if is_identity and not (a.differentiable and (op is Op.DETACH or not grad_enabled)):
                 return a
+            if is_identity and op is Op.CAST and _returns_its_operand(node):
+                return a
             if is_identity:
                 return make(Op.DETACH, a)
             if a.op is Op.CONST and (
@@ -346,6 +349,12 @@ def _target(op: Op | str) -> Callable[..., Any] | str:
     return next(getattr(home, name) for home in homes if hasattr(home, name))
 
 
+def _returns_its_operand(cast: Node) -> bool:
+    """Such a result keeps its gradient, even under no_grad."""
+    call, tensor = parse(cast), tensor_of(cast)
+    return call is not None and tensor is not None and tensor is example_of(call.operands[0])
+
+
 def _may_be_an_integer(value: Value) -> bool:
     """Where the dtype is unknown, as in TorchScript."""
     is_real = value.op in (*table.LOGS, Op.LOG1P, Op.EXP, Op.EXPM1, Op.DIV, Op.LOGSIGMOID, Op.CONST)
@@ -358,6 +367,8 @@ def _is_exact(number: float | None) -> bool:
 
 
 def _stored_as(number: float, tensor: torch.Tensor | None) -> float:
+    if tensor is not None and tensor.dtype in HALVES:
+        return rounded_to(tensor.dtype, number)
     if tensor is None or tensor.is_floating_point() or not math.isfinite(number):
         return number
     if tensor.dtype == torch.bool:

@@ -85,6 +85,11 @@ FUSEPASS_INLINE Shorts narrowed(Floats x, const Half*) {
 #endif
 }
 
+template <typename T>
+FUSEPASS_INLINE Floats rounded(Floats x) {
+  return widened(narrowed(x, (const T*)nullptr), (const T*)nullptr);
+}
+
 template <typename T, typename Part>
 FUSEPASS_INLINE Floats load(const T* source, Part part) {
   if constexpr (sizeof(T) == 4) {

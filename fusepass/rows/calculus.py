@@ -1,9 +1,12 @@
 """Values of a row program, and their gradients.
 
-A gradient is kept as terms, each a result's tangent times something that needs no tangent. So
-where the backward would sum along the row, that sum is taken in the forward and saved, and what is
-left of the backward is pointwise. A term also keeps its condition outside every slope that it
-meets, which is why nothing that was discarded can turn it into NaN.
+A gradient is kept as terms, each a per-row factor that holds the tangent, times something that
+needs no tangent. So where the backward would sum along the row, that sum is taken in the forward
+and saved, and what is left of the backward is pointwise. A term also keeps its condition outside
+every slope that it meets, which is why nothing that was discarded can turn it into NaN.
+
+`guards` says throughout whether that repair is allowed. Without it, what is not selected gets a
+gradient of 0, which goes on to meet the slopes behind it, as in autograd.
 """
 
 import itertools
@@ -11,33 +14,48 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
+from fusepass.graph.editor import Refusal
 from fusepass.rows import expressions as ex
-from fusepass.rows.expressions import ONE, TRUE, ZERO, Expr, Fn, call, equal, node, where
-from fusepass.rows.sums import is_present, row_sum, scaled, shifted
+from fusepass.rows.expressions import FALSE, ONE, TRUE, ZERO, Expr, Fn, call, equal, node, where
+from fusepass.rows.sums import anywhere, is_present, row_sum, scaled, shifted
 
-_MOST_TERMS = 24
+_MOST_TERMS = 64
 _serials = itertools.count()
 
 
 @dataclass(frozen=True)
 class Term:
-    """tangent * scale * wide where it is live, and 0 elsewhere."""
+    """scale * wide where it is live, and 0 elsewhere."""
 
-    tangent: Expr
-    scale: Expr = ONE
+    scale: Expr
     wide: Expr = ONE
     live: Expr = TRUE
 
     def times(self, slope: Expr, live: Expr = TRUE) -> "Term":
+        slope, live = ex.as_number(slope), self.live & live
+        if not slope.is_wide:
+            return Term(_times(self.scale, slope), self.wide, live)
         scale, wide = scaled(slope)
-        return Term(self.tangent, self.scale * scale, self.wide * wide, self.live & live)
+        return Term(self.scale * scale, _times(self.wide, wide), live)
+
+    def where(self, condition: Expr, guards: bool) -> "Term":
+        if guards:
+            return replace(self, live=self.live & condition)
+        if condition.is_wide:
+            return replace(self, wide=where(condition, self.wide, 0))
+        wide = ONE if self.wide is ONE else where(condition, self.wide, 0)
+        return Term(where(condition, self.scale, 0), wide, self.live)
 
     def summed(self) -> "Term":
         conditions = ex.parts(Fn.AND, self.live)
         total = row_sum(where(ex.every(c for c in conditions if c.is_wide), self.wide, 0))
-        return Term(
-            self.tangent, self.scale * total, ONE, ex.every(c for c in conditions if not c.is_wide)
-        )
+        return Term(self.scale * total, ONE, ex.every(c for c in conditions if not c.is_wide))
+
+
+def _times(gradient: Expr, slope: Expr) -> Expr:
+    """A slope of 1 / x divides, as in autograd. The reciprocal of a tiny x would overflow."""
+    is_reciprocal = slope.fn is Fn.DIV and slope.args[0] is ONE
+    return gradient / slope.args[1] if is_reciprocal else gradient * slope
 
 
 Sends = Callable[[Term], Iterable[Term]]
@@ -49,11 +67,15 @@ class Traced:
     is_wide: bool
     sources: list[tuple["Traced", Sends]] = field(default_factory=list)
     is_input: bool = False  # and needs a gradient
+    # Elsewhere a select keeps every gradient from the inputs, even one that is inf or NaN.
+    passes_gradient: Expr = TRUE
     serial: int = field(default_factory=lambda: next(_serials))
 
     def __post_init__(self) -> None:
         self.sources = [pair for pair in self.sources if pair[0].is_differentiable]
         self.is_differentiable: bool = self.is_input or bool(self.sources)
+        if not self.is_differentiable:
+            self.passes_gradient = FALSE
         # Whether a gradient that arrives here has yet to be summed along the row.
         self.meets_a_sum: bool = any(
             source.meets_a_sum or source.is_wide != self.is_wide for source, _ in self.sources
@@ -61,6 +83,9 @@ class Traced:
 
     def detached(self) -> "Traced":
         return Traced(self.expr, self.is_wide)
+
+    def as_number(self) -> "Traced":
+        return Traced(ex.as_number(self.expr), self.is_wide) if self.expr.is_boolean else self
 
     def __add__(self, other: "Traced") -> "Traced":
         return pointwise(self.expr + other.expr, (self, ONE), (other, ONE))
@@ -76,61 +101,89 @@ class Traced:
 
     def __truediv__(self, other: "Traced") -> "Traced":
         ratio, reciprocal = self.expr / other.expr, ONE / other.expr
-        return pointwise(ratio, (self, reciprocal), (other, -ratio * reciprocal))
+        return _combined(
+            ratio,
+            (self, lambda term: [term.times(reciprocal)]),
+            (other, lambda term: [term.times(-ratio).times(reciprocal)]),
+        )
 
 
 def constant(x: ex.Operand) -> Traced:
     return Traced(ex.const(x), ex.const(x).is_wide)
 
 
-def _spread(operand: Traced, is_wide: bool, sends: Sends) -> tuple[Traced, Sends]:
+def _combined(result: Expr, *sources: tuple[Traced, Sends], is_wide: bool = False) -> Traced:
     """A per-row operand of a wide result gets the sum of its copies' gradients."""
-    if operand.is_wide or not is_wide:
-        return operand, sends
-    return operand, lambda term: [each.summed() for each in sends(term)]
+    is_wide = is_wide or result.is_wide or any(operand.is_wide for operand, _ in sources)
+
+    def spread(operand: Traced, sends: Sends) -> tuple[Traced, Sends]:
+        if operand.is_wide or not is_wide:
+            return operand, sends
+        return operand, lambda term: [each.summed() for each in sends(term)]
+
+    passes = ex.some(operand.passes_gradient for operand, _ in sources)
+    return Traced(result, is_wide, [spread(*source) for source in sources], passes_gradient=passes)
 
 
 def pointwise(result: Expr, *slopes: tuple[Traced, Expr], live: Expr = TRUE) -> Traced:
     def times(slope: Expr) -> Sends:
-        return lambda term: [term.times(ex.as_number(slope), live)]
+        return lambda term: [term.times(slope, live)]
 
-    is_wide = result.is_wide or any(operand.is_wide for operand, _ in slopes)
-    return Traced(result, is_wide, [_spread(x, is_wide, times(slope)) for x, slope in slopes])
+    return _combined(result, *((operand, times(slope)) for operand, slope in slopes))
+
+
+def choice(result: Expr, *slopes: tuple[Traced, Expr], guards: bool) -> Traced:
+    """A clamp or a maximum: an operand whose slope is 0 is not chosen. A NaN result is."""
+
+    def times(slope: Expr) -> Sends:
+        is_chosen = ex.as_boolean(slope) | (ex.is_nan(result) if guards else FALSE)
+        return lambda term: [term.where(is_chosen, guards).times(slope)]
+
+    return _combined(result, *((operand, times(slope)) for operand, slope in slopes))
 
 
 def select(condition: Expr, a: Traced, b: Traced, guards: bool) -> Traced:
-    """Unless it guards, it sends a gradient of 0 where it does not choose, as autograd does."""
-
-    def chosen(live: Expr) -> Sends:
-        def sends(term: Term) -> list[Term]:
-            if guards:
-                return [term.times(ONE, live)]
-            tangent = term.tangent if live.is_wide else where(live, term.tangent, 0)
-            return [Term(tangent, live=term.live).times(where(live, term.scale * term.wide, 0))]
-
-        return sends
-
     condition = ex.as_boolean(condition)
-    is_wide = condition.is_wide or a.is_wide or b.is_wide
-    sources = [_spread(a, is_wide, chosen(condition)), _spread(b, is_wide, chosen(~condition))]
-    return Traced(where(condition, a.expr, b.expr), is_wide, sources)
+    result = _combined(
+        where(condition, a.expr, b.expr),
+        (a, lambda term: [term.where(condition, guards)]),
+        (b, lambda term: [term.where(~condition, guards)]),
+        is_wide=condition.is_wide,
+    )
+    if a.passes_gradient is not b.passes_gradient:
+        result.passes_gradient = (condition & a.passes_gradient) | (~condition & b.passes_gradient)
+    return result
 
 
-def total(x: Traced) -> Traced:
-    return Traced(row_sum(x.expr), False, [(x, lambda term: [term])])
+def rounded(x: Traced, rounding: Expr) -> Traced:
+    """`rounding` is x in a narrower dtype. Its gradient stays in float32."""
+    return x if rounding is x.expr else pointwise(rounding, (x, ONE))
+
+
+def total(x: Traced, guards: bool) -> Traced:
+    passes = anywhere(x.passes_gradient)
+    sources: list[tuple[Traced, Sends]] = [(x, lambda term: [term.where(passes, guards)])]
+    return Traced(row_sum(x.expr), False, sources, passes_gradient=passes)
 
 
 def pick(x: Traced, label: Expr, guards: bool) -> Traced:
-    is_label = node(Fn.IS_LABEL, label)
-    slope = (ONE, is_label) if guards else (ex.as_number(is_label), TRUE)
-    return Traced(ex.at(x.expr, label), False, [(x, lambda term: [term.times(*slope)])])
+    is_label, passes = node(Fn.IS_LABEL, label), ex.at(x.passes_gradient, label)
+    sources: list[tuple[Traced, Sends]] = [
+        (x, lambda term: [term.where(passes, guards).where(is_label, guards)])
+    ]
+    return Traced(ex.at(x.expr, label), False, sources, passes_gradient=passes)
 
 
-def largest(x: Traced) -> Traced:
+def largest(x: Traced, guards: bool) -> Traced:
     """As amax: NaN if any element is, and ties share the gradient."""
-    top = where(row_sum(ex.as_number(~equal(x.expr, x.expr))) > 0, math.nan, node(Fn.MAX, x.expr))
-    ties = ex.as_number(equal(x.expr, top))
-    return Traced(top, False, [(x, lambda term: [term.times(ties / row_sum(ties))])])
+    top = where(anywhere(ex.is_nan(x.expr)), math.nan, node(Fn.MAX, x.expr))
+    is_top = equal(x.expr, top)
+    live = is_top | ex.is_nan(top) if guards else TRUE
+
+    def sends(term: Term) -> list[Term]:
+        return [term.times(ONE / row_sum(is_top)).times(is_top, live)]
+
+    return Traced(top, False, [(x, sends)])
 
 
 class Softmax:
@@ -145,7 +198,7 @@ class Softmax:
         finite = where(normaliser < math.inf, normaliser, math.nan)  # +inf spoils the whole row
         p = e * (ONE / finite)
         present = is_present(e) if guards else TRUE
-        counted = ~equal(x.expr, -math.inf) if guards and _has_slopes(x) else TRUE
+        counted = ~equal(x.expr, -math.inf) if guards and has_slopes(x) else TRUE
 
         def through_normaliser(term: Term) -> Term:
             return term.summed().times(-p, counted)
@@ -155,7 +208,7 @@ class Softmax:
             return [own, through_normaliser(own)]
 
         # A row of -inf has no softmax, and its logsumexp a gradient of 0.
-        share = e * where(equal(normaliser, 0), 0, ONE / normaliser) if guards else e / normaliser
+        share = e * where(equal(normaliser, 0) if guards else FALSE, 0, ONE / normaliser)
         self.probabilities = Traced(p, True, [(x, of_probabilities)])
         logs = shifted(x.expr) - call(Fn.LOG, finite)
         self.logs = Traced(logs, True, [(x, lambda term: [term, through_normaliser(term)])])
@@ -164,9 +217,13 @@ class Softmax:
         self.log_total = Traced(log_total, False, [(x, lambda term: [term.times(share, counted)])])
 
 
-def _has_slopes(x: Traced) -> bool:
+def has_slopes(x: Traced) -> bool:
     """Whether x is more than a constant multiple of an input."""
     return x.is_differentiable and scaled(x.expr)[1].fn is not Fn.LOAD or x.meets_a_sum
+
+
+def log(x: Traced) -> Traced:
+    return pointwise(call(Fn.LOG, x.expr), (x, ONE / x.expr))
 
 
 def log_add_exp(a: Traced, b: Traced, guards: bool) -> Traced:
@@ -181,43 +238,45 @@ def log_add_exp(a: Traced, b: Traced, guards: bool) -> Traced:
     return pointwise(result, (a, shares[0]), (b, shares[1]), live=present)
 
 
-def gradients(results: list[Traced]) -> dict[Traced, Expr]:
-    """For each input that the results send a gradient to."""
+def gradients(results: list[Traced], guards: bool) -> dict[Traced, Expr]:
+    """For each input that the results send a gradient to. With `guards`, a result whose tangent is
+    0 counts as discarded further on.
+    """
     pending: dict[Traced, list[Term]] = {}
     for index, result in enumerate(results):
         if result.is_differentiable:
-            pending.setdefault(result, []).append(Term(node(Fn.TANGENT, value=index)))
+            tangent = node(Fn.TANGENT, value=index)
+            first = Term(tangent, live=ex.as_boolean(tangent) if guards else TRUE)
+            pending.setdefault(result, []).append(first)
     found = {}
     while pending:
         value = max(pending, key=lambda each: each.serial)
-        terms = pending.pop(value)
-        terms = _gathered(terms) if value.meets_a_sum else _collapsed(terms)
+        terms = _gathered(pending.pop(value))
+        terms = terms if value.meets_a_sum else _collapsed(terms)
         if value.is_input:
-            found[value] = sum(
-                (where(t.live, t.tangent * t.scale * t.wide, 0) for t in terms), ZERO
-            )
+            found[value] = sum((where(t.live, t.scale * t.wide, 0) for t in terms), ZERO)
         for source, sends in value.sources:
             pending.setdefault(source, []).extend(new for term in terms for new in sends(term))
     return found
 
 
 def _gathered(terms: list[Term]) -> list[Term]:
-    """Like terms as one. Unlike ones too if there are many, or paths would multiply."""
-    is_crowded = len(terms) > _MOST_TERMS
-    gathered: dict[Term, Expr] = {}
+    """Terms that differ only in their per-row factor, as one."""
+    scales: dict[tuple[Expr, Expr], Expr] = {}
     for term in terms:
-        key = replace(term, scale=ONE, wide=ONE if is_crowded else term.wide)
-        gathered[key] = gathered.get(key, ZERO) + term.scale * (term.wide if is_crowded else ONE)
-    return [key.times(rest) for key, rest in gathered.items()]
+        key = (term.wide, term.live)
+        scales[key] = scales.get(key, ZERO) + term.scale
+    if len(scales) > _MOST_TERMS:
+        raise Refusal("its gradient has too many terms for one kernel")
+    return [Term(scale, wide, live) for (wide, live), scale in scales.items()]
 
 
 def _collapsed(terms: list[Term]) -> list[Term]:
     """No sum lies ahead, so the tangents can go inside: one term for each condition."""
-    scales: dict[tuple[Expr, Expr], Expr] = {}
-    for term in terms:
-        key = (term.live, term.wide)
-        scales[key] = scales.get(key, ZERO) + term.tangent * term.scale
     sums: dict[Expr, Expr] = {}
-    for (live, wide), scale in scales.items():
-        sums[live] = sums.get(live, ZERO) + scale * wide
-    return [Term(ONE, live=live).times(each) for live, each in sums.items()]
+    for term in terms:
+        sums[term.live] = sums.get(term.live, ZERO) + term.scale * term.wide
+    return [
+        Term(ONE, each, live) if each.is_wide else Term(each, live=live)
+        for live, each in sums.items()
+    ]

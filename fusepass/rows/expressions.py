@@ -12,6 +12,10 @@ from enum import Enum, auto
 from functools import reduce
 from weakref import WeakValueDictionary
 
+import torch
+
+from fusepass.graph.rounding import rounded_to
+
 
 class Fn(Enum):
     CONST = auto()
@@ -35,9 +39,11 @@ class Fn(Enum):
     ADD, SUB, MUL, DIV, NEG, ABS, POW, SQRT = range(20, 28)
     EXP, EXPM1, LOG, LOG1P, TANH, SIGMOID, ERF, SIN, COS = range(30, 39)
     WHERE, EQ, LT, LE, AND, OR, NOT = range(40, 47)
+    LOG2, LOG10, ROUND_BFLOAT16, ROUND_FLOAT16 = range(50, 54)
 
 
 REDUCTIONS = (Fn.TOP, Fn.MAX, Fn.SUM, Fn.RUNNING)
+ROUNDINGS = {torch.bfloat16: Fn.ROUND_BFLOAT16, torch.float16: Fn.ROUND_FLOAT16}
 _BOOLEAN = (Fn.IS_LABEL, Fn.EQ, Fn.LT, Fn.LE, Fn.AND, Fn.OR, Fn.NOT)
 
 
@@ -109,7 +115,7 @@ def node(fn: Fn, *args: Expr, value: float = 0) -> Expr:
 def const(x: Operand) -> Expr:
     if isinstance(x, Expr):
         return x
-    return node(Fn.CONST, value=x if isinstance(x, bool) else float(x))
+    return node(Fn.CONST, value=x if isinstance(x, bool) else rounded_to(torch.float32, float(x)))
 
 
 ZERO, ONE, TRUE, FALSE = const(0), const(1), const(True), const(False)
@@ -121,7 +127,7 @@ _FOLDS: dict[Fn, Callable[..., float]] = {
 
 
 def call(fn: Fn, *operands: Operand) -> Expr:
-    """fn(*operands), simplified in ways that keep NaN and inf."""
+    """fn(*operands), simplified only in ways that are exact, but for the sign of 0 in x + 0."""
     args = [const(operand) for operand in operands]
     if fn in (Fn.AND, Fn.OR, Fn.NOT):
         args = [as_boolean(arg) for arg in args]
@@ -132,10 +138,8 @@ def call(fn: Fn, *operands: Operand) -> Expr:
         return const(_FOLDS[fn](*(arg.value for arg in args)))
     if fn in (Fn.NEG, Fn.NOT) and a.fn is fn:
         return a.args[0]
-    if fn is Fn.DIV and b.number and math.isfinite(1 / b.number):
+    if fn is Fn.DIV and b.number and _has_an_exact_reciprocal(b.number):
         return a * (1 / b.number)
-    if fn is Fn.DIV and a.is_wide and not b.is_wide:
-        return a * (ONE / b)
     if fn is Fn.SUB and b is ZERO:
         return a
     if fn is Fn.MUL and -1 in (a.number, b.number):
@@ -150,6 +154,18 @@ def call(fn: Fn, *operands: Operand) -> Expr:
         if y is neutral or (fn in (Fn.AND, Fn.OR) and (decides or y in parts(fn, x))):
             return x
     return node(fn, *args)
+
+
+def _has_an_exact_reciprocal(number: float) -> bool:
+    fraction, exponent = math.frexp(abs(number))
+    return fraction == 0.5 and abs(exponent) < 126
+
+
+def rounded(x: Expr, dtype: torch.dtype | None) -> Expr:
+    """As a tensor of that dtype would hold it."""
+    if dtype not in ROUNDINGS or x.is_boolean or x.fn is ROUNDINGS[dtype]:
+        return x
+    return const(rounded_to(dtype, x.value)) if x.fn is Fn.CONST else node(ROUNDINGS[dtype], x)
 
 
 def where(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
@@ -173,9 +189,17 @@ def equal(a: Operand, b: Operand) -> Expr:
     return call(Fn.EQ, a, b)
 
 
+def is_nan(x: Expr) -> Expr:
+    return ~equal(x, x)
+
+
+def is_finite(x: Expr) -> Expr:
+    return call(Fn.ABS, x) < math.inf
+
+
 def maximum(a: Expr, b: Expr) -> Expr:
     """NaN if either is."""
-    return where((a > b) | ~equal(a, a), a, b)
+    return where((a > b) | is_nan(a), a, b)
 
 
 def parts(fn: Fn, x: Expr) -> list[Expr]:
@@ -198,6 +222,10 @@ def product(factors: Iterable[Expr]) -> Expr:
 
 def every(conditions: Iterable[Expr]) -> Expr:
     return reduce(operator.and_, conditions, TRUE)
+
+
+def some(conditions: Iterable[Expr]) -> Expr:
+    return reduce(operator.or_, conditions, FALSE)
 
 
 def ordered(

@@ -10,18 +10,17 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph.calls import parse
-from fusepass.graph.editor import Refusal, remove_dead_arithmetic
+from fusepass.graph.editor import HALVES, Refusal, remove_dead_arithmetic
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
-from fusepass.rows.head_operators import HEAD_PROGRAM
+from fusepass.rows.head_operators import HEAD_PROGRAM, chunks_lower_the_peak
 from fusepass.rows.lifting import FLOATS
 from fusepass.rows.operators import ROW_PROGRAM
 from fusepass.rows.program import RowProgram, Shape
 from fusepass.rows.tails import Tail, tail_of
 from fusepass.rules.context import Context
 from fusepass.rules.rows import HEAD
-from fusepass.rules.where.branches import BRANCH
 
 _DEFAULT_MB = {"cpu": 32, "cuda": 512}
 _ONLY_THE_LOSS = "compile a function that runs the layer and the loss, and returns only the loss"
@@ -80,16 +79,38 @@ def _contraction(equation: str, operands: Any) -> _Layer | None:
 
 
 def _other_reader(view: View, node: Node, call: Node) -> Node | None:
-    """What else needs the node's elements."""
-    cone = [node]
-    for source in cone:
+    """What else needs the node's elements: the first call on the way that is not as large."""
+    cone: dict[Node, Node | None] = {node: None}
+    pending = [node]
+    for source in pending:
         for user in source.users:
             if user is call or user in cone or op_of(user) in (Op.QUERY, Op.CONST):
                 continue
             if parse(user) is None or user in view.effects.writers:
-                return user
-            cone.append(user)
+                return cone[source] or user
+            tensor = tensor_of(user)
+            is_as_large = tensor is not None and fakes.known(
+                tensor.numel() == example_of(node).numel()
+            )
+            cone[user] = cone[source] or (None if is_as_large else user)
+            pending.append(user)
     return None
+
+
+def _bytes(node: Node, dtype: torch.dtype) -> fakes.Size:
+    return math.prod(example_of(node).shape) * dtype.itemsize
+
+
+def _sizes(view: View, inputs: list[Any], layers: dict[int, _Layer]) -> tuple[Any, Any]:
+    """The bytes of the logits, and of the weights whose gradients are halves."""
+    logits: fakes.Size = 0
+    weights: fakes.Size = 0
+    for i, layer in layers.items():
+        dtype = example_of(inputs[i]).dtype
+        logits += _bytes(inputs[i], dtype)
+        is_trained = view[layer.weight].differentiable and view[inputs[i]].differentiable
+        weights += _bytes(layer.weight, dtype) if is_trained and dtype in HALVES else 0
+    return logits, weights
 
 
 def _fuse(context: Context, view: View, call: Node) -> None:
@@ -98,16 +119,16 @@ def _fuse(context: Context, view: View, call: Node) -> None:
     program, logits = RowProgram.from_text(text), example_of(inputs[0])
     megabytes = context.options.chunk_mb or _DEFAULT_MB[logits.device.type]
     layers: dict[int, _Layer] = {}
-    limit, largest = int(megabytes * 2**20), 0.0
+    limit = int(megabytes * 2**20)
     for i, node in enumerate(inputs):
-        size = math.prod(example_of(node).shape) * example_of(node).element_size()
+        size = _bytes(node, example_of(node).dtype)
         if program.inputs[i].shape is not Shape.WIDE or fakes.known(size <= limit):
             continue
         layer, hint = _layer(node), fakes.size_hint(size) / 2**20
         reader = _other_reader(view, node, call) if layer else None
         is_alone = sum(each is node for each in inputs) == 1
         if layer and not reader and is_alone and node not in view.effects.watched:
-            layers[i], largest = layer, max(largest, hint)
+            layers[i] = layer
         elif hint > megabytes and (reason := _obstacle(node, reader)):
             refusal = Refusal(
                 f"{hint:.0f} MB of logits exist whole, because {reason}", _ONLY_THE_LOSS
@@ -115,10 +136,16 @@ def _fuse(context: Context, view: View, call: Node) -> None:
             context.missed(HEAD, call, refusal)
     if not layers:
         return
+    logit_bytes, weight_bytes = _sizes(view, inputs, layers)
+    if fakes.known(logit_bytes <= weight_bytes):
+        raise Refusal(
+            f"{fakes.size_hint(logit_bytes) / 2**20:.0f} MB of logits exist whole, because the "
+            "weight's gradient is larger still, and chunks would need a float32 copy of it"
+        )
     view.cursor, first_new = call, len(view.inserted)
     # A gradient in float16 would underflow before a GradScaler's factor had reached it.
     has_range = all(kind.dtype != torch.float16 for kind in program.inputs)
-    tail = tail_of(view, call, program, guards=context.allows(BRANCH)) if has_range else None
+    tail = tail_of(view, call, program) if has_range else None
     new = _call(view, program, inputs, layers, limit, tail)
     call.replace_all_uses_with(new)
     if tail:
@@ -129,20 +156,29 @@ def _fuse(context: Context, view: View, call: Node) -> None:
         loss = view.insert(operator.add, tail.loss, carrier)
         for user in users:
             user.replace_input_with(tail.loss, loss)
-    schedule = (
-        "Gradients are taken in the forward." if tail else "The backward recomputes each chunk."
-    )
-    has_gradients = any(x.requires_grad for x in example_of(new))
-    summary = (
-        f"The output layer and its loss run in chunks of at most {megabytes:g} MB, so "
-        f"{largest:.1f} MB of logits never exist whole. {schedule * has_gradients}"
-    )
-    rule = replace(HEAD, summary=summary.strip())
+    summary = _summary(fakes.size_hint(logit_bytes), fakes.size_hint(weight_bytes), limit)
+    if any(x.requires_grad for x in example_of(new)):
+        early, late = " Gradients are taken in the forward.", " The backward recomputes each chunk."
+        summary += early if tail else late
+    rule = replace(HEAD, summary=summary)
     context.rewrote(rule, call, new, view.inserted[first_new:], is_spelled=False)
     context.graph.erase_node(call)
     remove_dead_arithmetic(context.graph)
     for node in (inputs[i] for i in layers if not inputs[i].users):
         context.graph.erase_node(node)
+
+
+def _summary(logit_bytes: int, weight_bytes: int, limit: int) -> str:
+    size = f"{logit_bytes / 2**20:.1f} MB of logits"
+    if logit_bytes > limit and chunks_lower_the_peak(logit_bytes, weight_bytes, limit):
+        return (
+            f"The output layer and its loss run in chunks of at most {limit / 2**20:.3g} MB, so "
+            f"{size} never exist whole."
+        )
+    return (
+        f"The output layer and its loss are one call. Its {size} are one chunk, over which their "
+        "gradient is written, since smaller chunks would not lower the peak."
+    )
 
 
 def _obstacle(logits: Node, reader: Node | None) -> str | None:
@@ -176,4 +212,4 @@ def _call(
         tensors.append(view.insert(torch.t, weight) if layer.is_transposed else weight)
         tensors += [operand(layer.bias, inputs[i])] if layer.bias else []
     text = (tail.program if tail else program).to_text()
-    return view.insert(HEAD_PROGRAM, text, heads, limit, tensors, tail is not None)
+    return view.insert(HEAD_PROGRAM, text, heads, limit, tensors)

@@ -17,13 +17,12 @@ from fusepass.graph.names import name_of
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.rows import calculus, pointwise
+from fusepass.rows import calculus, pointwise, vanishing
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Softmax, Traced, constant
 from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, equal, node
 from fusepass.rows.frames import Frame, Rows, source_dim
 from fusepass.rows.program import Shape
-from fusepass.rows.sums import is_exponential, is_present, scaled
 from fusepass.rules.algebra import formulas, products
 from fusepass.rules.context import Context
 from fusepass.rules.singular.edges import EDGE
@@ -32,6 +31,8 @@ FLOATS = (torch.float32, *HALVES)
 ROW_REDUCTIONS = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
 _DEEPEST = 48
 _UNCHANGED = (Op.CAST, Op.DETACH, Op.EXPAND)
+# In a half, these round an operand that has another dtype before they use it.
+_SELECTS = (Op.WHERE, *pointwise.CHOICES)
 _VANISHING_RULES = ("xlogy.bare", "xlogy.log_space", "xlogy.kl_div", "xlogy.cross_entropy")
 
 
@@ -69,6 +70,13 @@ class Lifter:
         self.operands: list[Operand] = []
         self.softmaxes: dict[Traced, Softmax] = {}
         self.wide_values: dict[Expr, list[Value]] = {}  # the softmaxes that each top belongs to
+        self.inputs: set[tuple[Value, int]] = set()  # wide values that are computed outside
+        # For each pick or loss by label, the label and the mask of the rows that count.
+        self.labels: dict[Value, Expr] = {}
+        self.counted: dict[Value, Expr] = {}
+        # A node that a rule wrote has the position of the one that it replaced.
+        self._position = context.shared_view.effects.position
+        self._tested = {self._position[n] for n in context.downstream[0] if n in self._position}
         self._known: dict[object, Lifted] = {}
         self._depth = 0
 
@@ -76,6 +84,10 @@ class Lifter:
         """What a rule for 0 * log(0) made this value of. Its own spelling suits a kernel better."""
         rule, original = self.context.originals.get(value.core, (None, None))
         return original if rule and rule.name in _VANISHING_RULES else None
+
+    def is_tested(self, node: Node) -> bool:
+        """Whether the graph goes on to test it for NaN, so that its value must not be repaired."""
+        return self._position[node] in self._tested
 
     def is_input(self, value: Value) -> bool:
         return any(each.shape is Shape.WIDE and value in each.values for each in self.operands)
@@ -151,6 +163,8 @@ class Lifter:
                 found = self._wide(value, dim) if self._depth < _DEEPEST else None
             finally:
                 self._depth -= 1
+            if found is None:
+                self.inputs.add((value, dim))
             self._known[value, dim] = _like(value, found or self._as_input(value, dim))
         return self._known[value, dim]
 
@@ -167,7 +181,7 @@ class Lifter:
             return replace(x, traced=softmax.probabilities if op is Op.SOFTMAX else softmax.logs)
         if op in (Op.RESHAPE, Op.PERMUTE, Op.SLICE):
             return self._viewed(value, dim)
-        if op is Op.OPAQUE and value.node and name_of(value.node) == "one_hot" and dim == -1:
+        if op is Op.OPAQUE and _is_one_hot(value) and dim == -1:
             return self._one_hot(value)
         if op in (Op.LOGSUMEXP, Op.SUM, Op.MEAN) and args[0].core.op is Op.STACK:
             return self._across_a_stack(value, dim)
@@ -179,7 +193,7 @@ class Lifter:
         if formulas.keeps_masked_rows(user):
             raise Refusal("its own spelling treats a fully masked row otherwise than torch.softmax")
         if x.traced not in self.softmaxes:
-            self.softmaxes[x.traced] = Softmax(x.traced, self.guards)
+            self.softmaxes[x.traced] = Softmax(x.traced.as_number(), self.guards)
         return self.softmaxes[x.traced]
 
     def _viewed(self, value: Value, dim: int) -> Lifted | None:
@@ -196,6 +210,10 @@ class Lifter:
             return None
         x = self.wide(value.args[0], inner)
         assert x.frame is not None
+        # The rows that a slice leaves out are never read. With no guards, a NaN in one must still
+        # reach the gradient if it met a slope before the slice.
+        if value.op is Op.SLICE and not self.guards and calculus.has_slopes(x.traced):
+            return None
         return replace(x, frame=x.frame.after(value, inner)) if is_a_step else x
 
     def _one_hot(self, value: Value) -> Lifted | None:
@@ -203,7 +221,7 @@ class Lifter:
         if not isinstance(source, Node) or value.node is None:
             return None
         frame = Frame.of(value.shape or (), -1)
-        label = self.label(value.view.read(source, value.node), frame)
+        label = self.labels[value] = self.label(value.view.read(source, value.node), frame)
         return Lifted(constant(ex.as_number(node(Fn.IS_LABEL, label))), frame)
 
     def _across_a_stack(self, value: Value, dim: int) -> Lifted | None:
@@ -211,7 +229,7 @@ class Lifter:
         if value.dims != stack.dims or value.params["keepdim"]:
             return None
         parts = [self.wide(part, dim) for part in stack.args]
-        traced = [part.traced for part in parts]
+        traced = [part.traced.as_number() for part in parts]
         if value.op is Op.LOGSUMEXP:
             result = reduce(lambda a, b: calculus.log_add_exp(a, b, self.guards), traced)
         else:
@@ -224,16 +242,16 @@ class Lifter:
     ) -> tuple[list[Traced], Frame] | None:
         """A pointwise result's operands, each broadcast in its own way. None if none is wide."""
         shape = like.shape or ()
-        lifted = {v: self.wide(v, dim) for v in values if not _is_number(v) and _fits(v, shape)}
-        inside = {v: self._row_inside(v, shape, dim) for v in values if v not in lifted}
+        lifted = {v: self.wide(v, dim) for v in values if not _is_number(v) and fits(v, shape)}
+        inside = {v: self.row_inside(v, shape, dim) for v in values if v not in lifted}
         frame = _common([*lifted.values(), *filter(None, inside.values())])
         if not lifted or frame is None:
             return None
         return [
-            (lifted.get(v) or inside[v] or self._narrow(v, like, dim, frame)).traced for v in values
+            (lifted.get(v) or inside[v] or self.narrow(v, like, dim, frame)).traced for v in values
         ], frame
 
-    def _narrow(self, value: Value, like: Value, dim: int, frame: Frame) -> Lifted:
+    def narrow(self, value: Value, like: Value, dim: int, frame: Frame) -> Lifted:
         """An operand that is broadcast, and is computed outside the program."""
         if _is_number(value):
             return Lifted(constant(value.number or 0))
@@ -258,7 +276,7 @@ class Lifter:
 
         return Lifted(self.per_row((value,), frame, build, (str(like.shape), dim)))
 
-    def _row_inside(self, value: Value, shape: tuple[fakes.Size, ...], dim: int) -> Lifted | None:
+    def row_inside(self, value: Value, shape: tuple[fakes.Size, ...], dim: int) -> Lifted | None:
         """A per-row operand that comes from a reduction over rows of this shape."""
         kept = [1 if d == dim else size for d, size in enumerate(shape, -len(shape))]
         own = [1] * (len(shape) - len(value.shape or ())) + list(value.shape or ())
@@ -274,7 +292,7 @@ class Lifter:
             return None
         if value.op is Op.RESHAPE:
             return self._row(value.args[0], length, depth - 1)
-        same = [a for a in value.args if a.shape and _fits(a, value.shape or ())]
+        same = [a for a in value.args if a.shape and fits(a, value.shape or ())]
         inside = {a: found for a in same if (found := self._row(a, length, depth - 1))}
         frame = _common(list(inside.values()))
         if frame is None or any(a not in inside and not _is_number(a) for a in value.args):
@@ -282,7 +300,7 @@ class Lifter:
         operands = [
             inside[a].traced if a in inside else constant(a.number or 0) for a in value.args
         ]
-        result = self._applied(value, operands)
+        result = self._applied(value, operands) if _can_hold(value) else None
         return _like(value, Lifted(result, frame)) if result else None
 
     def reduced(self, value: Value, dim: int) -> Lifted | None:
@@ -299,26 +317,23 @@ class Lifter:
             return None  # it gives the gradient to one of several ties
         x = self.wide(source, dim)
         assert x.frame is not None
+        elements, guards = x.traced.as_number(), self.guards
         if value.op is Op.GATHER:
-            result = calculus.pick(
-                x.traced, self.label(value.params["index"], x.frame), self.guards
-            )
+            self.labels[value] = self.label(value.params["index"], x.frame)
+            result = calculus.pick(elements, self.labels[value], guards)
         elif value.op is Op.LOGSUMEXP:
             result = self.softmax(x, value).log_total
-        elif value.op in (Op.AMAX, Op.AMIN):
-            result = (
-                calculus.largest(x.traced) if value.op is Op.AMAX else -calculus.largest(-x.traced)
-            )
+        elif value.op is Op.AMAX:
+            result = calculus.largest(elements, guards)
+        elif value.op is Op.AMIN:
+            result = -calculus.largest(-elements, guards)
         else:
-            result = calculus.total(x.traced)
+            result = calculus.total(elements, guards)
             result = result / constant(ex.LENGTH) if value.op is Op.MEAN else result
         return _like(value, Lifted(result, x.frame))
 
     def _pointwise(self, value: Value, dim: int) -> Lifted | None:
-        is_exact = value.dtype in (*FLOATS, torch.bool) or value.op in _UNCHANGED
-        if not is_exact or (value.op in table.PREDICATES and _compares_integers(value)):
-            return None
-        if value.op is Op.CAST and value.dtype not in FLOATS:
+        if not _can_hold(value):
             return None
         if value.op is Op.KL_DIV:
             return self.kl_div(value, value, dim, vanishes=False)
@@ -327,11 +342,14 @@ class Lifter:
         return Lifted(result, found[1]) if found and result else None
 
     def _applied(self, value: Value, args: list[Traced]) -> Traced | None:
+        args = [_as_read_by(value, *pair) for pair in zip(value.args, args, strict=True)]
         op, a, b = value.op, args[0], args[-1]
+        if op is Op.CAST:
+            return _cast(value, a)
         if op in _UNCHANGED:
             return a
         if op is Op.MUL:
-            return self._masked(a * b, list(zip(value.args, args, strict=True)))
+            return self._masked(value, a * b, list(zip(value.args, args, strict=True)))
         if op in _ARITHMETIC:
             return _ARITHMETIC[op](*args)
         if op in _PREDICATES:
@@ -345,7 +363,7 @@ class Lifter:
         if op is Op.EXP:
             return self.exp(a)
         if op is Op.LOG:
-            return _log(a)
+            return calculus.log(a)
         if op is Op.LOGADDEXP and value.node and name_of(value.node) == "logaddexp":
             return calculus.log_add_exp(a, b, self.guards)
         return self._by_autograd(value, args)
@@ -359,9 +377,12 @@ class Lifter:
         result = call(Fn.EXP, x.expr)
         return calculus.pointwise(result, (x, result))
 
-    def _masked(self, result: Traced, factors: list[tuple[Value, Traced]]) -> Traced:
-        masks = [x.expr for value, x in factors if is_mask(value) and not x.is_wide]
-        live = ex.every(map(ex.as_boolean, masks)) if self.guards else TRUE
+    def _masked(self, value: Value, result: Traced, factors: list[tuple[Value, Traced]]) -> Traced:
+        """A product, from which a bool or integer factor of 0 removes even a NaN."""
+        if not self.guards or any(self.is_tested(node) for node, _ in value.holders):
+            return result
+        masks = [x.expr for factor, x in factors if is_mask(factor) and not x.is_wide]
+        live = ex.every(map(ex.as_boolean, masks))
         return result if live is TRUE else calculus.select(live, result, constant(0), True)
 
     def _by_autograd(self, value: Value, args: list[Traced]) -> Traced | None:
@@ -369,19 +390,19 @@ class Lifter:
         if value.node is None or found is None or found.op is not value.op:
             return None
         given = {n: x for n, x in zip(found.operands, args, strict=True) if isinstance(n, Node)}
-        wanted = [n for n, x in given.items() if x.is_differentiable and value.differentiable]
+        live = ex.every(~equal(args[0].expr, point) for point in self.edges(value))
         try:
-            result, slopes = pointwise.differentiated(
-                value.node, {n: x.expr for n, x in given.items()}, wanted
-            )
+            return pointwise.applied(value.node, given, value.differentiable, self.guards, live)
         except pointwise.Unsupported:
             return None
-        live = TRUE
-        if self.guards and self.context.allows(EDGE) and is_singular(value):
-            live = ex.every(~equal(args[0].expr, point) for point in value.op.row.steep_at)
-        return calculus.pointwise(
-            result, *zip((given[n] for n in wanted), slopes, strict=True), live=live
-        )
+
+    def edges(self, value: Value) -> tuple[float, ...]:
+        """The points of its first operand at which an infinite slope counts as 0."""
+        if not self.guards or not self.context.allows(EDGE) or not is_singular(value):
+            return ()
+        if value.op is Op.POW and not 0 < (value.args[1].number or 0) < 1:
+            return ()
+        return value.op.row.steep_at
 
     def _vanishing(self, original: Value, dim: int) -> Lifted | None:
         """A product in which 0 * log(0) is 0. None leaves it as the rule wrote it."""
@@ -413,76 +434,30 @@ class Lifter:
             and products.can_vanish(v)
             and (x.is_wide or not (self.guards and is_mask(v)))
         ]
-        finite = self.neutral(factors[logs[0]][1], weights)
+        finite = vanishing.without_poles(factors[logs[0]][1], weights)
         if finite is None:
             return None
         result = reduce(
             Traced.__mul__, (finite if i == logs[0] else x for i, (_, x) in enumerate(factors))
         )
         result = reduce(Traced.__truediv__, found[0][len(values) :], result)
-        return Lifted(self._masked(result if parts.sign > 0 else -result, factors), found[1])
-
-    def neutral(self, logarithm: Traced, weights: list[Traced]) -> Traced | None:
-        """The logarithm, but 0 wherever a weight is 0. That hides no NaN if all that it reads also
-        goes into a normaliser, and changes no gradient if the weight's own slope is 0 there.
-        """
-        parts = ex.ordered([logarithm.expr, *(weight.expr for weight in weights)])
-        normalised = set(ex.ordered(x for x in parts if x.fn is Fn.TOP))
-        if any(
-            x.fn in (Fn.LOAD, Fn.ROW) and x not in normalised for x in ex.ordered([logarithm.expr])
-        ):
-            return None
-        # A mixture of probabilities can underflow to 0 just before each of them does.
-        has_logs = any(x.fn is Fn.LOG and x.is_wide for x in ex.ordered([logarithm.expr]))
-        live = TRUE
-        for weight in weights:
-            e = scaled(weight.expr)[1]
-            if is_exponential(e):
-                live &= ~(weight.expr < 1e-37) if has_logs else is_present(e)
-            elif weight.is_wide and not weight.is_differentiable:
-                live &= ex.as_boolean(weight.expr)
-            else:
-                return None
-        if len(weights) == 1 and (ratio := _log_of_share(logarithm.expr, weights[0].expr)):
-            logarithm = calculus.pointwise(ratio, (logarithm, ONE))
-        return calculus.select(live, logarithm, constant(0), True)
+        signed = result if parts.sign > 0 else -result
+        return Lifted(self._masked(original, signed, factors), found[1])
 
     def kl_div(self, loss: Value, like: Value, dim: int, vanishes: bool) -> Lifted | None:
         """The elements of kl_div."""
         found = self.operands_of(list(loss.args), like, dim)
         if found is None:
             return None
-        (lq, target), frame = found
-        known = [s for s in self.softmaxes.values() if s.probabilities.expr is target.expr]
+        (lq, target), frame = (x.as_number() for x in found[0]), found[1]
         if loss.params["options"].get("log_target"):
-            p, own = self.exp(target), target
-        elif (
-            known
-            and vanishes
-            and not any(x.fn is Fn.LOG and x.is_wide for x in ex.ordered([lq.expr]))
-        ):
-            logs = next(
-                (s.logs for s in known if s.probabilities is target), known[0].logs.detached()
-            )
-            if target.is_differentiable and not logs.is_differentiable:
-                return None
-            p, own = target, logs
+            p = self.exp(target)
+            ratio = vanishing.without_poles(target - lq, [p]) if vanishes else target - lq
+            elements = ratio and p * ratio
         else:
-            # As xlogy: 0 where the target is, and with no repair a slope of NaN there.
-            zero = equal(target.expr, 0)
-            entropy = target * _log(calculus.select(zero, constant(1), target, vanishes))
-            if not vanishes:
-                slope = ex.where(zero, math.nan, call(Fn.LOG, target.expr) + 1)
-                return Lifted(
-                    calculus.pointwise(entropy.expr, (target, slope)) - target * lq, frame
-                )
-            if known:
-                finite = self.neutral(_log(target) - lq, [target])
-                return Lifted(target * finite, frame) if finite else None
-            finite = self.neutral(lq, [target])
-            return Lifted(entropy - target * finite, frame) if finite else None
-        ratio = self.neutral(own - lq, [p]) if vanishes else own - lq
-        return Lifted(p * ratio, frame) if ratio else None
+            softmaxes = self.softmaxes.values()
+            elements = vanishing.kl_div_of_probabilities(lq, target, softmaxes, vanishes)
+        return Lifted(elements, frame) if elements else None
 
 
 _ARITHMETIC: dict[Op, Callable[..., Traced]] = {
@@ -501,28 +476,43 @@ _PREDICATES: dict[Op, Callable[..., Expr]] = {
 }
 
 
-def _log(x: Traced) -> Traced:
-    return calculus.pointwise(call(Fn.LOG, x.expr), (x, ONE / x.expr))
+def _can_hold(value: Value) -> bool:
+    """Whether float32 holds a pointwise result, and the integers that it may compare."""
+    if value.op is Op.CAST:
+        return value.dtype in FLOATS
+    is_exact = value.dtype in (*FLOATS, torch.bool) or value.op in _UNCHANGED
+    return is_exact and not (value.op in table.PREDICATES and _compares_integers(value))
 
 
-def _log_of_share(difference: Expr, p: Expr) -> Expr | None:
-    """log(p) - log(a mixture that holds p) as one logarithm, for where p has not underflowed."""
-
-    def probabilities(x: Expr) -> list[Expr]:
-        if x.fn is Fn.MUL and (factors := [a for a in x.args if not (a.number or 0) > 0]) != [
-            *x.args
-        ]:
-            return probabilities(factors[0])
-        return [part for a in x.args for part in probabilities(a)] if x.fn is Fn.ADD else [x]
-
-    if difference.fn is not Fn.SUB or difference.args[1].fn is not Fn.LOG:
+def compared_in(value: Value) -> torch.dtype | None:
+    """The dtype in which a comparison or a test for NaN reads its operands."""
+    if value.op not in table.PREDICATES and not value.op.row.tests_nan:
         return None
-    own, mixture = difference.args[0], difference.args[1].args[0]
-    is_normal = p > 1e-30
-    is_log_p = own.args[:2] == (is_normal, call(Fn.LOG, ex.where(is_normal, p, 1)))
-    parts = probabilities(mixture)
-    is_mixture = p in parts and all(is_exponential(scaled(part)[1]) for part in parts)
-    return call(Fn.LOG, p / mixture) if is_log_p and is_mixture else None
+    floats = [a.example for a in value.args if a.example is not None and a.dtype in FLOATS]
+    # A tensor with no dims does not widen one that has some.
+    dtypes = [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats]
+    return reduce(torch.promote_types, dtypes) if dtypes else None
+
+
+def _as_read_by(user: Value, operand: Value, x: Traced) -> Traced:
+    """Halves are computed in float32, but are compared as the halves that they stand for. A number
+    or a wider scalar is rounded wherever eager rounds it.
+    """
+    is_on_cpu = user.example is not None and user.example.device.type == "cpu"
+    if dtype := compared_in(user):
+        is_exact = operand.dtype == dtype and x.expr.fn in (Fn.LOAD, Fn.ROW)
+    elif user.op in _SELECTS or (user.op in (Op.ADD, Op.SUB) and is_on_cpu):
+        dtype, is_exact = user.dtype, operand.dtype in (user.dtype, torch.bool)
+    else:
+        return x
+    return x if is_exact else calculus.rounded(x, ex.rounded(x.expr, dtype))
+
+
+def _cast(cast: Value, x: Traced) -> Traced:
+    """One that the user wrote rounds. One that restores the dtype after a rule need not."""
+    is_exact = cast.params.get("restores") or cast.args[0].dtype in (cast.dtype, torch.bool)
+    x = x.as_number()
+    return x if is_exact else calculus.rounded(x, ex.rounded(x.expr, cast.dtype))
 
 
 def _like(value: Value, lifted: Lifted) -> Lifted:
@@ -542,12 +532,16 @@ def _is_number(value: Value) -> bool:
     return value.op is Op.CONST
 
 
-def _fits(value: Value, shape: tuple[fakes.Size, ...]) -> bool:
+def fits(value: Value, shape: tuple[fakes.Size, ...]) -> bool:
     return fakes.same_sizes(value.shape or (), shape)
 
 
+def _is_one_hot(value: Value) -> bool:
+    return value.producer is not None and name_of(value.producer) == "one_hot"
+
+
 def _compares_integers(value: Value) -> bool:
-    others = (a for a in value.args if not (a.node and name_of(a.node) == "one_hot"))
+    others = (a for a in value.args if not _is_one_hot(a))
     return any(arg.dtype not in (*FLOATS, torch.bool, None) for arg in others)
 
 

@@ -16,12 +16,14 @@ library.define(
     "_row_backward(str program, int[] wanted, Tensor[] inputs, Tensor saved, Tensor[] tangents)"
     " -> Tensor[]"
 )
+library.define("_nan_slope(Tensor x) -> Tensor")
 ROW_PROGRAM = torch.ops.fusepass._row_program.default
+NAN_SLOPE = torch.ops.fusepass._nan_slope.default
 
 
 def empty_results(schedule: Schedule, logits: Tensor) -> list[Tensor]:
     rows = logits.numel() // logits.size(-1)
-    shapes = [(rows,)] * len(schedule.program.results) + [(rows, len(schedule.saved))]
+    shapes = [(rows,)] * len(schedule.program.results) + [(rows, len(schedule.stored))]
     return [logits.new_empty(shape, dtype=torch.float32) for shape in shapes]
 
 
@@ -64,6 +66,17 @@ def _row_program(program: str, inputs: list[Tensor]) -> list[Tensor]:
     return torch.ops.fusepass._row_forward.default(program, [], [x.detach() for x in inputs])[:-1]
 
 
+def _nan_slope(x: Tensor) -> Tensor:
+    """x itself, with a slope of NaN where it is NaN.
+
+    A program takes a tangent of 0 to mean that its result was discarded. A float weight of 0 gives
+    that tangent too, but leaves the loss NaN. With this slope the tangent is NaN, unless a select
+    really does discard the row, and has been given a gate here like any other at risk.
+    """
+    return x * torch.where(x.isnan(), x.detach(), 1)
+
+
+library.impl("_nan_slope", _nan_slope, "CompositeImplicitAutograd")
 library.impl("_row_program", _row_program, "CompositeImplicitAutograd")
 torch.library.register_fake(
     "fusepass::_row_forward",

@@ -9,12 +9,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
+from fusepass.graph.editor import HALVES
+from fusepass.graph.names import op_of, tensor_of
+from fusepass.graph.table import Op
+from fusepass.rows import calculus
 from fusepass.rows import expressions as ex
-from fusepass.rows.expressions import ONE, Expr, Fn, call, const, equal, maximum, where
+from fusepass.rows.calculus import Traced
+from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, const, equal, maximum, where
+
+# Their backward selects the gradient, and does not multiply it.
+CHOICES = (Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU)
+# These take a number in the dtype of their tensor, and not in float32.
+_ROUNDS_NUMBERS = "eq ne lt le gt ge clamp hardtanh full full_like scalar_tensor".split()
+_traces: dict[str, Graph] = {}
 
 
 class Unsupported(Exception):
@@ -22,7 +33,7 @@ class Unsupported(Exception):
 
 
 def _minimum(a: Expr, b: Expr) -> Expr:
-    return where((a < b) | ~equal(a, a), a, b)
+    return where((a < b) | ex.is_nan(a), a, b)
 
 
 def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
@@ -31,11 +42,11 @@ def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
 
 
 def _power(x: Expr, exponent: Expr) -> Expr:
-    n = exponent.number
-    if n is None or abs(n) > 4 or n * 2 % 1:
-        return call(Fn.POW, x, exponent)
-    result = ex.product([x] * int(abs(n)) + [call(Fn.SQRT, x)] * bool(n % 1))
-    return call(Fn.POW, x, exponent) if n % 1 and abs(n) > 1 else result if n >= 0 else ONE / result
+    """The exponents that eager, too, takes by multiplying or by a root."""
+    square, root = x * x, call(Fn.SQRT, x)
+    powers = {0: ONE, 1: x, 2: square, 3: square * x, 4: square * square, 0.5: root}
+    powers |= {-0.5: ONE / root, -1: ONE / x, -2: ONE / square}
+    return powers.get(exponent.number) or call(Fn.POW, x, exponent)  # type: ignore[arg-type]
 
 
 def _cast(x: Expr, dtype: torch.dtype | None = None, **_: object) -> Expr:
@@ -69,7 +80,7 @@ _ATEN: dict[str, Callable[..., Expr]] = {
     "ne": lambda a, b: ~equal(a, b),
     "gt": lambda a, b: b < a,
     "ge": lambda a, b: call(Fn.LE, b, a),
-    "isnan": lambda x: ~equal(x, x),
+    "isnan": ex.is_nan,
     "isinf": lambda x: equal(call(Fn.ABS, x), math.inf),
     "maximum": maximum,
     "minimum": _minimum,
@@ -81,16 +92,39 @@ _ATEN: dict[str, Callable[..., Expr]] = {
     "pow": _power,
     "reciprocal": lambda x: ONE / x,
     "rsqrt": lambda x: ONE / call(Fn.SQRT, x),
-    "exp2": lambda x: call(Fn.EXP, x * math.log(2)),
-    "log2": lambda x: call(Fn.LOG, x) / math.log(2),
-    "log10": lambda x: call(Fn.LOG, x) / math.log(10),
+    "exp2": lambda x: call(Fn.POW, 2, x),
 }
 
 
-def differentiated(
-    node: Node, operands: dict[Node, Expr], wanted: list[Node]
-) -> tuple[Expr, list[Expr]]:
-    """The result of a pointwise node on these operands, and its slope in each wanted one."""
+def applied(
+    node: Node, operands: dict[Node, Traced], has_gradient: bool, guards: bool, live: Expr = TRUE
+) -> Traced:
+    """The node's call on these operands, which sends a gradient back only where it is `live`."""
+    wanted = [n for n, x in operands.items() if x.is_differentiable and has_gradient]
+    try:
+        graph = _traced(node, list(operands), wanted)
+        given = (ex.as_boolean(x.expr) if _is_bool(n) else x.expr for n, x in operands.items())
+        values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), given, strict=True))
+        for step in graph.nodes:
+            if step.op == "call_function":
+                values[step] = _evaluated(step, values)
+                if fakes.written_arguments(step.target):
+                    values[step.all_input_nodes[0]] = values[step]
+        result, *slopes = (values[each] for each in graph.output_node().args[0])  # type: ignore[union-attr, index]
+    except (RuntimeError, TypeError, KeyError, AttributeError) as error:
+        raise Unsupported from error
+    sources = list(zip((operands[n] for n in wanted), slopes, strict=True))
+    if op_of(node) in CHOICES or op_of(node) in (Op.AMAX, Op.AMIN):  # as in torch.max(a, b)
+        return calculus.choice(result, *sources, guards=guards)
+    return calculus.pointwise(result, *sources, live=live)
+
+
+def _is_bool(node: Node) -> bool:
+    return getattr(tensor_of(node), "dtype", None) == torch.bool
+
+
+def _traced(node: Node, operands: list[Node], wanted: list[Node]) -> Graph:
+    """In halves if the call is, since what it does may depend on the dtype, as for nan_to_num."""
 
     def with_slopes(*tensors: torch.Tensor) -> list[torch.Tensor]:
         given = dict(zip(operands, tensors, strict=True))
@@ -105,30 +139,34 @@ def differentiated(
             *(torch.autograd.grad(result, leaves, torch.ones_like(result)) if leaves else ()),
         ]
 
-    kinds = [
-        (torch.bool if x.is_boolean else torch.float32, n in wanted) for n, x in operands.items()
-    ]
-    try:
-        graph = fakes.traced_to_aten(with_slopes, kinds)
-        values: dict[Node, Any] = dict(
-            zip(graph.find_nodes(op="placeholder"), operands.values(), strict=True)
-        )
-        for step in graph.nodes:
-            if step.op == "call_function":
-                values[step] = _evaluated(step, values)
-                if fakes.written_arguments(step.target):
-                    values[step.all_input_nodes[0]] = values[step]
-        result, *slopes = (values[each] for each in graph.output_node().args[0])  # type: ignore[union-attr, index]
-    except (RuntimeError, TypeError, KeyError, AttributeError) as error:
-        raise Unsupported from error
-    return result, slopes
+    dtype = working_dtype(node)
+    kinds = [(torch.bool if _is_bool(n) else dtype, n in wanted) for n in operands]
+    arguments = map_arg((node.args, node.kwargs), lambda n: f"operand {operands.index(n)}")
+    key = repr((node.target, arguments, kinds))
+    if key not in _traces:
+        _traces[key] = fakes.traced_to_aten(with_slopes, kinds)
+    return _traces[key]
+
+
+def working_dtype(node: Node) -> torch.dtype:
+    """A half if the call compares or gives halves, and otherwise float32."""
+    tensors = [tensor_of(n) for n in (node.all_input_nodes if _is_bool(node) else [node])]
+    floats = [x for x in tensors if x is not None and x.is_floating_point()]
+    # A tensor with no dims does not widen one that has some.
+    dtypes = {x.dtype for x in floats if x.ndim} or {x.dtype for x in floats}
+    return dtypes.pop() if len(dtypes) == 1 and dtypes <= set(HALVES) else torch.float32
 
 
 def _evaluated(step: Node, values: dict[Node, Expr]) -> Expr:
+    name = fakes.qualified_name(step.target)[1].replace("and_", "and")
+    sources = [step] if "full" in name else [*step.all_input_nodes, step]
+    dtype = sources[0].meta["val"].dtype if name in _ROUNDS_NUMBERS else None
+
     def operand(argument: object) -> object:
         if isinstance(argument, Node):
             return values[argument]
-        return const(argument) if isinstance(argument, (int, float)) else argument
+        return (
+            ex.rounded(const(argument), dtype) if isinstance(argument, (int, float)) else argument
+        )
 
-    function = _ATEN[fakes.qualified_name(step.target)[1].replace("and_", "and")]
-    return function(*map(operand, step.args), **{k: operand(v) for k, v in step.kwargs.items()})
+    return _ATEN[name](*map(operand, step.args), **{k: operand(v) for k, v in step.kwargs.items()})

@@ -1,12 +1,15 @@
 """A row program as data, and the schedule that its kernels are generated from."""
 
 import json
+import math
 import operator
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, cached_property, reduce
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import FALSE, REDUCTIONS, TRUE, ZERO, Expr, Fn
@@ -25,24 +28,37 @@ class Input:
     dtype: torch.dtype
 
 
+class Settings(NamedTuple):
+    site: str = ""  # its name in `sites`
+    is_checked: bool = False
+    guards: bool = False  # what is discarded sends no gradient back, even from a NaN
+    huge_pages: bool = True
+    has_half_tail: bool = False  # the graph's own tangents are rounded more than the early ones
+
+
 @dataclass(frozen=True)
 class RowProgram:
     inputs: tuple[Input, ...]  # the first is wide
     results: tuple[Expr, ...]  # a float32 for each row
     gradients: tuple[Expr | None, ...]  # for each input, in terms of the results' tangents
+    # For each result, the rows in which it sends any gradient back.
+    passes_gradient: tuple[Expr, ...]
     live: Expr = TRUE  # any other row is not read, and its results and gradients are 0
-    huge_pages: bool = True
+    # If the gradients are taken in the forward: each result's tangent when the loss's own is 1.
+    early_tangents: tuple[Expr, ...] = ()
+    settings: Settings = Settings()
 
     def to_text(self) -> str:
         """As the argument of our operators. It is in Inductor's caches, and in no saved program."""
-        nodes = ex.ordered(filter(None, [*self.results, *self.gradients, self.live]))
+        groups = (self.results, self.gradients, self.passes_gradient, self.early_tangents)
+        nodes = ex.ordered([*(x for roots in groups for x in roots if x), self.live])
         index = {x: i for i, x in enumerate(nodes)}
         fields = [
             [[each.shape.value, str(each.dtype).removeprefix("torch.")] for each in self.inputs],
             [[x.fn.name, x.value, *(index[arg] for arg in x.args)] for x in nodes],
-            *([x and index[x] for x in roots] for roots in (self.results, self.gradients)),
+            [[x and index[x] for x in roots] for roots in groups],
             index[self.live],
-            self.huge_pages,
+            self.settings,
         ]
         # Inductor's C++ wrapper pastes the text between quotes, and escapes nothing.
         return json.dumps(fields, separators=(",", ":")).replace('"', "`")
@@ -50,7 +66,8 @@ class RowProgram:
     @staticmethod
     @cache
     def from_text(text: str) -> "RowProgram":
-        inputs, steps, results, gradients, live, huge_pages = json.loads(text.replace("`", '"'))
+        inputs, steps, groups, live, settings = json.loads(text.replace("`", '"'))
+        results, gradients, passes_gradient, early_tangents = groups
         nodes: list[Expr] = []
         for name, value, *args in steps:
             nodes.append(ex.node(Fn[name], *(nodes[i] for i in args), value=value))
@@ -58,8 +75,10 @@ class RowProgram:
             tuple(Input(Shape(shape), getattr(torch, dtype)) for shape, dtype in inputs),
             tuple(nodes[i] for i in results),
             tuple(None if i is None else nodes[i] for i in gradients),
+            tuple(nodes[i] for i in passes_gradient),
             nodes[live],
-            huge_pages,
+            tuple(nodes[i] for i in early_tangents),
+            Settings(*settings),
         )
 
 
@@ -71,10 +90,17 @@ def support(result: Expr) -> Expr:
         return found
     if result.fn in (Fn.ADD, Fn.SUB):
         return reduce(operator.or_, map(support, result.args), FALSE)
-    scales_by_a_number = result.fn is Fn.MUL and any(arg.fn is Fn.CONST for arg in result.args)
-    return (
-        ex.every(map(support, result.args)) if result.fn is Fn.NEG or scales_by_a_number else TRUE
-    )
+    if result.fn is Fn.NEG or result.fn in ex.ROUNDINGS.values():
+        return support(result.args[0])
+    if result.fn is Fn.DIV and _is_an_ordinary_number(result.args[1]):
+        return support(result.args[0])
+    if result.fn is Fn.MUL and any(map(_is_an_ordinary_number, result.args)):
+        return ex.every(map(support, result.args))
+    return TRUE
+
+
+def _is_an_ordinary_number(x: Expr) -> bool:
+    return x.fn is Fn.LENGTH or (bool(x.number) and math.isfinite(x.value))
 
 
 def _reads_the_row(x: Expr) -> bool:
@@ -98,8 +124,23 @@ class Schedule:
         return [x for x in ex.ordered(self.gradients.values(), _is_saved) if _is_saved(x)]
 
     @cached_property
+    def stored(self) -> list[Expr]:
+        """What the forward writes for each row besides its results: the saved values, and for early
+        gradients each tangent and then where each result passes a gradient.
+        """
+        program, early = self.program, self.tangents if self.program.early_tangents else []
+        passes = (ex.as_number(program.passes_gradient[i]) for i in early)
+        return [*self.saved, *(program.early_tangents[i] for i in early), *passes]
+
+    def early_parts(self, stored: Tensor) -> tuple[Tensor, Tensor]:
+        """(the early tangents, where the results pass a gradient), with a column for each."""
+        count = len(self.tangents)
+        _, tangents, passes = stored.split([len(self.saved), count, count], 1)
+        return tangents, passes != 0
+
+    @cached_property
     def passes(self) -> list[list[Expr]]:
-        needed = _reductions(ex.ordered([*self.program.results, *self.saved]))
+        needed = _reductions(ex.ordered([*self.program.results, *self.stored]))
         return [[x for x in needed if x.stage == s] for s in sorted({x.stage for x in needed})]
 
     @cached_property

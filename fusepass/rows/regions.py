@@ -5,23 +5,24 @@ import operator
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fusepass._torch import fakes
-from fusepass.graph import table
+from fusepass.graph import source, table
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import Refusal
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
-from fusepass.rows import calculus, discards, placing
+from fusepass.rows import calculus, discards, placing, sites
 from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import TRUE, Expr, Fn
 from fusepass.rows.frames import Rows
 from fusepass.rows.lifting import Lifter, Misaligned, Operand
-from fusepass.rows.operators import ROW_PROGRAM
-from fusepass.rows.program import Input, RowProgram, Schedule, Shape, support
+from fusepass.rows.operators import NAN_SLOPE, ROW_PROGRAM
+from fusepass.rows.program import Input, RowProgram, Schedule, Settings, Shape, support
 from fusepass.rows.results import Result, result_of
+from fusepass.rows.twin import Twin
 from fusepass.rules.context import Context
 from fusepass.rules.rows import DISCARDED, PROGRAM, is_possible, row_length
 from fusepass.rules.where.branches import BRANCH
@@ -61,9 +62,7 @@ class _Search:
     ) -> None:
         self.context, self.view, self.softmaxes = context, view, softmaxes
         self.lengths = set(map(str, softmaxes.values()))
-        is_tested = not context.downstream[0].isdisjoint(softmaxes)
-        guards = context.allows(DISCARDED) and context.allows(BRANCH) and not is_tested
-        self.lifter = Lifter(context, guards, sees_through_slices)
+        self.lifter = Lifter(context, context.allows(DISCARDED), sees_through_slices)
         self.refusals: dict[Node, Refusal] = {}
         self.reported: set[Node] = set()
 
@@ -164,13 +163,13 @@ class _Search:
         view = self.view
         view.cursor, first_new = results[-1].node, len(view.inserted)
         moved = placing.users_to_move(view, results, live)
-        masks = [
-            discards.discards_of(view, r.node, live) if self._is_per_row(r) else [] for r in results
-        ]
+        masks = [self._discards_of(result, live) for result in results]
+        kept = [self._kept_rows(*pair) for pair in zip(results, masks, strict=True)]
         traced = [
-            self._where_used(result, found) for result, found in zip(results, masks, strict=True)
+            calculus.select(rows or TRUE, result.traced, calculus.constant(0), guards=True)
+            for result, rows in zip(results, kept, strict=True)
         ]
-        program, operands = self._program(traced)
+        program, operands, twin = self._program(results, traced, kept)
         with placing.with_gradients(view, any(each.is_differentiable for each in traced)):
             logits = operands[0].build(None)  # type: ignore[arg-type]
             rows = Rows(view, logits)
@@ -179,15 +178,21 @@ class _Search:
                 Input(o.shape, example_of(n).dtype) for o, n in zip(operands, inputs, strict=True)
             )
             program = replace(program, inputs=tuple(kinds))
+            place = source.location(results[-1].node)
+            site = sites.site_for(program.to_text(), twin, place)
+            program = replace(program, settings=program.settings._replace(site=site.name))
             call = view.insert(ROW_PROGRAM, program.to_text(), inputs)
             new = []
             for index, result in enumerate(results):
                 flat = rows.gathered(view.insert(operator.getitem, call, index), result.frame)
+                if self.lifter.guards and result.traced.is_differentiable:
+                    flat = view.insert(NAN_SLOPE, flat)
                 shaped = view.insert("reshape", flat, rows.shape(result.like, result.dim))
                 new.append(
                     view.conform(view.insert("clone", result.finish(rows, shaped)), result.node)
                 )
         self._announce(program, results, new[-1], logits, view.inserted[first_new:])
+        self.context.sites.append((site.name, place))
         for node in moved:
             view.cursor.prepend(node)
             view.effects.position[node] = view.position
@@ -196,18 +201,22 @@ class _Search:
             view.alias(node, result.node)
             view[node].holders.append((node, view.effects.version_created(node)))
         for discard in dict.fromkeys(each for found in masks for each in found):
-            if program.live is not TRUE:
-                discards.make_select(view, discard)
+            discards.make_select(view, discard)
         live.update(view.inserted[first_new:])
 
-    def _is_per_row(self, result: Result) -> bool:
+    def _discards_of(self, result: Result, live: set[Node]) -> list[discards.Discard]:
+        """Later maths may make NaN of the 0 in a row that is not read, so it needs its guards."""
         shape, own = result.like.shape or (), example_of(result.node).shape
-        return self.lifter.guards and fakes.known(
-            math.prod(own) * shape[result.dim] == math.prod(shape)
-        )
+        is_per_row = fakes.known(math.prod(own) * shape[result.dim] == math.prod(shape))
+        if not (is_per_row and self.lifter.guards and self.context.allows(BRANCH)):
+            return []
+        found = discards.discards_of(self.view, result.node, live)
+        # A select gives the same value whatever it discards. A product with a NaN does not.
+        products = (each.user for each in found if op_of(each.user) is Op.MUL)
+        return [] if any(map(self.lifter.is_tested, products)) else found
 
-    def _where_used(self, result: Result, found: list[discards.Discard]) -> calculus.Traced:
-        """The result, but 0 in the rows that a slice leaves out or a later mask discards."""
+    def _kept_rows(self, result: Result, found: list[discards.Discard]) -> Expr | None:
+        """An input that is 0 in the rows that a slice leaves out or a later mask discards."""
 
         def kept(rows: Rows) -> Node:
             if not found:
@@ -216,22 +225,27 @@ class _Search:
             return rows.insert(operator.ne if found[0].keeps_nonzero else operator.eq, mask, 0)
 
         if not found and not result.frame.steps:
-            return result.traced
+            return None
         mask = found and (self.view.read(found[0].mask, found[0].user), found[0].keeps_nonzero)
-        is_kept = self.lifter.per_row((), result.frame, kept, mask or None).expr
-        return calculus.select(is_kept, result.traced, calculus.constant(0), self.lifter.guards)
+        return self.lifter.per_row((), result.frame, kept, mask or None).expr
 
-    def _program(self, results: list[calculus.Traced]) -> tuple[RowProgram, list[Operand]]:
-        gradients = calculus.gradients(results)
-        if self.lifter.guards:  # whatever discarded a row further on has sent it tangents of 0
-            tangents = (x for x in ex.ordered(gradients.values()) if x.fn is Fn.TANGENT)
-            is_unused = ex.every(ex.equal(tangent, 0) for tangent in tangents)
-            gradients = {x: ex.where(is_unused, 0, slope) for x, slope in gradients.items()}
-        values = [ex.as_number(result.expr) for result in results]
-        live = ex.FALSE
-        for value in values:
-            live |= support(value) if self.lifter.guards else TRUE
-        slots = self._slots([*values, *gradients.values(), *(x.expr for x in gradients)])
+    def _program(
+        self, results: list[Result], traced: list[calculus.Traced], kept: list[Expr | None]
+    ) -> tuple[RowProgram, list[Operand], Graph | None]:
+        """(the program but for its inputs' dtypes, those inputs, its twin if it is checked)"""
+        guards, options = self.lifter.guards, self.context.options
+        gradients = calculus.gradients(traced, guards)
+        values = [ex.as_number(each.expr) for each in traced]
+        passes = [each.passes_gradient for each in traced]
+        if guards:
+            live = ex.some(map(support, values))
+        else:
+            live = ex.some(ex.as_boolean(rows or TRUE) for rows in kept)
+        twin = Twin(self.lifter)
+        repeated = self._repeated_in(twin, results, kept) if options.check else []
+        roots = [*values, *passes, *gradients.values()]
+        slots = self._slots([*roots, live, *(x.expr for x in gradients)])
+        slots += [slot for slot in dict.fromkeys(twin.slots) if slot not in slots]
         operands = [self.lifter.operands[slot] for slot in slots]
         position = {slot: index for index, slot in enumerate(slots)}
 
@@ -246,15 +260,32 @@ class _Search:
         certain = {c: TRUE for c in ex.parts(Fn.AND, live)} | {
             c.args[0]: ex.FALSE for c in ex.parts(Fn.AND, live) if c.fn is Fn.NOT
         }
-        roots = renumbered(ex.substituted([*values, *gradients.values()], certain.get))
+        roots = renumbered(ex.substituted(roots, certain.get))
         if len(ex.ordered(roots)) > _LARGEST_PROGRAM:
             raise Refusal("it does too much for one kernel")
-        by_input = dict(zip(gradients, roots[len(values) :], strict=True))
-        slopes = tuple(by_input.get(operand.traced) for operand in operands)
-        huge_pages = self.context.options.huge_pages
-        return RowProgram(
-            (), tuple(roots[: len(values)]), slopes, renumbered([live])[0], huge_pages
-        ), operands
+        count = len(results)
+        by_input = dict(zip(gradients, roots[2 * count :], strict=True))
+        program = RowProgram(
+            inputs=(),
+            results=tuple(roots[:count]),
+            gradients=tuple(by_input.get(operand.traced) for operand in operands),
+            passes_gradient=tuple(roots[count : 2 * count]),
+            live=renumbered([live])[0],
+            settings=Settings("", options.check, guards, options.huge_pages),
+        )
+        return program, operands, twin.finished(repeated, position) if options.check else None
+
+    def _repeated_in(
+        self, twin: Twin, results: list[Result], kept: list[Expr | None]
+    ) -> list[Node]:
+        try:
+            each = [twin.kept(r.repeated_in(twin), k) for r, k in zip(results, kept, strict=True)]
+        except Misaligned:
+            raise Refusal("its operands do not have the same rows") from None
+        return [
+            x if result.traced.is_differentiable else twin.call(None, "detach", x)
+            for result, x in zip(results, each, strict=True)
+        ]
 
     def _announce(
         self,
@@ -278,7 +309,7 @@ class _Search:
         self.context.rewrote(
             replace(PROGRAM, summary=summary), old, new, inserted, is_spelled=False
         )
-        if program.live is not TRUE:
+        if program.live is not TRUE and self.lifter.guards:
             self.context.rewrote(DISCARDED, old, new, [], is_spelled=False)
 
     def _report_misses(self, live: set[Node]) -> None:

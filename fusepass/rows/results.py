@@ -3,8 +3,10 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
 from fusepass._torch import fakes
@@ -12,12 +14,13 @@ from fusepass.graph import table
 from fusepass.graph.names import example_of, name_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.rows import calculus
+from fusepass.rows import calculus, vanishing
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Traced, constant
 from fusepass.rows.frames import Frame, Rows, without
-from fusepass.rows.lifting import FLOATS, ROW_REDUCTIONS, Lifted, Lifter
+from fusepass.rows.lifting import FLOATS, ROW_REDUCTIONS, Lifted, Lifter, fits
 from fusepass.rows.program import Shape
+from fusepass.rows.twin import Twin
 
 Finish = Callable[[Rows, Node], Node]
 _FURTHEST = 32
@@ -35,6 +38,28 @@ class Result:
     like: Value
     dim: int
     finish: Finish
+    value: Value  # as the user wrote it, if a rule for 0 * log(0) has since spelled it out
+
+    def repeated_in(self, twin: Twin) -> Node:
+        value, dim = self.value, self.dim
+        if value.op is not Op.LOSS:
+            return twin.reduced(value, dim)
+        is_kl_div = value.params["loss"] is Op.KL_DIV
+        elements = value.view[self.node].core
+        if elements is value and not is_kl_div:
+            return twin.classification(value, dim, self.frame)
+        if elements is value:
+            operands = (twin.operand(x, self.like, dim, self.frame) for x in value.args)
+            each = twin.call(
+                value, F.kl_div, *operands, reduction="none", **value.params["options"]
+            )
+        else:
+            while not fits(elements, self.like.shape or ()):  # the rule's own reductions
+                elements = elements.args[0]
+            each = twin.wide(elements, dim)
+        reduction = "mean" if is_kl_div and value.params["reduction"] == "mean" else "sum"
+        total = twin.call(value, reduction, each, -1, keepdim=True)
+        return total if is_kl_div else twin.call(None, "neg", total)
 
 
 def result_of(lifter: Lifter, node: Node, value: Value, lengths: set[str]) -> Result | None:
@@ -60,7 +85,7 @@ def result_of(lifter: Lifter, node: Node, value: Value, lengths: set[str]) -> Re
     dim, lifted_rows, finish = found[0]
     traced = lifted_rows.traced if _gets_a_gradient(value, node) else lifted_rows.traced.detached()
     assert lifted_rows.frame is not None
-    return Result(node, traced, lifted_rows.frame, value.args[0], dim, finish)
+    return Result(node, traced, lifted_rows.frame, value.args[0], dim, finish, value)
 
 
 def _gets_a_gradient(value: Value, node: Node) -> bool:
@@ -87,11 +112,11 @@ def _lifted(lifter: Lifter, value: Value, dim: int, vanishes: bool) -> tuple[Lif
             else None
         )
     if value.op is Op.LOSS and value.params["loss"] is Op.KL_DIV:
-        fits = fakes.same_sizes(*(arg.shape or () for arg in value.args))
-        elements = lifter.kl_div(value, value.args[0], dim, vanishes) if fits else None
+        is_alike = fits(value.args[1], value.args[0].shape or ())
+        elements = lifter.kl_div(value, value.args[0], dim, vanishes) if is_alike else None
         if elements is None:
             return None
-        rows = calculus.total(elements.traced)
+        rows = calculus.total(elements.traced, lifter.guards)
         is_mean = value.params["reduction"] == "mean"
         return Lifted(rows / constant(ex.LENGTH) if is_mean else rows, elements.frame), _reducing(
             value, dim
@@ -137,7 +162,11 @@ def _classification(
     x = lifter.wide(logits, dim)
     frame, smoothing = x.frame, options.get("label_smoothing", 0.0)
     assert frame is not None
-    logs = lifter.softmax(x, loss).logs if loss.params["loss"] is Op.CROSS_ENTROPY else x.traced
+    logs = (
+        lifter.softmax(x, loss).logs
+        if loss.params["loss"] is Op.CROSS_ENTROPY
+        else x.traced.as_number()
+    )
     weight: Value | None = options.get("weight")
     weighted = logs * lifter.per_column(weight) if weight else logs
     if target.dtype in FLOATS:
@@ -148,11 +177,11 @@ def _classification(
             if smoothing
             else p
         )
-        finite = lifter.neutral(logs, [p]) if vanishes else logs
+        finite = vanishing.without_poles(logs, [p]) if vanishes else logs
         if not found or finite is None:
             return None
         elements = p * finite * lifter.per_column(weight) if weight else p * finite
-        return Lifted(-calculus.total(elements), frame), _reducing(loss, dim)
+        return Lifted(-calculus.total(elements, lifter.guards), frame), _reducing(loss, dim)
     if target.dtype != torch.int64:
         return None
     ignored = options.get("ignore_index", -100)
@@ -175,9 +204,11 @@ def _classification(
     label = lifter.per_row((target,), frame, labels, ignored, Shape.LABEL).expr
     result = calculus.pick(weighted, label, lifter.guards)
     if smoothing:
-        spread = calculus.total(weighted) * constant(ex.const(smoothing) / ex.LENGTH)
+        spread = calculus.total(weighted, lifter.guards)
+        spread = spread * constant(ex.const(smoothing) / ex.LENGTH)
         result = result * constant(1 - smoothing) + spread
     live = lifter.per_row((target,), frame, counted, ("counted", ignored)).expr
+    lifter.labels[loss], lifter.counted[loss] = label, live
     result = calculus.select(live, -result, constant(0), lifter.guards)
     return Lifted(result, frame), _reducing(loss, dim, count)
 
@@ -187,27 +218,19 @@ def _indexed(lifter: Lifter, value: Value) -> tuple[Lifted, Finish] | None:
     node, shape = value.node, value.args[0].shape or ()
     if node is None or len(node.args) < 2:
         return None
-    index = node.args[1]
+    index: Any = node.args[1]
     if name_of(node) == "take_along_dim":
         along = node.args[2] if node.args[2:] else node.kwargs.get("dim")
-        fits = along in (-1, len(shape) - 1) and fakes.same_sizes(
-            value.shape or (), [*shape[:-1], 1]
-        )
-        source = index if fits else None
+        is_one_a_row = along in (-1, len(shape) - 1) and fits(value, (*shape[:-1], 1))
+        source = index if is_one_a_row else None
     else:
-        pair = (
-            index
-            if isinstance(index, (tuple, list)) and len(index) == len(shape) == 2
-            else [None] * 2
-        )
-        is_each_row = (
-            isinstance(pair[0], Node) and name_of(pair[0]) == "arange" and len(pair[0].args) == 1
-        )
-        fits = is_each_row and all(
+        is_pair = isinstance(index, (tuple, list)) and len(index) == len(shape) == 2
+        rows, source = index if is_pair else (None, None)
+        is_one_a_row = all(
             isinstance(n, Node) and fakes.same_sizes(example_of(n).shape, without(shape, -1))
-            for n in pair
+            for n in (rows, source)
         )
-        source = pair[1] if fits and not value.view.effects.is_written_after(pair[0], 0) else None  # type: ignore[arg-type]
+        source = source if is_one_a_row and _counts_from_zero(value.view.read(rows, node)) else None
     if not isinstance(source, Node) or example_of(source).dtype != torch.int64:
         return None
     x, labels = lifter.wide(value.args[0], -1), value.view.read(source, node)
@@ -219,6 +242,14 @@ def _indexed(lifter: Lifter, value: Value) -> tuple[Lifted, Finish] | None:
         return rows.insert(torch.where, rows.insert(operator.lt, given, 0), from_the_end, given)
 
     label = lifter.per_row((labels,), x.frame, wrapped, "wrapped", Shape.LABEL).expr
+    lifter.labels[value] = label
     keeps_dim = len(value.shape or ()) == len(shape)
-    picked = Lifted(calculus.pick(x.traced, label, lifter.guards), x.frame)
+    picked = Lifted(calculus.pick(x.traced.as_number(), label, lifter.guards), x.frame)
     return picked, lambda rows, result: result if keeps_dim else rows.insert("squeeze", result, -1)
+
+
+def _counts_from_zero(index: Value) -> bool:
+    call = index.producer
+    if call is None or name_of(call) != "arange":
+        return False
+    return len(call.args) == 1 and call.kwargs.keys().isdisjoint({"start", "end", "step"})

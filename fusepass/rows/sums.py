@@ -1,14 +1,14 @@
 """Sums along a row, in the earliest pass that their maths allows.
 
-A summand that needs a softmax would have to wait for the row's maximum and normaliser. If it is
-made of terms exp(x - max) * (u * (x - max) + v * (y - max) + anything known), per-row values aside,
-it can run beside the maxima instead, and be corrected each time that they rise.
+A summand that needs a softmax would have to wait for the row's maximum and normaliser. One kind can
+run beside the maxima instead, and be corrected each time that they rise: a single product of
+probabilities and at most one other factor, which may be a sum of log-probabilities. Every other
+summand is added up as it is written, in a pass of its own. Nothing is ever multiplied out.
 """
 
-import operator
-from collections import Counter
-from dataclasses import dataclass, replace
-from functools import reduce
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from fusepass.rows.expressions import (
     LENGTH,
@@ -17,10 +17,12 @@ from fusepass.rows.expressions import (
     ZERO,
     Expr,
     Fn,
+    as_number,
     at,
     call,
     equal,
     every,
+    is_finite,
     node,
     parts,
     product,
@@ -28,9 +30,9 @@ from fusepass.rows.expressions import (
     where,
 )
 
-# A running sum is not yet divided by its normaliser, and would overflow on logits of finfo.min.
+# A running sum is not yet scaled, and would overflow on logits of finfo.min. So it has a second
+# copy that is this much smaller, which is read only if the first has overflowed.
 _HEADROOM = 2.0**20
-_MOST_TERMS = 16
 
 
 class _NeedsAnotherPass(Exception):
@@ -38,26 +40,40 @@ class _NeedsAnotherPass(Exception):
 
 
 @dataclass(frozen=True)
-class _Term:
-    """scale * exponentials * known * (a sum of multiples of shifted logits), where all hold."""
+class _Logs:
+    """A sum of log-probabilities and of values that are already known: `wide + offset`."""
+
+    wide: Expr = ZERO
+    offset: Expr = ZERO  # per-row, such as the logarithm of a normaliser
+    shift: Expr = ZERO  # what a rise of the maxima adds to `wide`
+
+    def __add__(self, other: "_Logs") -> "_Logs":
+        return _Logs(self.wide + other.wide, self.offset + other.offset, self.shift + other.shift)
+
+    def each(self, linear: Callable[[Expr], Expr]) -> "_Logs":
+        fields = (self.wide, self.offset, self.shift)
+        return _Logs(*(ZERO if x is ZERO else linear(x) for x in fields))
+
+
+@dataclass(frozen=True)
+class _Product:
+    """scale * exponentials * masks * known * logs where all the conditions hold, and else 0."""
 
     scale: Expr = ONE
     conditions: tuple[Expr, ...] = ()
     exponentials: tuple[Expr, ...] = ()
+    masks: tuple[Expr, ...] = ()  # 0 or 1
     known: tuple[Expr, ...] = ()
-    linear: Expr | None = None
-    shift: Expr = ZERO  # what a rise of the tops adds to `linear`
+    logs: tuple[_Logs, ...] = ()
 
-    def __mul__(self, other: "_Term") -> "_Term":
-        if self.linear and other.linear:
-            raise _NeedsAnotherPass
-        return _Term(
+    def __mul__(self, other: "_Product") -> "_Product":
+        return _Product(
             self.scale * other.scale,
             tuple(dict.fromkeys(self.conditions + other.conditions)),
             self.exponentials + other.exponentials,
+            self.masks + other.masks,
             self.known + other.known,
-            self.linear or other.linear,
-            self.shift + other.shift,
+            self.logs + other.logs,
         )
 
 
@@ -73,20 +89,37 @@ def is_present(exponential: Expr) -> Expr:
     return ~equal(exponential, 0)
 
 
+def is_of_ordinary_size(x: Expr) -> bool:
+    """Whether a per-row value is made of constants, the row's length and softmax normalisers. Such
+    factors can be multiplied in any order without leaving the format.
+    """
+    if x.fn is Fn.RUNNING:
+        return is_exponential(x.args[0])
+    if x.fn is Fn.CONST:
+        return x.value == 0 or math.isnan(x.value) or 1e-12 < abs(x.value) < 1e12
+    operands = x.args[1:] if x.fn is Fn.WHERE else x.args
+    is_made_of_them = x.fn in (Fn.LENGTH, Fn.WHERE, Fn.NEG, Fn.MUL, Fn.DIV)
+    return is_made_of_them and all(map(is_of_ordinary_size, operands))
+
+
 def scaled(x: Expr) -> tuple[Expr, Expr]:
-    """(the per-row factors of a product, the rest of it)"""
+    """(the per-row factors of a product that are of ordinary size, the rest of it)"""
     if not x.is_wide:
-        return x, ONE
+        return (x, ONE) if is_of_ordinary_size(x) else (ONE, x)
     if x.fn is Fn.NEG:
         scale, rest = scaled(x.args[0])
         return -scale, rest
     if x.fn is Fn.MUL:
         (a, left), (b, right) = map(scaled, x.args)
         return a * b, left * right
+    if x.fn is Fn.DIV and not x.args[1].is_wide and is_of_ordinary_size(x.args[1]):
+        scale, rest = scaled(x.args[0])
+        return scale / x.args[1], rest
     return ONE, x
 
 
 def row_sum(x: Expr) -> Expr:
+    x = as_number(x)
     condition, inner = selected(x)
     conditions = parts(Fn.AND, condition)
     whole_rows = every(c for c in conditions if not c.is_wide)
@@ -98,45 +131,67 @@ def row_sum(x: Expr) -> Expr:
         return at(x, label)
     if not x.is_wide:
         return x * LENGTH
-    scale, rest = scaled(inner)
-    if scale is not ONE and (scale.fn is Fn.CONST or (condition is TRUE and scale.stage == 0)):
-        return scale * row_sum(where(condition, rest, 0))
     try:
-        terms = _merged(_terms(x, x.stage)) if x.stage else []
+        return _running_sum(_product(x, x.stage)) if x.stage else node(Fn.SUM, x)
     except _NeedsAnotherPass:
-        terms = []
-    return reduce(operator.add, map(_total, terms)) if terms else node(Fn.SUM, x)
+        return node(Fn.SUM, x)
 
 
-def _terms(x: Expr, stage: int) -> list[_Term]:
-    """x as terms in which only the scale waits for the pass before `stage` to end."""
-    if not x.is_wide:
-        return [_Term(x)]
+def anywhere(condition: Expr) -> Expr:
+    """Whether the condition holds for some element of the row."""
+    return row_sum(condition) > 0 if condition.is_wide else condition
+
+
+def _can_leave_the_sum(x: Expr) -> bool:
+    """A factor that is computed from the row may be huge to make up for tiny terms."""
+    return not x.is_wide and (x.stage == 0 or is_of_ordinary_size(x))
+
+
+def _product(x: Expr, stage: int) -> _Product:
+    """x as a product in which only the scale waits for the pass before `stage` to end."""
+    if _can_leave_the_sum(x):
+        return _Product(x)
     if x.stage < stage:
-        return [_Term(known=(x,))]
+        is_mask = x.fn is Fn.WHERE and set(x.args[1:]) == {ONE, ZERO}
+        return _Product(masks=(x,)) if is_mask else _Product(known=(x,))
     if is_exponential(x):
-        return [_Term(exponentials=(x,))]
-    if x.fn is Fn.SHIFTED:
-        return [_Term(linear=x, shift=node(Fn.DROP, x.args[1]))]
-    condition, inner = selected(x)
+        return _Product(exponentials=(x,))
     if x.fn is Fn.NEG:
-        found = [_Term(-ONE) * term for term in _terms(x.args[0], stage)]
-    elif x.fn in (Fn.ADD, Fn.SUB):
-        found = _terms(x.args[0], stage) + _terms(
-            x.args[1] if x.fn is Fn.ADD else -x.args[1], stage
-        )
-    elif x.fn is Fn.MUL:
-        found = [a * b for a in _terms(x.args[0], stage) for b in _terms(x.args[1], stage)]
-    elif inner is not x and all(
-        c.stage < stage or _tests_presence(c) for c in parts(Fn.AND, condition)
-    ):
-        guard = _Term(conditions=tuple(parts(Fn.AND, condition)))
-        found = [guard * term for term in _terms(inner, stage)]
-    else:
+        return _Product(-ONE) * _product(x.args[0], stage)
+    if x.fn is Fn.MUL:
+        return _product(x.args[0], stage) * _product(x.args[1], stage)
+    if x.fn is Fn.DIV and x.is_wide and _can_leave_the_sum(x.args[1]):
+        if x.args[1].fn in (Fn.CONST, Fn.LENGTH) and is_of_ordinary_size(x.args[1]):
+            return _product(x.args[0], stage) * _Product(ONE / x.args[1])
+    condition, inner = selected(x)
+    conditions = tuple(parts(Fn.AND, condition))
+    if inner is not x and all(c.stage < stage or _tests_presence(c) for c in conditions):
+        return _Product(conditions=conditions) * _product(inner, stage)
+    logs = _logs(x, stage)
+    # Each log-probability is rounded to the size of its normaliser's logarithm, so summing that
+    # apart loses nothing. In z - z.amax() there is no such rounding, and it would.
+    if logs.shift is ZERO:
         raise _NeedsAnotherPass
-    if len(found) > _MOST_TERMS:
-        raise _NeedsAnotherPass
-    return found
+    return _Product(logs=(logs,))
+
+
+def _logs(x: Expr, stage: int) -> _Logs:
+    if not x.is_wide:
+        return _Logs(offset=x)
+    if x.stage < stage:
+        return _Logs(x)
+    a, b = x.args[0], x.args[-1]
+    if x.fn is Fn.SHIFTED:
+        return _Logs(x, shift=node(Fn.DROP, b))
+    if x.fn is Fn.NEG:
+        return _logs(a, stage).each(Expr.__neg__)
+    if x.fn in (Fn.ADD, Fn.SUB):
+        return _logs(a, stage) + _logs(b if x.fn is Fn.ADD else -b, stage)
+    if x.fn is Fn.MUL and a.fn is Fn.CONST:
+        a, b = b, a
+    if x.fn in (Fn.MUL, Fn.DIV) and b.number and is_of_ordinary_size(b):
+        return _logs(a, stage).each(lambda part: call(x.fn, part, b))
+    raise _NeedsAnotherPass
 
 
 def _tests_presence(condition: Expr) -> bool:
@@ -144,63 +199,35 @@ def _tests_presence(condition: Expr) -> bool:
     return test.fn is Fn.EQ and test.args[1] is ZERO and is_exponential(test.args[0])
 
 
-def _constant_part(scale: Expr) -> tuple[float, tuple[Expr, ...]]:
-    if scale.fn is Fn.CONST:
-        return scale.value, ()
-    if scale.fn not in (Fn.NEG, Fn.MUL):
-        return 1, (scale,)
-    found = [_constant_part(arg) for arg in scale.args] + [(-1, ())] * (scale.fn is Fn.NEG)
-    return found[0][0] * found[1][0], found[0][1] + found[1][1]
-
-
-def _merged(terms: list[_Term]) -> list[_Term]:
-    """p * a - p * b is summed as p * (a - b). Apart, the two sums would cancel."""
-    alike: dict[tuple[_Term, object], list[tuple[_Term, float, tuple[Expr, ...]]]] = {}
-    for term in terms:
-        if not all(e in term.exponentials for e in _tested(term)):
-            raise _NeedsAnotherPass  # what is absent from a block may be present in the row
-        if term.linear is None and term.exponentials and term.known:
-            term = replace(term, linear=term.known[-1], known=term.known[:-1])
-        constant, factors = _constant_part(term.scale)
-        weight = _Term(ONE, term.conditions, term.exponentials, term.known)
-        alike.setdefault((weight, term.linear and factors), []).append((term, constant, factors))
-    merged = []
-    for (weight, _), found in alike.items():
-        common = Counter(found[0][2])
-        for _, _, factors in found:
-            common &= Counter(factors)
-        scale = product(common.elements())
-        if found[0][0].linear is None:
-            rests = (product((Counter(f) - common).elements()) * c for _, c, f in found)
-            merged.append(replace(weight, scale=scale * sum(rests, ZERO)))
-            continue
-        linear = sum(((term.linear or ZERO) * c for term, c, _ in found), ZERO)
-        shift = sum((term.shift * c for term, c, _ in found if term.shift is not ZERO), ZERO)
-        merged.append(replace(weight, scale=scale, linear=linear, shift=shift))
-    return merged
-
-
-def _tested(term: _Term) -> list[Expr]:
-    return [c.args[0].args[0] for c in term.conditions if _tests_presence(c)]
-
-
-def _total(term: _Term) -> Expr:
-    weight = product((*term.exponentials, *term.known))
-    # An exponential is 0 where it is absent, so alone it needs no test.
-    needed = [c for c in term.conditions if term.known or not _tests_presence(c)]
-    weights = where(every(needed), weight, 0)
-    if not term.exponentials and term.linear is None:
-        return term.scale * row_sum(weights)
+def _running_sum(term: _Product) -> Expr:
+    tested = [c.args[0].args[0] for c in term.conditions if _tests_presence(c)]
+    if not set(tested) <= set(term.exponentials):
+        raise _NeedsAnotherPass  # what is absent from the row may be present in its first block
+    # Until the maximum is found, a masked logit has an exponential of 1, and its square overflows.
+    others = len(term.logs) + (len(term.known) if term.exponentials else 0)
+    if others > 1 or not (term.logs or term.exponentials):
+        raise _NeedsAnotherPass
+    if term.logs:
+        logs, weight = term.logs[0], product((*term.exponentials, *term.masks, *term.known))
+    else:
+        logs, weight = _Logs(product(term.known)), product((*term.exponentials, *term.masks))
     decay = product(call(Fn.EXP, node(Fn.DROP, e.args[0].args[1])) for e in term.exponentials)
-    if term.linear is None:
-        return term.scale * node(Fn.RUNNING, weights, decay, ZERO, ZERO)
-    headroom = _HEADROOM if term.exponentials else 1
-    summand = where(every(term.conditions), weight * (term.linear * (1 / headroom)), 0)
-    shift, partner = ZERO, ZERO
-    if term.shift is not ZERO:
-        shift = term.shift * (1 / headroom)
-        # Naming the shift keeps the weights' sum in this pass, where it has no decay to do so.
-        partner = node(Fn.RUNNING, weights, decay, ZERO if term.exponentials else shift, ZERO)
-    absorbs = int(bool(_tested(term)))
-    total = node(Fn.RUNNING, summand, decay, shift, partner, value=absorbs)
-    return term.scale * total * headroom
+    # An exponential is 0 where it is absent, so the weights need no test for that.
+    is_selected = every(c for c in term.conditions if not _tests_presence(c))
+    weights = where(is_selected, weight, 0)
+    # With no decay, naming the shift keeps the weights' sum in the pass of the maxima.
+    total_weight = node(Fn.RUNNING, weights, decay, ZERO if term.exponentials else logs.shift, ZERO)
+
+    def total(size: float) -> Expr:
+        summand = where(every(term.conditions), weight * (logs.wide * size), 0)
+        shift, partner = (ZERO, ZERO) if logs.shift is ZERO else (logs.shift * size, total_weight)
+        found = node(Fn.RUNNING, summand, decay, shift, partner, value=1 if tested else 0)
+        return found if logs.offset is ZERO else found + total_weight * (logs.offset * size)
+
+    if logs.wide is ONE:
+        result = term.scale * total_weight
+    else:
+        rescued = term.scale * total(1 / _HEADROOM) * _HEADROOM
+        result = where(is_finite(total(1)), term.scale * total(1), rescued)
+    # The normaliser of a row that is NaN must not show where none of the row is selected.
+    return where(anywhere(is_selected), result, 0)

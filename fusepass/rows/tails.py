@@ -2,7 +2,7 @@
 
 A gradient can be taken in the forward if each row's tangent is known there, up to the loss's own.
 That holds where the tail first works on each row alone, and is linear from there on. The first
-part goes into the program's gradients. The second gives each row a weight before any row is read.
+part goes into the program's forward. The second gives each row a weight before any row is read.
 """
 
 from dataclasses import dataclass, replace
@@ -16,8 +16,9 @@ from torch.fx.node import map_arg
 from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import ORIGIN
-from fusepass.graph.names import example_of, op_of, tensor_of
+from fusepass.graph.editor import HALVES, ORIGIN
+from fusepass.graph.effects import nodes_in
+from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
 from fusepass.rows import calculus, pointwise
@@ -27,14 +28,25 @@ from fusepass.rows.expressions import Expr, Fn
 from fusepass.rows.program import Input, RowProgram, Shape
 
 _LONGEST = 256  # operations
-_LINEAR = {Op.ADD, Op.SUB, Op.NEG, Op.CAST, Op.SUM, Op.MEAN, Op.CUMSUM, Op.FLIP, Op.TUPLE}
-_LINEAR |= table.REARRANGEMENTS | table.JOINS
+# The linear operations, each with the operands in which it is linear when the others are fixed.
+# A tail with any other operation on the results of several rows is not linear.
+_ALL, _FIRST, _BRANCHES = slice(None), slice(1), slice(1, None)
+_LINEAR = {
+    **dict.fromkeys([Op.ADD, Op.SUB, Op.NEG, Op.CAST, Op.SUM, Op.MEAN, Op.CUMSUM, Op.FLIP], _ALL),
+    **dict.fromkeys([Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.GATHER, Op.INDEX], _ALL),
+    **dict.fromkeys([Op.CAT, Op.STACK], _ALL),
+    Op.MUL: _ALL,  # in one at a time
+    Op.DIV: _FIRST,
+    Op.WHERE: _BRANCHES,
+}
+# Of the calls that give a tuple, those that only cut a tensor up.
+_SPLITS = ("unbind", "chunk", "split", "split_with_sizes", "tensor_split")
 
 
 @dataclass(frozen=True)
 class Tail:
     loss: Node
-    program: RowProgram  # for a tangent of 1 at the loss
+    program: RowProgram  # with early tangents
     inputs: list[Node]  # that the program has gained
 
 
@@ -42,16 +54,16 @@ class _Coupled(Exception):
     """A row's tangent depends on the results of other rows."""
 
 
-def tail_of(view: View, call: Node, program: RowProgram, guards: bool) -> Tail | None:
+def tail_of(view: View, call: Node, program: RowProgram) -> Tail | None:
     try:
-        return _Analysis(view, call, program, guards).tail()
+        return _Analysis(view, call, program).tail()
     except _Coupled:
         return None
 
 
 class _Analysis:
-    def __init__(self, view: View, call: Node, program: RowProgram, guards: bool) -> None:
-        self.view, self.call, self.program, self.guards = view, call, program, guards
+    def __init__(self, view: View, call: Node, program: RowProgram) -> None:
+        self.view, self.call, self.program = view, call, program
         self.follows, self.carries = {call}, {call}  # the results' values, and their gradients
         self.local: dict[Node, Traced] = {}
         self.positions: dict[Node, Node | None] = {}  # of a local node's elements among the rows
@@ -66,29 +78,32 @@ class _Analysis:
                 self._check_linear(node)
         if loss in self.local or not self.ends:
             raise _Coupled
-        return Tail(loss, self._with_tangents_inside(), self._emit(steps))
+        return Tail(loss, self._with_early_tangents(steps), self._emit(steps))
 
     def _loss(self) -> Node:
         """The first scalar that every gradient of the results comes through."""
         view, call = self.view, self.call
         later = [node for node in view.graph.nodes if node > call]
         for node in later:
-            sources = set() if op_of(node) in (Op.QUERY, Op.CONST) else set(node.all_input_nodes)
+            sources = set(_read_by(node))
             if sources & self.follows:
                 self.follows.add(node)
             escapes = node.op == "output" or node in view.effects.writers
             if sources & self.carries and (escapes or view[node].differentiable):
                 self.carries.add(node)
         for node in reversed(later[:-1]):
-            if node not in view.effects.writers and self.carries.isdisjoint(node.users):
+            if node not in view.effects.writers and not self._carrying_users(node):
                 self.carries.discard(node)
-        unread = {call: self.carries & set(call.users)}
+        unread = {call: self._carrying_users(call)}
         for node in filter(self.carries.__contains__, later[:-1]):
             unread = {n: rest for n, users in unread.items() if (rest := users - {node})}
             if not unread and (x := tensor_of(node)) is not None and fakes.known(x.numel() == 1):
                 return node
-            unread[node] = self.carries & set(node.users) or {later[-1]}
+            unread[node] = self._carrying_users(node) or {later[-1]}
         raise _Coupled
+
+    def _carrying_users(self, node: Node) -> set[Node]:
+        return {user for user in node.users if user in self.carries and node in _read_by(user)}
 
     def _steps(self, loss: Node) -> list[Node]:
         """What the loss is made from after the call. It will be repeated before it."""
@@ -98,15 +113,31 @@ class _Analysis:
             is_pure = parse(node) is not None or is_size or self.call in node.all_input_nodes
             is_ours = bool(node.meta.get(ORIGIN)) and tensor_of(node) is not None
             is_pure |= is_ours and node not in self.follows
+            is_pure |= self._fills_a_mask(node)
             if not is_pure or node in effects.watched or len(steps) > _LONGEST:
                 raise _Coupled
             for source in node.all_input_nodes:
                 since = effects.position[max(source, self.call)] + 1
                 then = effects.version_before(source, effects.position[node])
-                if then != effects.version_before(source, since):
-                    raise _Coupled
-                steps += [source] * (source > self.call and source not in steps)
+                is_written = then != effects.version_before(source, since)
+                needed = [source, *self._writers_of(source)] if is_written else [source]
+                steps += [n for n in needed if n > self.call and n not in steps]
         return sorted(steps)
+
+    def _fills_a_mask(self, node: Node) -> bool:
+        """As the guards do, to say which elements a slice reads."""
+        is_a_fill = name_of(node) in ("fill_", "copy_") and node not in self.follows
+        return is_a_fill and example_of(node).dtype == torch.bool
+
+    def _writers_of(self, mask: Node) -> list[Node]:
+        effects = self.view.effects
+        aliases = [n for n in self.view.graph.nodes if effects.storage(n) == effects.storage(mask)]
+        writers = [
+            n for n, written in effects.writers.items() if not set(written).isdisjoint(aliases)
+        ]
+        if aliases[0] < self.call or not all(map(self._fills_a_mask, writers)):
+            raise _Coupled
+        return writers
 
     def _lift(self, node: Node) -> bool:
         """Whether the node works on each row alone."""
@@ -117,7 +148,7 @@ class _Analysis:
             )
             self.positions[node] = None
             return True
-        call, inside = parse(node), [n for n in node.all_input_nodes if n in self.follows]
+        call, inside = parse(node), [n for n in _read_by(node) if n in self.follows]
         if call is None or not all(n in self.local for n in inside):
             return False
         x, positions = self.local[inside[0]], {self.positions[n] for n in inside}
@@ -125,7 +156,7 @@ class _Analysis:
             positions = {node.all_input_nodes[1]}  # the rows of a slice of the logits
         elif len(positions) > 1 or not all(_is_as_large(n, node) for n in inside):
             return False
-        elif call.op not in (Op.RESHAPE, Op.DETACH) and not _is_a_float_cast(node, call):
+        elif call.op not in (Op.RESHAPE, Op.EXPAND, Op.DETACH) and not _is_a_float_cast(node, call):
             found = self._pointwise(node, call) if call.op in table.POINTWISE else None
             if found is None:
                 return False
@@ -140,24 +171,18 @@ class _Analysis:
             if (tensor := tensor_of(source)) is None or tensor.dtype == torch.float64:
                 return None
             if source not in self.local:
-                row = self._row_input(len(self.operands))
+                given[source] = calculus.constant(self._row_input(len(self.operands)))
                 self.operands.append((source, node))
-                given[source] = calculus.constant(
-                    ex.as_boolean(row) if tensor.dtype == torch.bool else row
-                )
             else:
                 given[source] = self.local[source]
+        # The guards are in the graph by now, so this differentiates it as autograd does.
         if call.op is Op.WHERE:
             mask, a, b = (given[n] if n in given else calculus.constant(n) for n in call.operands)
-            return calculus.select(mask.expr, a, b, self.guards)
-        wanted = [n for n, x in given.items() if x.is_differentiable and node in self.carries]
+            return calculus.select(mask.expr, a, b, guards=False)
         try:
-            result, slopes = pointwise.differentiated(
-                node, {n: x.expr for n, x in given.items()}, wanted
-            )
+            return pointwise.applied(node, given, node in self.carries, guards=False)
         except pointwise.Unsupported as error:
             raise _Coupled from error
-        return calculus.pointwise(result, *zip((given[n] for n in wanted), slopes, strict=True))
 
     def _row_input(self, index: int) -> Expr:
         return ex.node(Fn.ROW, value=len(self.program.inputs) + index)
@@ -165,37 +190,42 @@ class _Analysis:
     def _check_linear(self, node: Node) -> None:
         call = parse(node)
         assert call is not None
-        first = [n for n in call.operands if n in self.follows][:1]
-        linear = {Op.MUL: first, Op.DIV: call.operands[:1], Op.WHERE: call.operands[1:]}.get(
-            call.op,
-            node.all_input_nodes if "item" in call.params else call.operands * (call.op in _LINEAR),
-        )
-        is_square = call.op in (Op.MUL, Op.DIV) and call.operands[0] is call.operands[1]
-        if is_square or any(n in self.follows and n not in linear for n in node.all_input_nodes):
+        if name_of(node) in _SPLITS or (call.op is Op.SLICE and "item" in call.params):
+            linear = node.all_input_nodes[:1]
+        elif call.op in _LINEAR:
+            linear = list(call.operands[_LINEAR[call.op]])
+        else:
             raise _Coupled
-        self.ends |= dict.fromkeys(n for n in linear if n in self.local and n in self.carries)
+        uses = [n for n in _read_by(node) if n in self.follows]
+        is_a_product = call.op in (Op.MUL, Op.DIV) and len(uses) > 1
+        if is_a_product or any(n not in linear for n in uses):
+            raise _Coupled
+        self.ends |= dict.fromkeys(n for n in uses if n in self.local and n in self.carries)
 
-    def _with_tangents_inside(self) -> RowProgram:
+    def _with_early_tangents(self, steps: list[Node]) -> RowProgram:
         weights = [self._row_input(len(self.operands) + i) for i in range(len(self.ends))]
-        found = calculus.gradients([self.local[node] for node in self.ends])
-        tangents: dict[Any, Expr] = {}
-        for node in self.call.users:
-            (own,) = ex.substituted(
-                [found.get(self.local.get(node), ex.ZERO)],  # type: ignore[arg-type]
+        found = calculus.gradients([self.local[node] for node in self.ends], guards=False)
+        tangents = [ex.ZERO] * len(self.program.results)
+        for node in (node for node in self.call.users if node in self.local):
+            index: Any = node.args[1]
+            tangents[index] += ex.substituted(
+                [found.get(self.local[node], ex.ZERO)],
                 lambda x: weights[int(x.value)] if x.fn is Fn.TANGENT else _kept(x),
-            )
-            tangents[node.args[1]] = tangents.get(node.args[1], ex.ZERO) + own
-
-        def inside(x: Expr) -> Expr | None:
-            return tangents.get(x.value, ex.ZERO) if x.fn is Fn.TANGENT else _kept(x)
-
+            )[0]
         added = len(self.operands) + len(self.ends)
-        gradients = tuple(x and ex.substituted([x], inside)[0] for x in self.program.gradients)
-        inputs = self.program.inputs + (Input(Shape.ROW, torch.float32),) * added
-        return replace(self.program, inputs=inputs, gradients=gradients + (None,) * added)
+        has_halves = any(getattr(tensor_of(n), "dtype", None) in HALVES for n in steps)
+        return replace(
+            self.program,
+            inputs=self.program.inputs + (Input(Shape.ROW, torch.float32),) * added,
+            gradients=self.program.gradients + (None,) * added,
+            early_tangents=tuple(tangents),
+            settings=self.program.settings._replace(has_half_tail=has_halves),
+        )
 
     def _emit(self, steps: list[Node]) -> list[Node]:
-        """The new per-row inputs. The tail is run on zeros, of which none is left."""
+        """The new per-row inputs. The linear part is differentiated at zero to get each row's
+        weight, and dead-code removal then drops the zeros.
+        """
         inputs: Any = self.call.args[1]
         outside = [n for node in steps for n in node.all_input_nodes if n < self.call]
         sources = list(dict.fromkeys([inputs[0], *outside]))
@@ -215,6 +245,8 @@ class _Analysis:
                     values[node] = getattr(args[0], function)(*args[1:], **kwargs)
                 else:
                     values[node] = function(*args, **kwargs)
+                if node not in self.carries and isinstance(values[node], Tensor):
+                    values[node] = values[node].detach()  # it may be under no_grad
                 if node in self.ends:
                     leaves[node] = torch.zeros_like(
                         values[node], dtype=torch.float32
@@ -241,13 +273,23 @@ class _Analysis:
         return list(args[0])
 
 
+def _read_by(node: Node) -> list[Node]:
+    """The arguments whose elements the node reads. x.type_as(y) reads none of y."""
+    if op_of(node) in (Op.QUERY, Op.CONST):
+        return []
+    call = parse(node)
+    has_one_operand = call is not None and call.op in (Op.CAST, Op.RESHAPE, Op.EXPAND)
+    return nodes_in(call.operands if call and has_one_operand else (node.args, node.kwargs))
+
+
 def _kept(x: Expr) -> Expr | None:
     """A reduction has no tangent inside, and must stay the one that the forward computes."""
     return x if x.fn in ex.REDUCTIONS else None
 
 
 def _is_as_large(a: Node, b: Node) -> bool:
-    return fakes.known(example_of(a).numel() == example_of(b).numel())
+    x, y = tensor_of(a), tensor_of(b)
+    return x is not None and y is not None and fakes.known(x.numel() == y.numel())
 
 
 def _is_a_float_cast(node: Node, call: Call | None) -> bool:

@@ -38,6 +38,8 @@ class Context:
     originals: dict[Value, tuple[Rule, Value]] = field(
         default_factory=dict
     )  # of what patterns wrote
+    # The row programs, each by the name of its site, which may report a failure at run time.
+    sites: list[tuple[str, source.Place]] = field(default_factory=list)
 
     def view(self) -> View:
         """A fresh view of the graph as it is now."""

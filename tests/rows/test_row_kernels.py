@@ -87,7 +87,7 @@ def test_both_kernels_start_to_build_before_the_first_launch(monkeypatch):
         torch.compile(lambda z: z.logsumexp(1) - z.softmax(1).square().sum(1), backend="fusepass")(
             z
         )
-    (source,) = known_at_launch
+    (source,) = set(known_at_launch)
     assert "row_forward(" in source and "row_backward(" in source
 
 

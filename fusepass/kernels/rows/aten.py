@@ -1,15 +1,18 @@
-"""A schedule evaluated with ATen's operators, for when its kernel cannot be built."""
+"""A schedule evaluated with ATen's operators, for when its kernel has failed."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fusepass.kernels.rows.printing import LARGEST, as_float32
+from fusepass._torch import fakes
+from fusepass.kernels.rows.plan import Plan, row_count, slices
+from fusepass.kernels.rows.printing import LARGEST
 from fusepass.rows.expressions import ONE, Expr, Fn, ordered
 from fusepass.rows.program import Schedule, Shape
 
 _RENAMED = {Fn.SHIFTED: "sub", Fn.AND: "logical_and", Fn.OR: "logical_or", Fn.NOT: "logical_not"}
+_CHUNK_ELEMENTS = 1 << 22  # every intermediate of a chunk exists at once
 
 
 def _evaluated(
@@ -23,17 +26,19 @@ def _evaluated(
         is_wide = schedule.program.inputs[int(slot)].shape in (Shape.WIDE, Shape.COLUMN)
         return inputs[int(slot)].reshape(-1, n if is_wide else 1)
 
+    def number(value: float, dtype: torch.dtype) -> Tensor:
+        return torch.full((), value, dtype=dtype, device=device)
+
     def largest(x: Tensor) -> Tensor:
         return x.masked_fill(x.isnan(), -torch.inf).expand(rows, n).amax(1, keepdim=True)
 
     def evaluate(x: Expr, *args: Tensor) -> Tensor:
         special: dict[Fn, Callable[[], Tensor]] = {
-            Fn.CONST: lambda: torch.tensor(
-                x.value if x.is_boolean else as_float32(x.value),
-                dtype=None if x.is_boolean else torch.float32,
-                device=device,
-            ),
-            Fn.LENGTH: lambda: torch.tensor(n, dtype=torch.float32, device=device),
+            # torch.tensor would copy from the host, which a CUDA graph cannot record.
+            Fn.CONST: lambda: number(x.value, torch.bool if x.is_boolean else torch.float32),
+            Fn.LENGTH: lambda: number(n, torch.float32),
+            Fn.ROUND_BFLOAT16: lambda: args[0].bfloat16().float(),
+            Fn.ROUND_FLOAT16: lambda: args[0].half().float(),
             **dict.fromkeys([Fn.LOAD, Fn.ROW], lambda: flat(x.value).float()),
             Fn.LABEL: lambda: flat(x.value),
             Fn.AT: lambda: flat(x.value).expand(rows, n).gather(1, args[0]).float(),
@@ -63,11 +68,33 @@ def live_rows(schedule: Schedule, inputs: Sequence[Tensor]) -> Tensor:
     return _evaluated(schedule, [ONE], inputs, {})[0][:, 0] != 0
 
 
-def forward(schedule: Schedule, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int:
-    for x, kind in zip(inputs, schedule.program.inputs, strict=True):
-        if kind.shape is Shape.LABEL and (is_bad := (x < 0) | (x >= inputs[0].size(-1))).any():
+def launch(
+    schedule: Schedule, phase: str, inputs: Sequence[Tensor], others: Sequence[Tensor]
+) -> int:
+    """As a kernel does it, in chunks of rows. The outputs have one row, or one number, for each."""
+    plan, length = Plan(schedule, (), {}), inputs[0].size(-1)
+    # A GPU's gather asserts the range itself, and need not be waited for.
+    for x, kind in (
+        zip(inputs, schedule.program.inputs, strict=True) if fakes.is_on_cpu(inputs[0]) else ()
+    ):
+        if kind.shape is Shape.LABEL and (is_bad := (x < 0) | (x >= length)).any():
             return int(is_bad.nonzero()[0]) + 1
-    values = _evaluated(schedule, [*schedule.program.results, *schedule.saved], inputs, {})
+    rows = row_count(list(inputs))
+    shapes = [plan.shape(i) for i in schedule.wanted] if phase == "backward" else []
+    shapes = [Shape.ROW] * (len(others) - len(shapes)) + shapes
+    for chunk in slices(rows, max(1, _CHUNK_ELEMENTS // length)):
+        parts = [
+            x if shape is Shape.COLUMN else (x.view(rows, -1) if shape is Shape.WIDE else x)[chunk]
+            for x, shape in zip(others, shapes, strict=True)
+        ]
+        (forward if phase == "forward" else backward)(
+            schedule, plan.at_rows(list(inputs), chunk), parts
+        )
+    return 0
+
+
+def forward(schedule: Schedule, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int:
+    values = _evaluated(schedule, [*schedule.program.results, *schedule.stored], inputs, {})
     for target, value in zip([*outputs[:-1], *outputs[-1].unbind(1)], values, strict=True):
         target.copy_(value[:, 0])
     return 0
@@ -84,7 +111,7 @@ def backward(schedule: Schedule, inputs: Sequence[Tensor], others: Sequence[Tens
     ):
         shape = schedule.program.inputs[i].shape
         if shape is Shape.COLUMN:
-            target[0] += value.sum(0)
+            target[0] += value.expand(-1, target.size(1)).sum(0)
         else:
             rows = target.view(len(value), -1)
             rows.copy_(value)

@@ -2,112 +2,107 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusepass._torch import fakes
-from fusepass.kernels.rows import aten, launching
+from fusepass.kernels.rows import aten, launching, matmuls
+from fusepass.kernels.rows.launching import Launcher
+from fusepass.kernels.rows.plan import Chunk, Plan, row_count, slices
 from fusepass.rows import head_operators, operators
 from fusepass.rows.expressions import TRUE
-from fusepass.rows.program import Shape, scheduled
+from fusepass.rows.program import Shape
 
-Chunk = slice | Tensor  # of rows
 _ALIGNMENT = 128  # rows: the tile of a GPU's matmul
 
 
 class _Loop:
-    def __init__(
-        self,
-        text: str,
-        wanted: list[int],
-        needed: list[int],
-        heads: list[int],
-        chunk_bytes: int,
-        tensors: list[Tensor],
-    ) -> None:
-        self.schedule = schedule = scheduled(text, tuple(wanted))
-        self.heads, self.needed, self.tensors = head_operators.heads_in(heads), needed, tensors
-        self.shapes = [kind.shape for kind in schedule.program.inputs]
-        self.rows = tensors[0].numel() // tensors[0].size(-1)
-        weights = {i: tensors[head.weight] for i, head in self.heads.items()}
-        row_bytes = max(len(w) * w.element_size() for w in weights.values())
-        is_masked = schedule.program.live is not TRUE
-        live = aten.live_rows(schedule, tensors) if is_masked else None
+    def __init__(self, plan: Plan, launch: Launcher, tensors: list[Tensor], has_gradients: bool):
+        self.plan, self.launch, self.tensors = plan, launch, tensors
+        self.schedule, self.rows = plan.schedule, row_count(tensors)
+        program = plan.schedule.program
+        is_masked = program.live is not TRUE and program.settings.guards
+        live = aten.live_rows(plan.schedule, tensors) if is_masked else None
         # A CPU skips the rows that are discarded. A GPU would have to wait for their number.
         skips = live is not None and fakes.is_on_cpu(live)
         self.chosen = live.nonzero()[:, 0] if live is not None and skips else None
         self.live = None if skips else live
         self.count = self.rows if self.chosen is None else len(self.chosen)
-        self.step = _rows_per_chunk(self.count, max(1, chunk_bytes // row_bytes))
-        self.buffers = {
-            i: launching.on_huge_pages(schedule, w.new_empty(self.step, len(w)))
-            for i, w in weights.items()
-        }
+        weights = {head.weight: tensors[head.weight] for head in plan.heads.values()}
+        row_bytes = [len(w) * w.element_size() for w in weights.values()]
+        halves = [w for i, w in weights.items() if i in plan.needed and w.element_size() == 2]
+        is_whole = has_gradients and not head_operators.chunks_lower_the_peak(
+            self.count * sum(row_bytes), sum(w.nbytes for w in halves), plan.chunk_bytes
+        )
+        most = self.count if is_whole else plan.chunk_bytes // max(row_bytes)
+        self.step = _rows_per_chunk(self.count, max(1, most))
 
     def results(self) -> list[Tensor]:
         return [x.zero_() for x in operators.empty_results(self.schedule, self.tensors[0])]
 
-    def gradients(self) -> list[Tensor]:
-        fresh = head_operators.empty_gradients(self.schedule, self.needed, self.tensors)
-        return [launching.on_huge_pages(self.schedule, x).zero_() for x in fresh]
+    def totals(self) -> dict[int, Tensor]:
+        """A gradient that several chunks add to is summed in float32."""
+        found = {}
+        for i in self.plan.needed:
+            is_summed = self.plan.shape(i) is Shape.COLUMN and self.step < self.count
+            fresh = head_operators.empty_gradient(self.schedule, i, self.tensors[i], is_summed)
+            found[i] = launching.on_huge_pages(self.schedule, fresh).zero_()
+        return found
+
+    def finished(self, totals: dict[int, Tensor]) -> list[Tensor]:
+        return [totals.pop(i).to(self.tensors[i].dtype) for i in self.plan.needed]
 
     def __iter__(self) -> Iterator[tuple[Chunk, list[Tensor], dict[int, Tensor]]]:
         """(the rows, the program's inputs for them, each head's hidden states)"""
-        for start in range(0, self.count, self.step):
-            rows: Any = slice(start, min(start + self.step, self.count))
-            rows = rows if self.chosen is None else self.chosen[rows]
-            inputs = [
-                x
-                if shape is Shape.COLUMN
-                else _rows_of(x, rows)
-                if shape is Shape.WIDE
-                else x[rows]
-                for x, shape in zip(self.tensors, self.shapes, strict=False)
-            ]
-            hidden = {i: inputs[i] for i in self.heads}
-            for i, (_, weight, bias) in self.heads.items():
+        heads, tensors = self.plan.heads, self.tensors
+        buffers = {
+            i: launching.on_huge_pages(
+                self.schedule, matmuls.logits_buffer(tensors[head.weight], self.step)
+            )
+            for i, head in heads.items()
+        }
+        for part in slices(self.count, self.step):
+            rows = part if self.chosen is None else self.chosen[part]
+            inputs = self.plan.at_rows(tensors, rows)[: len(self.schedule.program.inputs)]
+            hidden = {i: inputs[i] for i in heads}
+            for i, (_, weight, bias) in heads.items():
                 if self.live is not None:  # a NaN in a discarded row must not reach the weights
                     hidden[i] = hidden[i].where(self.live[rows, None], 0)
-                operands, out = (
-                    (hidden[i], self.tensors[weight].t()),
-                    self.buffers[i][: len(hidden[i])],
-                )
-                inputs[i] = (
-                    torch.mm(*operands, out=out)
-                    if bias < 0
-                    else torch.addmm(self.tensors[bias], *operands, out=out)
+                inputs[i] = buffers[i][: len(hidden[i])]
+                matmuls.write_logits(
+                    inputs[i], hidden[i], tensors[weight], tensors[bias] if bias >= 0 else None
                 )
             yield rows, inputs, hidden
+            inputs.clear()  # so that the buffers are freed when the loop ends
 
     def add_gradients(
         self,
-        totals: list[Tensor],
+        totals: dict[int, Tensor],
         rows: Chunk,
         inputs: list[Tensor],
         hidden: dict[int, Tensor],
         given: list[Tensor],
     ) -> None:
         """The gradient of a head's logits is written over them."""
-        schedule, total = self.schedule, dict(zip(self.needed, totals, strict=True))
+        schedule, heads = self.schedule, self.plan.heads
         targets = [
-            inputs[i] if i in self.heads else inputs[i].new_empty(inputs[i].shape)
+            inputs[i] if i in heads else inputs[i].new_empty(inputs[i].shape)
             for i in schedule.wanted
         ]
-        found = launching.backward(schedule, inputs, given, targets)
+        found = launching.backward(self.launch, schedule, inputs, given, targets)
         for i, gradient in zip(schedule.wanted, found, strict=True):
-            if head := self.heads.get(i):
-                if head.weight in total:
-                    _add_product(total[head.weight], gradient.t(), hidden[i])
-                if head.bias in total:
-                    total[head.bias] += gradient.sum(0, dtype=torch.float32)
-                if i in total:
-                    total[i].view(self.rows, -1)[rows] = gradient @ self.tensors[head.weight]
-            elif self.shapes[i] is Shape.COLUMN:
-                total[i] += gradient
+            if head := heads.get(i):
+                if head.weight in totals:
+                    matmuls.add_weight_gradient(totals[head.weight], gradient, hidden[i])
+                if head.bias in totals:
+                    totals[head.bias] += gradient.sum(0, dtype=totals[head.bias].dtype)
+                if i in totals:
+                    own = matmuls.hidden_gradient(gradient, self.tensors[head.weight])
+                    totals[i].view(self.rows, -1)[rows] = own
+            elif self.plan.shape(i) is Shape.COLUMN:
+                totals[i] += gradient
             else:
-                total[i].view(self.rows, *gradient.shape[1:])[rows] = gradient
+                totals[i].view(self.rows, *gradient.shape[1:])[rows] = gradient
 
 
 def _rows_per_chunk(rows: int, most: int) -> int:
@@ -117,58 +112,37 @@ def _rows_per_chunk(rows: int, most: int) -> int:
     return min(aligned, max(rows, 1)) if aligned <= most else even
 
 
-def _rows_of(x: Tensor, rows: Chunk) -> Tensor:
-    if x.ndim <= 2 or x.is_contiguous():
-        return x.view(-1, x.size(-1))[rows] if x.ndim != 2 else x[rows]
-    index = (
-        torch.arange(rows.start, rows.stop, device=x.device) if isinstance(rows, slice) else rows
-    )
-    place: list[Tensor] = []
-    for size in x.shape[-2::-1]:
-        index, place = index // size, [index % size, *place]
-    return x[tuple(place)]
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.dtype == total.dtype:
-        total.addmm_(a, b)
-    elif a.is_cuda and total.is_contiguous():
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-    else:
-        total += a @ b
-
-
 def _store(results: list[Tensor], rows: Chunk, found: list[Tensor]) -> None:
-    for result, part in zip(results, found, strict=False):
+    for result, part in zip(results, found, strict=True):
         result[rows] = part
 
 
-def _forward(*call: Any) -> list[Tensor]:
-    loop = _Loop(*call)
+def forward(plan: Plan, launch: Launcher, tensors: list[Tensor]) -> list[Tensor]:
+    loop = _Loop(plan, launch, tensors, has_gradients=False)
     results = loop.results()
     for rows, inputs, _ in loop:
-        _store(results, rows, launching.forward(loop.schedule, inputs))
+        _store(results, rows, launching.forward(launch, plan.schedule, inputs))
     return results
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    *call, saved, tangents = arguments
-    loop = _Loop(*call)
-    gradients = loop.gradients()
+def backward(
+    plan: Plan, launch: Launcher, tensors: list[Tensor], given: list[Tensor]
+) -> list[Tensor]:
+    """`given` is what the forward stored, and then the tangents."""
+    loop = _Loop(plan, launch, tensors, has_gradients=True)
+    totals = loop.totals()
     for rows, inputs, hidden in loop:
-        loop.add_gradients(gradients, rows, inputs, hidden, [x[rows] for x in (saved, *tangents)])
-    return gradients
+        loop.add_gradients(totals, rows, inputs, hidden, [x[rows] for x in given])
+    return loop.finished(totals)
 
 
-def _both(*call: Any) -> list[Tensor]:
-    loop = _Loop(*call)
-    results, gradients = loop.results()[:-1], loop.gradients()
+def both(plan: Plan, launch: Launcher, tensors: list[Tensor]) -> list[Tensor]:
+    """What the forward gives, and then the gradients for the early tangents."""
+    loop = _Loop(plan, launch, tensors, has_gradients=True)
+    results, totals = loop.results(), loop.totals()
     for rows, inputs, hidden in loop:
-        found = launching.forward(loop.schedule, inputs)
+        found = launching.forward(launch, plan.schedule, inputs)
         _store(results, rows, found)
-        loop.add_gradients(gradients, rows, inputs, hidden, found[-1:])
-    return results + gradients
-
-
-for _name, _kernel in {"forward": _forward, "backward": _backward, "both": _both}.items():
-    operators.library.impl(f"_head_{_name}", _kernel, "CompositeExplicitAutograd")
+        tangents = plan.schedule.early_parts(found[-1])[0].unbind(1)
+        loop.add_gradients(totals, rows, inputs, hidden, [found[-1], *tangents])
+    return results + loop.finished(totals)

@@ -5,7 +5,7 @@ import math
 import torch
 
 from fusepass import kernels
-from fusepass.kernels.rows.printing import INFIX, Scope, as_float32
+from fusepass.kernels.rows.printing import INFIX, Scope
 from fusepass.rows.expressions import TRUE, Expr, Fn, ordered
 from fusepass.rows.program import Schedule, Shape, corrected
 
@@ -16,7 +16,6 @@ _AHEAD = 512  # elements
 
 
 def _number(x: float) -> str:
-    x = as_float32(x)
     return "kNaN" if math.isnan(x) else f"{x!r}f".replace("inff", "kInf")
 
 
@@ -39,6 +38,8 @@ def _spell(x: Expr, args: list[str]) -> str:
         Fn.NEG: "-{}",
         Fn.NOT: "~{}",
         Fn.POW: "pow({}, {})",
+        Fn.ROUND_BFLOAT16: "rounded<BFloat16>({})",
+        Fn.ROUND_FLOAT16: "rounded<Half>({})",
         **{each: f"{each.name.lower()}_by_lane({{}})" for each in (Fn.ERF, Fn.SIN, Fn.COS)},
     }
     return spellings.get(fn, f"{fn.name.lower()}({{}})").format(*args)
@@ -83,7 +84,7 @@ def _streams(schedule: Schedule, roots: list[Expr]) -> list[str]:
 
 
 def forward(schedule: Schedule) -> str:
-    results, saved = schedule.program.results, schedule.saved
+    results, saved = schedule.program.results, schedule.stored
     loop = [
         "  const int threads = a.parts() == 1 ? a.workers() : 1;",
         "  const int64_t chunk = a.rows_a_task();",

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,14 +13,18 @@ from torch.fx import GraphModule
 
 from fusepass._torch import fakes, inductor
 from fusepass.kernels import huge_pages, without_header
-from fusepass.kernels.rows import aten, cpp, triton
-from fusepass.log import headline, warn_once
+from fusepass.kernels.rows import cpp, triton
 from fusepass.reporting.findings import Kernel
-from fusepass.rows.operators import empty_gradients, empty_results, library
+from fusepass.rows.expressions import ordered
+from fusepass.rows.operators import empty_results
 from fusepass.rows.program import Schedule, Shape, scheduled
 
 # Gets the inputs, then the other tensors. Returns 0, or 1 plus a row whose label is out of range.
 Launch = Callable[[Sequence[Tensor], Sequence[Tensor]], int]
+# The same, with the phase first.
+Launcher = Callable[[str, Sequence[Tensor], Sequence[Tensor]], int]
+_VECTOR_BYTES = 16
+_MOST_STEPS_FOR_A_LARGE_BLOCK = 40
 _COLUMN_COPIES = 16  # so that fewer of a GPU's atomic additions meet
 _FORWARD = re.compile(r"fusepass\._(row|head)_(forward|both)\.default")
 _CALL = re.compile(
@@ -97,7 +101,13 @@ def triton_settings(schedule: Schedule, phase: str, n: int) -> dict[str, int]:
     differ from its own maximum, and only a debug build keeps the check of the labels.
     """
     wide = sum(kind.shape is Shape.WIDE for kind in schedule.program.inputs)
-    block = min(4096 if wide <= 2 else 2048, 1 << (n - 1).bit_length())
+    is_forward = phase == "forward"
+    roots = (
+        [x for each in schedule.passes for x in each] if is_forward else schedule.gradients.values()
+    )
+    steps = sum(x.is_wide for x in ordered(roots, lambda x: not is_forward and not x.is_wide))
+    is_small = wide <= 2 and steps <= _MOST_STEPS_FOR_A_LARGE_BLOCK
+    block = min(4096 if is_small else 2048, 1 << (n - 1).bit_length())
     has_labels = phase == "forward" and any(
         kind.shape is Shape.LABEL for kind in schedule.program.inputs
     )
@@ -105,16 +115,48 @@ def triton_settings(schedule: Schedule, phase: str, n: int) -> dict[str, int]:
     return {"BLOCK": block, "num_warps": max(1, min(8, block // 256)), **checks}
 
 
+def triton_arguments(
+    schedule: Schedule, phase: str, tensors: Sequence[Tensor]
+) -> list[Tensor | int]:
+    """Each tensor with its layout, the unit of each that has columns, and the row's length."""
+    arguments: list[Tensor | int] = []
+    units, n = [], tensors[0].size(-1)
+    for x, has_columns in zip(tensors, triton.tensors_of(schedule, phase).values(), strict=True):
+        if not has_columns:
+            arguments += (x, x.stride(0))
+            continue
+        x, inner, outer, step = _described(x, True)
+        unit = _VECTOR_BYTES // x.element_size()
+        reach = -(-n // unit) * unit
+        # The step of a single row means nothing, but says how the next call's rows may lie.
+        strides = (outer, step, x.stride(-2) if x.ndim > 1 else n)
+        is_aligned = not x.data_ptr() % _VECTOR_BYTES and not any(s % unit for s in strides)
+        if not is_aligned or (reach > n and not _has_padding(x, reach)):
+            unit, reach = 1, n
+        arguments += (x, inner, outer // unit, step // unit, reach // unit)
+        units.append(unit)
+    return [*arguments, *units, n]
+
+
+def _has_padding(x: Tensor, reach: int) -> bool:
+    """Whether each row has memory of its own up to the reach, as in a chunk of logits."""
+    if x.ndim != 2 or x.stride(0) < reach:
+        return False
+    end = int(x.storage_offset()) + (len(x) - 1) * x.stride(0) + reach
+    return end * x.element_size() <= x.untyped_storage().nbytes()
+
+
 def _triton(schedule: Schedule, phase: str) -> Launch:
     kernel = getattr(inductor.load_python(getattr(triton, phase)(schedule)), f"row_{phase}")
+    settings_for = cache(lambda n: triton_settings(schedule, phase, n))
 
     def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
         n = inputs[0].size(-1)
-        settings = triton_settings(schedule, phase, n)
+        settings = settings_for(n)
         blocks = 1 if phase == "forward" else -(-n // settings["BLOCK"])
-        arguments = [item for layout in _layouts(schedule, inputs, others) for item in layout]
+        arguments = triton_arguments(schedule, phase, [*inputs, *others])
         with torch.cuda.device_of(inputs[0]):
-            kernel[(inputs[0].numel() // n * blocks,)](*arguments, n, **settings)
+            kernel[(inputs[0].numel() // n * blocks,)](*arguments, **settings)
         return 0
 
     return launch
@@ -122,33 +164,12 @@ def _triton(schedule: Schedule, phase: str) -> Launch:
 
 @cache
 def built(schedule: Schedule, phase: str, is_on_cpu: bool) -> Launch:
-    """The first launch is part of the build, since Triton compiles then."""
-    fallback: Launch = partial(getattr(aten, phase), schedule)
-    chosen: list[Launch] = []
-
-    def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
-        if not chosen:
-            try:
-                kernel = (_cpp if is_on_cpu else _triton)(schedule, phase)
-                status = kernel(inputs, others)
-                chosen.append(kernel)
-                return status
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                warn_once(
-                    "rows",
-                    f"runs a row program unfused, as its kernel failed with {headline(error)}",
-                )
-                chosen.append(fallback)
-        return chosen[0](inputs, others)
-
-    return launch
+    return (_cpp if is_on_cpu else _triton)(schedule, phase)
 
 
-def forward(schedule: Schedule, inputs: Sequence[Tensor]) -> list[Tensor]:
+def forward(launch: Launcher, schedule: Schedule, inputs: Sequence[Tensor]) -> list[Tensor]:
     n, outputs = inputs[0].size(-1), empty_results(schedule, inputs[0])
-    if failed := built(schedule, "forward", fakes.is_on_cpu(inputs[0]))(inputs, outputs):
+    if failed := launch("forward", inputs, outputs):
         given = (int(x[failed - 1]) for x in inputs if x.dtype == torch.int64)
         label = next(label for label in given if not 0 <= label < n)
         raise LabelError(f"Target {label} is out of bounds for {n} classes.")
@@ -156,38 +177,27 @@ def forward(schedule: Schedule, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def backward(
-    schedule: Schedule, inputs: Sequence[Tensor], given: list[Tensor], gradients: list[Tensor]
+    launch: Launcher,
+    schedule: Schedule,
+    inputs: Sequence[Tensor],
+    given: list[Tensor],
+    gradients: list[Tensor],
 ) -> list[Tensor]:
-    """`given` is what the forward saved, and then the tangents."""
-    is_on_cpu = fakes.is_on_cpu(inputs[0])
-    copies = torch.get_num_threads() if is_on_cpu else _COLUMN_COPIES
+    """`given` is what the forward stored, and then the tangents."""
+    copies = torch.get_num_threads() if fakes.is_on_cpu(inputs[0]) else _COLUMN_COPIES
     targets = [
         x.new_zeros(copies, len(x)) if schedule.program.inputs[i].shape is Shape.COLUMN else x
         for i, x in zip(schedule.wanted, gradients, strict=True)
     ]
-    built(schedule, "backward", is_on_cpu)(inputs, [*given, *targets])
+    launch("backward", inputs, [*given, *targets])
     return [
         x if target is x else target.sum(0) for x, target in zip(gradients, targets, strict=True)
     ]
 
 
 def on_huge_pages(schedule: Schedule, fresh: Tensor) -> Tensor:
-    wants = fakes.is_on_cpu(fresh) and schedule.program.huge_pages
+    wants = fakes.is_on_cpu(fresh) and schedule.program.settings.huge_pages
     return huge_pages.advise(fresh) if wants else fresh
-
-
-@torch.library.impl("fusepass::_row_forward", "CompositeExplicitAutograd", lib=library)
-def _row_forward(text: str, wanted: list[int], inputs: list[Tensor]) -> list[Tensor]:
-    return forward(scheduled(text, tuple(wanted)), inputs)
-
-
-@torch.library.impl("fusepass::_row_backward", "CompositeExplicitAutograd", lib=library)
-def _row_backward(
-    text: str, wanted: list[int], inputs: list[Tensor], saved: Tensor, tangents: list[Tensor]
-) -> list[Tensor]:
-    schedule = scheduled(text, tuple(wanted))
-    gradients = [on_huge_pages(schedule, x) for x in empty_gradients(schedule, inputs)]
-    return backward(schedule, inputs, [saved, *tangents], gradients)
 
 
 def row_kernels_in(module_source: str, phase: str) -> list[Kernel]:

@@ -1,6 +1,5 @@
 """Prints expressions as statements, each once."""
 
-import ctypes
 from collections.abc import Callable, Iterable
 
 from fusepass.rows.expressions import REDUCTIONS, Expr, Fn, ordered
@@ -8,10 +7,6 @@ from fusepass.rows.expressions import REDUCTIONS, Expr, Fn, ordered
 INFIX = {Fn.ADD: "+", Fn.SUB: "-", Fn.MUL: "*", Fn.DIV: "/", Fn.EQ: "==", Fn.LT: "<", Fn.LE: "<="}
 INFIX |= {Fn.SHIFTED: "-", Fn.AND: "&", Fn.OR: "|"}
 LARGEST = 3.4028234663852886e38
-
-
-def as_float32(number: float) -> float:
-    return ctypes.c_float(number).value
 
 
 class Scope:

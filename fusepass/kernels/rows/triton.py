@@ -2,18 +2,19 @@
 
 import math
 
-from fusepass.kernels.rows.printing import INFIX, LARGEST, Scope, as_float32
+from fusepass.kernels.rows.printing import INFIX, LARGEST, Scope
 from fusepass.rows.expressions import TRUE, Expr, Fn, ordered
 from fusepass.rows.program import Schedule, Shape, corrected
 
 _IMPORTS = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 )
-_IN_LIBDEVICE = (Fn.EXPM1, Fn.LOG1P, Fn.TANH, Fn.ERF, Fn.SIN, Fn.COS)
+_IN_LIBDEVICE = (Fn.EXPM1, Fn.LOG1P, Fn.TANH, Fn.ERF, Fn.SIN, Fn.COS, Fn.LOG2, Fn.LOG10)
+LOG2_OF_E = 1.4426950408889634
+_NUMBERS = ("inner", "outer", "step", "reach")
 
 
 def _number(x: float) -> str:
-    x = as_float32(x)
     return (
         f"tl.full([], {x!r}, tl.float32)"
         if math.isfinite(x)
@@ -23,6 +24,8 @@ def _number(x: float) -> str:
 
 def _spell(x: Expr, args: list[str]) -> str:
     fn, slot = x.fn, x.value
+    if fn is Fn.DIV:  # Triton's own division is approximate, so x / x need not be 1
+        return f"tl.div_rn({args[0]}, {args[1]})"
     if fn in INFIX:
         return f"{args[0]} {INFIX[fn]} {args[1]}"
     if fn is Fn.CONST:
@@ -30,7 +33,7 @@ def _spell(x: Expr, args: list[str]) -> str:
     label = f"label{x.args[0].value}" if fn in (Fn.AT, Fn.IS_LABEL) else ""
     spellings = {
         Fn.LENGTH: f"{_number(0)} + n",
-        Fn.LOAD: f"tl.load(in{slot} + i, inside & live, 0).to(tl.float32)",
+        Fn.LOAD: f"tl.load(in{slot} + i, (i < in{slot}_reach) & live, 0).to(tl.float32)",
         Fn.ROW: f"tl.load(in{slot})",
         Fn.LABEL: f"label{slot}.to(tl.float32)",
         Fn.TANGENT: f"tl.load(tangent{slot})",
@@ -39,23 +42,64 @@ def _spell(x: Expr, args: list[str]) -> str:
         Fn.WHERE: "tl.where({}, {}, {})",
         Fn.NEG: "{} * -1.0",
         Fn.NOT: "~{}",
-        Fn.EXP: "tl.exp2({} * 1.4426950408889634)",
-        Fn.SIGMOID: "1 / (1 + tl.exp2({} * -1.4426950408889634))",
+        Fn.EXP: "exponential({})",
+        Fn.SIGMOID: "1 / (1 + exponential({} * -1.0))",
+        Fn.SQRT: "tl.sqrt_rn({})",
+        Fn.ROUND_BFLOAT16: "{}.to(tl.bfloat16).to(tl.float32)",
+        Fn.ROUND_FLOAT16: "{}.to(tl.float16).to(tl.float32)",
         Fn.POW: "libdevice.pow({}, {})",
         **{each: f"libdevice.{each.name.lower()}({{}})" for each in _IN_LIBDEVICE},
     }
     return spellings.get(fn, f"tl.{fn.name.lower()}({{}})").format(*args)
 
 
-def _begin(schedule: Schedule, name: str, row: str, others: list[str]) -> Scope:
-    """Each tensor comes with its layout: row r starts at r // inner * outer + r % inner * step."""
-    program = schedule.program
-    tensors = [*(f"in{i}" for i in range(len(program.inputs))), *others]
-    parameters = "".join(f"{t}, {t}_inner, {t}_outer, {t}_step, " for t in tensors)
+def _exponential() -> str:
+    """A GPU's exp2 flushes subnormal results to 0, and a product does not."""
+    body = f"    root = tl.exp2(x * {LOG2_OF_E / 2!r})\n    return root * root\n"
+    return f"@triton.jit\ndef exponential(x):\n{body}"
+
+
+def tensors_of(schedule: Schedule, phase: str) -> dict[str, bool]:
+    """A kernel's tensors in order, and whether each has columns."""
+    has_columns = [x.shape in (Shape.WIDE, Shape.COLUMN) for x in schedule.program.inputs]
+    found = {f"in{i}": each for i, each in enumerate(has_columns)}
+    if phase == "forward":
+        outputs = (f"out{i}" for i in range(len(schedule.program.results)))
+        return found | dict.fromkeys([*outputs, "saved"], False)
+    found |= dict.fromkeys(["saved", *(f"tangent{i}" for i in schedule.tangents)], False)
+    return found | {f"gradient{i}": has_columns[i] for i in schedule.wanted}
+
+
+def _begin(schedule: Schedule, phase: str, row: str) -> Scope:
+    """Row r of a tensor with columns starts at r // inner * outer + r % inner * step, and may be
+    read up to its reach. These are counted in units, which are more than 1 if all rows are aligned.
+
+    Triton would compile anew whenever a number became 1 or a multiple of 16, or a pointer lost its
+    alignment, and so for new token counts. It is told all that it needs by the units instead.
+    """
+    program, tensors = schedule.program, tensors_of(schedule, phase)
+    numbers = {t: _NUMBERS if has_columns else ("step",) for t, has_columns in tensors.items()}
+    parameters = [
+        parameter
+        for t, own in numbers.items()
+        for parameter in (t, *(f"{t}_{name}: tl.int64" for name in own))
+    ]
+    units = [f"{t}_unit: tl.constexpr" for t, has_columns in tensors.items() if has_columns]
+    varying = [parameter.partition(":")[0] for parameter in parameters]
     scope = Scope(_spell, "{} = {}")
-    scope.lines += [_IMPORTS, "", "@triton.jit", f"def {name}({parameters}n, BLOCK: tl.constexpr):"]
+    scope.lines += [_IMPORTS, "", _exponential(), "", f"@triton.jit(do_not_specialize={varying})"]
+    scope.lines += [f"def row_{phase}({', '.join(parameters + units)}, n, BLOCK: tl.constexpr):"]
     scope.write(f"r = ({row}).to(tl.int64)")
-    scope.write(*(f"{t} += r // {t}_inner * {t}_outer + r % {t}_inner * {t}_step" for t in tensors))
+    for t, has_columns in tensors.items():
+        if not has_columns:
+            scope.write(f"{t} += r * {t}_step")
+            continue
+        scope.write(
+            f"{t} += (r // {t}_inner * {t}_outer + r % {t}_inner * {t}_step) * {t}_unit",
+            f"{t}_reach = {t}_reach.to(tl.int32) * {t}_unit",
+            f"if {t}_unit > 1:",
+            f"    {t} = tl.multiple_of({t}, 16)",
+        )
     for i, x in enumerate(program.inputs):
         if x.shape is Shape.LABEL:
             scope.write(
@@ -73,12 +117,12 @@ def _if_live(schedule: Schedule, value: str) -> str:
 
 def forward(schedule: Schedule) -> str:
     outputs = [f"out{i}" for i in range(len(schedule.program.results))]
-    scope = _begin(schedule, "row_forward", "tl.program_id(0)", [*outputs, "saved"])
+    scope = _begin(schedule, "forward", "tl.program_id(0)")
     scope.write("end = tl.where(live, n, 0)")
     for index, reductions in enumerate(schedule.passes):
         _pass(scope, f"s{index}", reductions)
-    targets = [*outputs, *(f"saved + {i}" for i in range(len(schedule.saved)))]
-    for target, x in zip(targets, [*schedule.program.results, *schedule.saved], strict=True):
+    targets = [*outputs, *(f"saved + {i}" for i in range(len(schedule.stored)))]
+    for target, x in zip(targets, [*schedule.program.results, *schedule.stored], strict=True):
         scope.write(f"tl.store({target}, {_if_live(schedule, scope[x])})")
     return "\n".join([*scope.lines, ""])
 
@@ -118,8 +162,7 @@ def _pass(scope: Scope, name: str, reductions: list[Expr]) -> None:
 def backward(schedule: Schedule) -> str:
     inputs, gradients = schedule.program.inputs, schedule.gradients
     names = {i: f"gradient{i}" for i in gradients}
-    others = ["saved", *(f"tangent{i}" for i in schedule.tangents), *names.values()]
-    scope = _begin(schedule, "row_backward", "tl.program_id(0) // tl.cdiv(n, BLOCK)", others)
+    scope = _begin(schedule, "backward", "tl.program_id(0) // tl.cdiv(n, BLOCK)")
     scope.write("start = tl.program_id(0) % tl.cdiv(n, BLOCK) * BLOCK")
     scope.write("i = start + tl.arange(0, BLOCK)", "inside = i < n")
     for index, x in enumerate(schedule.saved):
@@ -128,7 +171,7 @@ def backward(schedule: Schedule) -> str:
     values = {i: _if_live(schedule, scope[x]) for i, x in gradients.items()}
     for i, value in values.items():
         stores = {
-            Shape.WIDE: f"tl.store({names[i]} + i, {value}, inside)",
+            Shape.WIDE: f"tl.store({names[i]} + i, {value}, i < {names[i]}_reach)",
             Shape.COLUMN: f'tl.atomic_add({names[i]} + i, {value}, inside, sem="relaxed")',
             Shape.ROW: f"tl.store({names[i]}, {value}, start == 0)",
         }

@@ -20,6 +20,8 @@ from fusepass.rules.algebra.exponentials import WEIGHT, ingredients, rescale, sh
 from fusepass.rules.algebra.formulas import Shift
 
 LOGS = (log(X), log2(X), log10(X))
+# Down to here, a probability that is mixed with others keeps its own logarithm.
+SMALLEST_MIXED = 1e-30
 
 
 def _broadcasts_back(reduced: Value, reduction: Value) -> bool:
@@ -204,7 +206,7 @@ def log_of_softmax(x: Value, root: Value) -> Value | None:
     logs = rescale(x).logarithm()
     if x.op is Op.SOFTMAX and any(_is_mixed(node) for node, _ in x.holders):
         # Against the logarithm of a mixture, only log(p) itself cancels the rounding of p.
-        is_normal = x > (1e-4 if x.dtype == torch.float16 else 1e-30)
+        is_normal = x > (1e-4 if x.dtype == torch.float16 else SMALLEST_MIXED)
         exact = log(Op.WHERE(is_normal, x, 1.0))
         logs = Op.WHERE(is_normal, exact, logs)
     return formulas.in_base(root, logs)

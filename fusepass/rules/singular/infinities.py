@@ -6,7 +6,7 @@ from fusepass.graph import table
 from fusepass.graph.bounds import is_mask, is_nonzero
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import INSERTED, ORIGIN
-from fusepass.graph.maths import absolute, detach, eq, gate, ne, where
+from fusepass.graph.maths import absolute, eq, gate, ne
 from fusepass.graph.names import is_state, name_of, op_of
 from fusepass.graph.normal import is_constant, rebuilt, terms
 from fusepass.graph.table import Op
@@ -56,9 +56,7 @@ def mask_product(x: Value, y: Value) -> Value | None:
         return None
     is_zero = eq(y, 0)
     kept = only_where(~is_zero | ne(x, x), x) if x.bounds.is_blown_up else x
-    # A row program takes a gradient of 0 for a discarded row, and a NaN is not discarded.
-    weight = where(ne(x, x), detach(x), y) if x.op is Op.OPAQUE and x.differentiable else y
-    return absorbing(is_zero & eq(absolute(x), math.inf), 0.0, kept) * weight
+    return absorbing(is_zero & eq(absolute(x), math.inf), 0.0, kept) * y
 
 
 @rule(

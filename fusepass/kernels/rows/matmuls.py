@@ -1,0 +1,68 @@
+"""The three products of an output layer, for one chunk of rows."""
+
+import torch
+from torch import Tensor
+
+from fusepass._torch import fakes
+
+# cuBLAS has its fast kernels only for sizes and row steps that are multiples of 16 bytes.
+_ALIGNED_WORDS, _ALIGNED_STEP = 8, 64
+_BLOCK_ELEMENTS = 1 << 18  # of a product in halves that is added to a float32 sum
+
+
+def logits_buffer(weight: Tensor, rows: int) -> Tensor:
+    """On a GPU its rows are padded, so that each starts at an aligned address."""
+    words = len(weight)
+    step = words if fakes.is_on_cpu(weight) else -(-words // _ALIGNED_STEP) * _ALIGNED_STEP
+    return weight.new_empty(rows, step)[:, :words]
+
+
+def _parts(weight: Tensor) -> list[slice]:
+    """On a GPU the last few words of an odd vocabulary get a small product of their own."""
+    words = len(weight)
+    aligned = words if fakes.is_on_cpu(weight) else words - words % _ALIGNED_WORDS
+    return [part for part in (slice(0, aligned), slice(aligned, words)) if part.stop > part.start]
+
+
+def write_logits(logits: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    for words in _parts(weight):
+        if bias is None:
+            torch.mm(hidden, weight[words].t(), out=logits[:, words])
+        else:
+            torch.addmm(bias[words], hidden, weight[words].t(), out=logits[:, words])
+
+
+def hidden_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
+    first, *others = _parts(weight)
+    total = gradient[:, first] @ weight[first]
+    for words in others:
+        total.addmm_(gradient[:, words], weight[words])
+    return total
+
+
+def add_weight_gradient(total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
+    for words in _parts(total):
+        _add_product(total[words], gradient[:, words].t(), hidden)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif total.is_contiguous() and sums_halves_in_float32(a.device, a.dtype):
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:  # in blocks, since the whole product would be as large as the weight
+        words = max(
+            _ALIGNED_STEP, _BLOCK_ELEMENTS // total.size(1) // _ALIGNED_STEP * _ALIGNED_STEP
+        )
+        words = words if fakes.is_on_cpu(total) else 16 * words
+        for block, left in zip(total.split(words), a.split(words), strict=True):
+            block += left @ b
+
+
+def sums_halves_in_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether addmm takes `out_dtype` there. Where it does not, it raises."""
+    if device.type != "cuda":
+        return False
+    if dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(device) >= (8, 0)

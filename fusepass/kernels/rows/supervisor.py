@@ -1,0 +1,163 @@
+"""Runs one fused loss, checks it on its first call, and turns to a slower way if it fails.
+
+There are three ways, each with less of ours in it: the generated kernels, the same schedule
+evaluated by ATen, and the twin. Each process decides alone, which is safe as none communicates.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from fusepass._torch import autograd
+from fusepass.kernels.rows import aten, checking, chunks, launching, replaced
+from fusepass.kernels.rows.checking import NothingToCompare
+from fusepass.kernels.rows.plan import Plan
+from fusepass.log import headline, logger, warn_once
+from fusepass.rows import head_operators, operators
+from fusepass.rows.sites import SITES, Site
+
+_MOST_ATTEMPTS = 8  # at a check, if each call has nothing to compare
+
+
+class Way(Enum):
+    KERNELS = auto()
+    ATEN = auto()
+    TWIN = auto()
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, is_on_cpu: bool) -> None:
+        self.plan, self.is_on_cpu, self.way = plan, is_on_cpu, Way.KERNELS
+        settings = plan.schedule.program.settings
+        self.site = SITES.get(settings.site) or Site(settings.site, None, ("<unknown>", 0))
+        attempts = _MOST_ATTEMPTS if self.site.twin else 0
+        self._attempts = {"rows": attempts, "tail": attempts}
+        # Whether a head that was to take its gradients in the forward leaves them to the backward.
+        self.recomputes = False
+
+    def _launch(self, phase: str, inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
+        if self.way is Way.KERNELS:
+            try:
+                return launching.built(self.plan.schedule, phase, self.is_on_cpu)(inputs, others)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                logger.debug("a row kernel failed", exc_info=True)
+                self.way = Way.ATEN
+                reason = f"this loss runs unfused, as its kernel failed with {headline(error)}"
+                self.site.fail("row kernel", reason)
+        return aten.launch(self.plan.schedule, phase, inputs, others)
+
+    def _forward(self, plan: Plan, tensors: list[Tensor]) -> list[Tensor]:
+        if self.way is Way.TWIN and self.site.twin:
+            return replaced.forward(self.site.twin, plan, tensors)
+        if plan.heads:
+            return chunks.forward(plan, self._launch, tensors)
+        return launching.forward(self._launch, plan.schedule, tensors)
+
+    def _backward(self, plan: Plan, tensors: list[Tensor], given: list[Tensor]) -> list[Tensor]:
+        if self.way is Way.TWIN and self.site.twin:
+            return replaced.backward(self.site.twin, plan, tensors, given[1:])
+        if plan.heads:
+            return chunks.backward(plan, self._launch, tensors, given)
+        schedule = plan.schedule
+        targets = [
+            launching.on_huge_pages(schedule, x)
+            for x in operators.empty_gradients(schedule, tensors)
+        ]
+        return launching.backward(self._launch, schedule, tensors, given, targets)
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The results, and then what is stored for the backward."""
+        return self._checked(tensors, lambda: self._forward(self.plan, tensors))
+
+    def backward(
+        self, tensors: list[Tensor], stored: Tensor, tangents: list[Tensor]
+    ) -> list[Tensor]:
+        return self._backward(self.plan, tensors, [stored, *tangents])
+
+    def both(self, tensors: list[Tensor]) -> list[Tensor]:
+        def run() -> list[Tensor]:
+            if not self.recomputes:
+                return chunks.both(self.plan, self._launch, tensors)
+            unset = head_operators.empty_gradients(self.plan.schedule, self.plan.needed, tensors)
+            return self._forward(self.plan, tensors) + unset
+
+        return self._checked(tensors, run)
+
+    def settle(
+        self,
+        tensors: list[Tensor],
+        stored: Tensor,
+        tangents: list[Tensor],
+        scale: Tensor,
+        gradients: list[Tensor],
+    ) -> bool:
+        """Whether the gradients that were taken early have had to be written again."""
+        problem = self._attempt(
+            "tail", tensors, lambda: checking.tail_mismatch(self.plan, stored, tangents, scale)
+        )
+        if problem:
+            self.recomputes = True
+            self._report(problem, "takes its gradients in the backward")
+        if self.recomputes:
+            for early, late in zip(
+                gradients, self.backward(tensors, stored, tangents), strict=True
+            ):
+                early.data.copy_(late)
+        return self.recomputes
+
+    def _checked(self, tensors: list[Tensor], run: Callable[[], list[Tensor]]) -> list[Tensor]:
+        outputs = run()
+        problem = self._attempt("rows", tensors, lambda: self._find_a_way(tensors, outputs))
+        if problem is None:
+            return outputs
+        del outputs[:]  # a head's hold a gradient as large as its weight
+        self._report(problem, "runs unfused")
+        return run()
+
+    def _attempt(
+        self, check: str, tensors: list[Tensor], compare: Callable[[], str | None]
+    ) -> str | None:
+        if not self._attempts[check] or not checking.can_wait_for(tensors):
+            return None
+        remaining, self._attempts[check] = self._attempts[check] - 1, 0
+        try:
+            with autograd.inside_an_operator(), torch.no_grad():
+                return compare()
+        except (NothingToCompare, torch.OutOfMemoryError):
+            self._attempts[check] = remaining
+        except Warning:  # one of ours, which the user has made an error
+            raise
+        except Exception as error:
+            logger.debug("a check failed", exc_info=True)
+            warn_once("row check", f"cannot check a fused loss: {headline(error)}")
+        return None
+
+    def _find_a_way(self, tensors: list[Tensor], outputs: list[Tensor]) -> str | None:
+        """Moves on to the first way that agrees with the twin, and says what was wrong before."""
+        assert self.site.twin is not None
+        sample = checking.sample_of(self.site.twin, self.plan, tensors)
+        # A head's sample has a narrower layer, which rounds the logits in its own way.
+        whole = [] if self.plan.heads else outputs[:-1]
+        problem = checking.mismatch(sample, self._run_sample, whole)
+        if problem:
+            was_generated, self.way = self.way is Way.KERNELS, Way.ATEN
+            if not was_generated or checking.mismatch(sample, self._run_sample, []):
+                self.way, self.recomputes, self._attempts["tail"] = Way.TWIN, True, 0
+        return problem
+
+    def _run_sample(
+        self, plan: Plan, tensors: list[Tensor], tangents: list[Tensor]
+    ) -> list[Tensor]:
+        *results, stored = self._forward(plan, tensors)
+        return results + (self._backward(plan, tensors, [stored, *tangents]) if tangents else [])
+
+    def _report(self, problem: str, remedy: str) -> None:
+        self.site.fail(
+            "row mismatch",
+            f"this loss {remedy}, as its fused form differed from the code that it replaced: "
+            f"{problem}",
+        )
