@@ -29,6 +29,8 @@ from fusepass.rules.where.branches import BRANCH
 
 _LARGEST_PROGRAM = 1500  # operations
 _CACHED_ROW = 4096
+# A GPU gives each row's forward to one multiprocessor, so few rows of this length leave it idle.
+_LONGEST_LONE_ROW, _FEWEST_LONG_ROWS = 1 << 20, 64
 _SLOTS = (Fn.LOAD, Fn.ROW, Fn.LABEL, Fn.AT)
 
 
@@ -50,6 +52,15 @@ class _Group:
 
     results: list[Result] = field(default_factory=list)
     wide: set[int] = field(default_factory=set)
+
+
+def _check_it_fills_the_device(result: Result) -> None:
+    logits = result.like.example
+    assert logits is not None
+    length = fakes.size_hint(logits.size(result.dim))
+    rows = fakes.size_hint(logits.numel()) // length
+    if not fakes.is_on_cpu(logits) and length > _LONGEST_LONE_ROW and rows < _FEWEST_LONG_ROWS:
+        raise Refusal("its rows are too few to fill a GPU, and Inductor can split each of them")
 
 
 class _Search:
@@ -162,6 +173,7 @@ class _Search:
     def _replace(self, results: list[Result], live: set[Node]) -> None:
         view = self.view
         view.cursor, first_new = results[-1].node, len(view.inserted)
+        _check_it_fills_the_device(results[0])
         moved = placing.users_to_move(view, results, live)
         masks = [self._discards_of(result, live) for result in results]
         kept = [self._kept_rows(*pair) for pair in zip(results, masks, strict=True)]

@@ -8,9 +8,10 @@ summand is added up as it is written, in a pass of its own. Nothing is ever mult
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusepass.rows.expressions import (
+    FALSE,
     LENGTH,
     ONE,
     TRUE,
@@ -27,6 +28,7 @@ from fusepass.rows.expressions import (
     parts,
     product,
     selected,
+    substituted,
     where,
 )
 
@@ -57,24 +59,48 @@ class _Logs:
 
 @dataclass(frozen=True)
 class _Product:
-    """scale * exponentials * masks * known * logs where all the conditions hold, and else 0."""
+    """scale * wide. The other fields say what the wide part is made of."""
 
     scale: Expr = ONE
-    conditions: tuple[Expr, ...] = ()
+    wide: Expr = ONE  # with its factors and selects as they were written
     exponentials: tuple[Expr, ...] = ()
-    masks: tuple[Expr, ...] = ()  # 0 or 1
-    known: tuple[Expr, ...] = ()
-    logs: tuple[_Logs, ...] = ()
+    known: tuple[Expr, ...] = ()  # but for masks, which are 0 or 1
+    logs: tuple[tuple[Expr, _Logs], ...] = ()
+    tested: tuple[Expr, ...] = ()  # the exponentials that a select asks to be present
+    selects_logs: Expr = TRUE
 
     def __mul__(self, other: "_Product") -> "_Product":
         return _Product(
             self.scale * other.scale,
-            tuple(dict.fromkeys(self.conditions + other.conditions)),
+            self.wide * other.wide,
             self.exponentials + other.exponentials,
-            self.masks + other.masks,
             self.known + other.known,
             self.logs + other.logs,
+            self.tested + other.tested,
+            self.selects_logs & other.selects_logs,
         )
+
+    def where(self, conditions: list[Expr]) -> "_Product":
+        tested = tuple(c.args[0].args[0] for c in conditions if _tests_presence(c))
+        others = every(c for c in conditions if not _tests_presence(c))
+        wide = self.wide
+        for condition in (*map(is_present, tested), others):
+            wide = where(condition, wide, 0)
+        # The normaliser of a row that is NaN must not show where none of the row is selected.
+        is_a_number = self.scale.fn is Fn.CONST and math.isfinite(self.scale.value)
+        return replace(
+            self,
+            scale=self.scale if is_a_number else where(anywhere(others), self.scale, 1),
+            wide=wide,
+            tested=self.tested + tested,
+            selects_logs=self.selects_logs & others if self.logs else TRUE,
+        )
+
+    def with_factors(self, substitutes: dict[Expr, Expr]) -> Expr:
+        def substitute(x: Expr) -> Expr | None:
+            return substitutes.get(x, None if x.fn in (Fn.MUL, Fn.WHERE) else x)
+
+        return substituted([self.wide], substitute)[0]
 
 
 def shifted(x: Expr) -> Expr:
@@ -147,32 +173,35 @@ def _can_leave_the_sum(x: Expr) -> bool:
     return not x.is_wide and (x.stage == 0 or is_of_ordinary_size(x))
 
 
+def _is_a_fixed_divisor(x: Expr) -> bool:
+    return x.fn is Fn.LENGTH or (bool(x.number) and is_of_ordinary_size(x))
+
+
 def _product(x: Expr, stage: int) -> _Product:
     """x as a product in which only the scale waits for the pass before `stage` to end."""
     if _can_leave_the_sum(x):
         return _Product(x)
     if x.stage < stage:
         is_mask = x.fn is Fn.WHERE and set(x.args[1:]) == {ONE, ZERO}
-        return _Product(masks=(x,)) if is_mask else _Product(known=(x,))
+        return _Product(wide=x, known=() if is_mask else (x,))
     if is_exponential(x):
-        return _Product(exponentials=(x,))
+        return _Product(wide=x, exponentials=(x,))
     if x.fn is Fn.NEG:
         return _Product(-ONE) * _product(x.args[0], stage)
     if x.fn is Fn.MUL:
         return _product(x.args[0], stage) * _product(x.args[1], stage)
-    if x.fn is Fn.DIV and x.is_wide and _can_leave_the_sum(x.args[1]):
-        if x.args[1].fn in (Fn.CONST, Fn.LENGTH) and is_of_ordinary_size(x.args[1]):
-            return _product(x.args[0], stage) * _Product(ONE / x.args[1])
+    if x.fn is Fn.DIV and _is_a_fixed_divisor(x.args[1]):
+        return _product(x.args[0], stage) * _Product(ONE / x.args[1])
     condition, inner = selected(x)
-    conditions = tuple(parts(Fn.AND, condition))
+    conditions = parts(Fn.AND, condition)
     if inner is not x and all(c.stage < stage or _tests_presence(c) for c in conditions):
-        return _Product(conditions=conditions) * _product(inner, stage)
+        return _product(inner, stage).where(conditions)
     logs = _logs(x, stage)
     # Each log-probability is rounded to the size of its normaliser's logarithm, so summing that
     # apart loses nothing. In z - z.amax() there is no such rounding, and it would.
     if logs.shift is ZERO:
         raise _NeedsAnotherPass
-    return _Product(logs=(logs,))
+    return _Product(wide=x, logs=((x, logs),))
 
 
 def _logs(x: Expr, stage: int) -> _Logs:
@@ -200,34 +229,28 @@ def _tests_presence(condition: Expr) -> bool:
 
 
 def _running_sum(term: _Product) -> Expr:
-    tested = [c.args[0].args[0] for c in term.conditions if _tests_presence(c)]
-    if not set(tested) <= set(term.exponentials):
+    if not set(term.tested) <= set(term.exponentials):
         raise _NeedsAnotherPass  # what is absent from the row may be present in its first block
     # Until the maximum is found, a masked logit has an exponential of 1, and its square overflows.
-    others = len(term.logs) + (len(term.known) if term.exponentials else 0)
-    if others > 1 or not (term.logs or term.exponentials):
+    others = [*term.logs, *((x, _Logs(x)) for x in term.known if term.exponentials)]
+    if len(others) > 1 or not (term.logs or term.exponentials):
         raise _NeedsAnotherPass
-    if term.logs:
-        logs, weight = term.logs[0], product((*term.exponentials, *term.masks, *term.known))
-    else:
-        logs, weight = _Logs(product(term.known)), product((*term.exponentials, *term.masks))
     decay = product(call(Fn.EXP, node(Fn.DROP, e.args[0].args[1])) for e in term.exponentials)
-    # An exponential is 0 where it is absent, so the weights need no test for that.
-    is_selected = every(c for c in term.conditions if not _tests_presence(c))
-    weights = where(is_selected, weight, 0)
+    # An exponential is 0 where it is absent, so the weights alone need no test for that.
+    untested = {equal(e, 0): FALSE for e in term.tested}
+    if not others:
+        return term.scale * node(Fn.RUNNING, term.with_factors(untested), decay, ZERO, ZERO)
+    factor, logs = others[0]
     # With no decay, naming the shift keeps the weights' sum in the pass of the maxima.
-    total_weight = node(Fn.RUNNING, weights, decay, ZERO if term.exponentials else logs.shift, ZERO)
+    weights, shift = term.with_factors(untested | {factor: ONE}), logs.shift
+    total_weight = node(Fn.RUNNING, weights, decay, ZERO if term.exponentials else shift, ZERO)
+    offset = where(anywhere(term.selects_logs), logs.offset, 0)
 
     def total(size: float) -> Expr:
-        summand = where(every(term.conditions), weight * (logs.wide * size), 0)
-        shift, partner = (ZERO, ZERO) if logs.shift is ZERO else (logs.shift * size, total_weight)
-        found = node(Fn.RUNNING, summand, decay, shift, partner, value=1 if tested else 0)
-        return found if logs.offset is ZERO else found + total_weight * (logs.offset * size)
+        summand = term.with_factors({factor: logs.wide * size})
+        correction = (ZERO, ZERO) if shift is ZERO else (shift * size, total_weight)
+        found = node(Fn.RUNNING, summand, decay, *correction, value=1 if term.tested else 0)
+        return found if offset is ZERO else found + total_weight * (offset * size)
 
-    if logs.wide is ONE:
-        result = term.scale * total_weight
-    else:
-        rescued = term.scale * total(1 / _HEADROOM) * _HEADROOM
-        result = where(is_finite(total(1)), term.scale * total(1), rescued)
-    # The normaliser of a row that is NaN must not show where none of the row is selected.
-    return where(anywhere(is_selected), result, 0)
+    rescued = term.scale * total(1 / _HEADROOM) * _HEADROOM
+    return where(is_finite(total(1)), term.scale * total(1), rescued)

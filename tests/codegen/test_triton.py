@@ -52,19 +52,24 @@ def test_row_kernels_are_right_in_the_interpreter():
     assert not python(ROOT / "tests/programs/interpreted_rows.py", env=ENVIRONMENT).stdout
 
 
-def test_row_kernels_move_the_floor_share_their_exponentials_and_do_not_spill():
+def test_row_kernels_move_the_floor_share_their_exponentials_and_compile_once():
     run = python(ROOT / "tests/programs/row_kernels_for_sm90.py", env=ENVIRONMENT)
     # Softmaxes, and the forward's passes. A mixture takes one more exponential for its logarithm.
     expected = {"distillation": (2, 1), "skewed_jensen_shannon": (2, 2)}
     expected |= dict.fromkeys(["focal", "with_metrics"], (1, 2))
-    for name, kernels in json.loads(run.stdout).items():
+    found = json.loads(run.stdout)
+    for name, kernels in found.items():
+        # With 128 registers a thread, two blocks fit on a multiprocessor.
+        assert all(k["registers"] <= 128 and not k["spills"] for k in kernels.values()), name
+        assert kernels["forward"]["vector loads"] and kernels["backward"]["vector stores"], name
+    assert [kernel["variants"] for kernel in found.pop("head").values()] == [1, 1]
+    for name, kernels in found.items():
         (softmaxes, passes), is_mixture = expected.get(name, (1, 1)), "jensen" in name
         forward, backward = kernels["forward"], kernels["backward"]
         assert forward["sweeps"] == [passes] * softmaxes, name
         assert sorted(backward["sweeps"]) == [1] * (softmaxes - 1) + [2], name
         assert forward["exponentials"] == softmaxes * passes + is_mixture, name
         assert backward["exponentials"] == softmaxes + is_mixture, name
-        assert all(k["is_vectorised"] and not k["spills"] for k in kernels.values()), name
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="stock's nonzero needs a CUDA build of torch")

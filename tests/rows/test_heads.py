@@ -1,5 +1,6 @@
 """Output layers joined with their loss. The rows' kernels are tested elsewhere."""
 
+import itertools
 import math
 
 import pytest
@@ -10,7 +11,7 @@ from row_losses import LOSSES, causal, distillation, inputs, preference
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass.kernels.rows import chunks
+from fusepass.kernels.rows import chunks, launching
 
 pytestmark = pytest.mark.usefixtures("no_row_kernels")
 FOUR_ROWS = 4 * 301 * 4 / 2**20
@@ -61,6 +62,11 @@ def test_spellings_of_the_layer(layer):
     assert "in the forward" in summary(record)
 
 
+def baseline(each):
+    with torch.no_grad():
+        return each.sum()
+
+
 @pytest.mark.parametrize(
     "tail",
     [
@@ -72,15 +78,97 @@ def test_spellings_of_the_layer(layer):
         lambda each, a: (each.view(2, 5) * a.softmax(1))[:, 1:].sum(1).mean().sqrt(),
         lambda each, a: each.topk(3).values.mean(),
         lambda each, a: (each[:, None] * each).mean(),
+        lambda each, a: each.view(2, 5).sum(1).max(0).values,
+        lambda each, a: each.view(5, 2).cumsum(1).min(dim=0)[0].sum(),
+        lambda each, a: each.chunk(2)[0].mean() - 0.1 * each.split(5)[1].sum(),
+        lambda each, a: (each * a.flatten().type_as(each).view_as(each)).sum(),
+        lambda each, a: each.sum() - 0.5 * baseline(each),
     ],
 )
 def test_any_tail_gets_the_right_gradient(tail):
     def loss(z, t, y, a):
         return tail(F.cross_entropy(z.flatten(0, 1), y.flatten(), reduction="none"), a)
 
-    fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS)
+    fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS, check=False)
     assert_matches(evaluate(fn, given()), evaluate(headed(loss), given(), torch.float64), atol=2e-5)
     assert summary(record)
+
+
+def test_token_losses_that_are_sliced_still_get_their_gradients_in_the_forward():
+    def loss(z, t, y, a):
+        return z.logsumexp(-1)[:, 2:].mean()
+
+    fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS)
+    assert_matches(evaluate(fn, given()), evaluate(headed(loss), given(), torch.float64))
+    assert "in the forward" in summary(record)
+
+
+def mean_where(keep, x):
+    return torch.where(keep, x, 0).sum() / keep.sum()
+
+
+@pytest.mark.parametrize("numerics", ["stable", "strict"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, t, y, a: F.cross_entropy(z.flatten(0, 1), y.flatten() * 0 - 100),
+        lambda z, t, y, a: mean_where(y > 999, z.logsumexp(-1)),
+        lambda z, t, y, a: mean_where(t > 999, z.log_softmax(-1)),
+        lambda z, t, y, a: (z.logsumexp(-1) * (w := a.detach() * 0)).sum() / w.sum(),
+    ],
+)
+def test_a_mean_of_nothing_has_eagers_gradients(loss, numerics):
+    fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS, numerics=numerics)
+    assert_matches(evaluate(fn, given()), evaluate(headed(loss), given()))
+    assert "in the forward" in summary(record)
+
+
+def test_a_nan_under_a_weight_of_zero_reaches_the_weights():
+    def loss(z, t, y, a):
+        return (z.logsumexp(-1) * a.detach()).sum()
+
+    x, *rest, a = given()
+    x[0, 1], a[0, 1] = NAN, 0
+    got = evaluate(rewritten(headed(loss), chunk_mb=FOUR_ROWS)[0], [x, *rest, a])
+    assert_matches(got, evaluate(headed(loss), [x, *rest, a]))
+
+
+def peak_bytes(run):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+@pytest.mark.parametrize("tokens, words", [(48, "one chunk"), (160, "never exist whole")])
+def test_a_half_weight_is_chunked_only_where_the_peak_falls(tokens, words, monkeypatch):
+    def loss(h, w, y):
+        return F.cross_entropy(F.linear(h, w), y)
+
+    h, w = (torch.randn(n, 32).bfloat16().requires_grad_() for n in (tokens, 16384))
+    (fn, record), y = rewritten(loss, chunk_mb=0.25), torch.arange(tokens)
+    got, want = (evaluate(f, [h, w, y], d) for f, d in ((fn, None), (loss, torch.float64)))
+    assert all((g - x).norm() < 2e-2 * x.norm() for g, x in zip(got, want, strict=True))
+    # A real kernel allocates nothing, and the temporaries of ATen's evaluation would hide the peak.
+    monkeypatch.setattr(launching, "built", lambda *_: lambda *_: 0)
+    logits_and_gradient = (tokens + 32) * 16384 * 2
+    assert peak_bytes(lambda: fn(h, w, y)) < 1.02 * logits_and_gradient and words in summary(record)
+
+
+def test_logits_that_are_smaller_than_a_half_weight_stay_whole():
+    fn, record = rewritten(lambda h, w: F.linear(h, w).logsumexp(-1), chunk_mb=0.001)
+    fn(torch.randn(4, 8).bfloat16(), torch.randn(300, 8).bfloat16().requires_grad_())
+    assert "rows.head" not in record.rules and "gradient is larger still" in record.reasons
+
+
+def test_scores_that_another_loss_reads_are_not_said_to_be_returned():
+    def loss(a, b):
+        scores, partners = a @ b.T, torch.arange(len(a))
+        return F.cross_entropy(scores, partners) + F.cross_entropy(scores.T, partners)
+
+    fn, record = rewritten(loss, chunk_mb=0.1)
+    fn(torch.randn(300, 4), torch.randn(300, 4))
+    assert "cross_entropy needs them too" in record.reasons
 
 
 def by_sequence(z, t, y, a):

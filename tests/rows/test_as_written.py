@@ -1,0 +1,233 @@
+"""Row programs compute the formula as written. The first-call check is off, so it hides nothing."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import INF, NAN, assert_matches, evaluate, is_finite, rewritten
+
+from fusepass.graph.rounding import rounded_to
+
+pytestmark = pytest.mark.usefixtures("no_row_kernels")
+N, V = 6, 300
+LOWEST = torch.finfo(torch.float32).min
+
+
+def given():
+    """Logits, a teacher's, labels and a float for each row."""
+    z, t = torch.randn(2, N, V) * 2
+    return [z, t, torch.randint(2, V, (N,)), torch.randn(N)]
+
+
+def fused(loss, inputs, **options):
+    fn, record = rewritten(loss, check=False, **options)
+    found = evaluate(fn, inputs)
+    assert "rows.program" in record.rules, record.reasons
+    return found
+
+
+def each_token(z, y):
+    return F.cross_entropy(z, y, reduction="none")
+
+
+def one_hot_that_is_written(z, t, y, a):
+    target = F.one_hot(y, V)
+    target[:, :2] = 1
+    return (target * z.log_softmax(-1)).sum(-1)
+
+
+def signed_weights_on_a_mixture(z, t, y, a):
+    p, q = z.softmax(-1), t.softmax(-1)
+    return ((a[:, None] * p).detach() * ((p + q) / 2).log()).sum(-1)
+
+
+def ratios_that_reach_one(z, t, y, a):
+    best = t / t.amax(-1, keepdim=True) >= 1
+    return (best * z.log_softmax(-1)).sum(-1)
+
+
+def statistics_of_a_comparison(z, t, y, a):
+    high = (z.softmax(-1) > 0.01).to(z.dtype)
+    return (high.softmax(-1) * z).sum(-1) + high.mean(-1) + high.amax(-1)
+
+
+def a_cast_under_no_grad(z, t, y, a):
+    each = each_token(z, y)
+    with torch.no_grad():
+        each = each.contiguous()
+    return each
+
+
+def a_truncated_normaliser(z, t, y, a):
+    return (z.softmax(-1) * z.logsumexp(-1, keepdim=True).long()).sum(-1) + each_token(z, y)
+
+
+def rows_counted_from_the_end(z, t, y, a):
+    logs = z.log_softmax(-1)
+    return logs[torch.arange(-1, end=N - 1), y] + z.logsumexp(-1)
+
+
+def a_masked_ratio_beside_an_unmasked_result(z, t, y, a):
+    entropy = -(z.softmax(-1) * z.log_softmax(-1)).sum(-1)
+    return (each_token(z, y) / entropy * (y % 2 == 0)).sum() + z.logsumexp(-1).mean()
+
+
+def a_shift_and_then_a_temperature(z, t, y, a):
+    return F.cross_entropy(z[:-1] / (1 + a[0].abs()) + t[0], y[1:])
+
+
+def other_bases(z, t, y, a):
+    p = z.softmax(-1)
+    return ((p + 2).log2() * (p + 3).log10() + t.exp2() * p + (p + 1) ** -3).sum(-1)
+
+
+@pytest.mark.parametrize(
+    "loss, numerics",
+    [
+        (one_hot_that_is_written, "stable"),
+        (signed_weights_on_a_mixture, "stable"),
+        (ratios_that_reach_one, "stable"),
+        (statistics_of_a_comparison, "stable"),
+        (a_cast_under_no_grad, "stable"),
+        (a_truncated_normaliser, "stable"),
+        (rows_counted_from_the_end, "stable"),
+        (a_masked_ratio_beside_an_unmasked_result, "stable"),
+        (a_shift_and_then_a_temperature, "strict"),
+        (other_bases, "strict"),
+    ],
+)
+def test_it_is_what_float64_gives(loss, numerics):
+    inputs = given()
+    want = evaluate(loss, inputs, torch.float64)
+    assert_matches(fused(loss, inputs, numerics=numerics), want, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "distance", [lambda p, q: (p - q) * (p - q), lambda p, q: (p - q) * (p.log() - q.log())]
+)
+def test_a_product_of_differences_keeps_its_digits(distance):
+    def loss(z, t):
+        return distance(z.softmax(-1), t.softmax(-1)).sum(-1)
+
+    z = given()[0]
+    inputs = [z, z + 1e-3 * torch.randn_like(z)]
+    want = evaluate(loss, inputs, torch.float64)
+    assert_matches(fused(loss, inputs)[:1], want[:1], rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("gap", [50, 80])
+def test_a_softmax_that_is_normalised_again_over_unlikely_words(gap):
+    def loss(z, t, keep):
+        p = z.softmax(-1) * keep.to(z.dtype).detach()
+        return (p / p.sum(-1, keepdim=True) * t).sum(-1)
+
+    z, t, *_ = given()
+    z[:, 0] += gap
+    inputs = [z, t, (torch.arange(V) > 0).expand(N, V).contiguous()]
+    assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64), 1e-3, 1e-4)
+
+
+def test_a_scaled_sum_of_lowest_logits_stays_in_range():
+    def loss(z, a):
+        return (a[:, None].detach() / V * z.log_softmax(-1)).sum(-1), (z / V).sum(-1)
+
+    z, *_, a = given()
+    z[:, :5] = LOWEST
+    assert_matches(fused(loss, [z, a]), evaluate(loss, [z, a], torch.float64), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "dtype, mask",
+    [
+        (torch.bfloat16, lambda t: t <= -1e4),
+        (torch.bfloat16, lambda t: t == torch.tensor(-1e4)),
+        (torch.bfloat16, lambda t: t + 1e4 == 0),
+        (torch.bfloat16, lambda t: t.clamp(min=-9001) == -9001),
+        (torch.bfloat16, lambda t: torch.where(t < -99, 0.1, t) == torch.full_like(t, 0.1)),
+        (torch.float16, lambda t: (t * 100).isinf()),
+        (torch.float16, lambda t: (t * 100).nan_to_num() == -65504),
+        (torch.float32, lambda t: t.bfloat16().float() == -9984),
+    ],
+)
+def test_halves_are_compared_as_halves(dtype, mask):
+    def loss(z, t):
+        return z.masked_fill(mask(t.detach()), -INF).logsumexp(-1)
+
+    z, t, *_ = given()
+    t[:, 100:] = -1e4
+    want = evaluate(lambda z, t: z[:, :100].logsumexp(-1), [z, t])
+    assert_matches(fused(loss, [z, t.to(dtype)])[:2], want[:2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_numbers_round_as_tensors_do(dtype):
+    sizes = torch.randn(500) * torch.logspace(-46, 39, 500, dtype=torch.float64).clamp(max=3e38)
+    numbers = [*sizes.float().tolist(), 65519.0, 65520.0, 257.0, 259.0, -0.0, INF]
+    want = torch.tensor(numbers).to(dtype).tolist()
+    assert [repr(rounded_to(dtype, x)) for x in numbers] == list(map(repr, want))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, t, w: (w * torch.log(1 - 400 * z.softmax(-1))).sum(-1),
+        lambda z, t, w: (w * (t.softmax(-1) - z.softmax(-1)).log()).sum(-1),
+        lambda z, t, w: (w * 0 * (z + t.sqrt()).log_softmax(-1).clamp(max=-1)).sum(-1),
+        lambda z, t, w: (t.sqrt() * torch.where(t > 0, z.log_softmax(-1), 0)).sum(-1),
+        lambda z, t, w: F.cross_entropy(z + t.sqrt(), w * 0, reduction="none"),
+    ],
+)
+def test_a_float_factor_of_zero_hides_no_nan(loss):
+    z, t, y, _ = given()
+    weights = F.one_hot(z.argmin(-1), V).float()
+    value = fused(lambda z, t, w: loss(z, t, w.detach()), [z, t, weights])[0]
+    assert value.isnan().all() and loss(z, t, weights).isnan().all()
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda each, a: (each * a).sum(),
+        lambda each, a: (each.view(2, 3).sum(1) * a[::3].exp().log()).sum(),
+        lambda each, a: each.clamp(max=9).sum(),
+        lambda each, a: each.sum() * 0,
+    ],
+)
+def test_a_nan_that_reaches_the_loss_reaches_the_gradient(tail):
+    z, _, y, a = given()
+    z[3, 7], a[3] = NAN, 0
+    value, dz, _ = fused(lambda z, y, a: tail(each_token(z, y), a.detach()), [z, y, a])
+    assert value.isnan() and dz.isnan().any(1).tolist() == [False] * 3 + [True] + [False] * 2
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y, keep: each_token(z, y)[1:].sum(),
+        lambda z, y, keep: each_token(z, y)[keep].sum(),
+        lambda z, y, keep: (each_token(z, y).view(2, 3) * keep.view(2, 3)).sum(1).exp(),
+        lambda z, y, keep: each_token(z, y).nansum(),
+        lambda z, y, keep: torch.where(keep[:, None] & (z != 5), z.softmax(-1), 0).sum(-1),
+        lambda z, y, keep: (F.cross_entropy(z, y.where(keep, -100)), z.amax(-1).isnan().float()),
+    ],
+)
+def test_a_nan_row_that_is_discarded_sends_no_gradient(loss):
+    z, _, y, _ = given()
+    z[0, 7] = NAN
+    inputs = [z, y, torch.arange(N) > 0]
+    found = fused(loss, inputs)
+    assert is_finite(found) and not found[-1][0].any()
+
+
+def test_a_masked_product_that_is_tested_keeps_its_nan():
+    def loss(z, y, keep):
+        return (each_token(z, y) * keep).sum().isnan()
+
+    z, _, y, _ = given()
+    z[0, 7] = NAN
+    assert rewritten(loss)[0](z.requires_grad_(), y, torch.arange(N) > 0)
+
+
+def test_excluding_the_guards_of_branches_leaves_those_of_rows():
+    z, _, y, _ = given()
+    z[0], y[0] = NAN, -100
+    assert is_finite(fused(lambda z, y: F.cross_entropy(z, y), [z, y], exclude=["where.branch"]))
