@@ -36,11 +36,12 @@ class _Layer:
 
 def fuse_heads(context: Context) -> None:
     calls = context.graph.find_nodes(op="call_function", target=ROW_PROGRAM)
+    trained = [call for call in calls if any(x.requires_grad for x in example_of(call))]
     for call in calls if context.allows(HEAD) and context.options.chunk_mb != 0 else ():
         remove_dead_arithmetic(context.graph)
         if call.users:
             with context.attempt(HEAD, call):
-                _fuse(context, context.view(), call)
+                _fuse(context, context.view(), call, is_alone=len(trained) <= 1)
 
 
 def _layer(node: Node) -> _Layer | None:
@@ -101,19 +102,19 @@ def _bytes(node: Node, dtype: torch.dtype) -> fakes.Size:
     return math.prod(example_of(node).shape) * dtype.itemsize
 
 
-def _sizes(view: View, inputs: list[Any], layers: dict[int, _Layer]) -> tuple[Any, Any]:
-    """The bytes of the logits, and of the weights whose gradients are halves."""
-    logits: fakes.Size = 0
-    weights: fakes.Size = 0
+def _sizes(view: View, inputs: list[Any], layers: dict[int, _Layer]) -> tuple[Any, Any, Any]:
+    """The bytes of the logits, of the weights' gradients, and of those that are halves."""
+    logits, weights, halves = list[fakes.Size](), list[fakes.Size](), list[fakes.Size]()
     for i, layer in layers.items():
         dtype = example_of(inputs[i]).dtype
-        logits += _bytes(inputs[i], dtype)
-        is_trained = view[layer.weight].differentiable and view[inputs[i]].differentiable
-        weights += _bytes(layer.weight, dtype) if is_trained and dtype in HALVES else 0
-    return logits, weights
+        logits.append(_bytes(inputs[i], dtype))
+        if view[layer.weight].differentiable and view[inputs[i]].differentiable:
+            weights.append(_bytes(layer.weight, dtype))
+            halves += weights[-1:] if dtype in HALVES else []
+    return sum(logits), sum(weights), sum(halves)
 
 
-def _fuse(context: Context, view: View, call: Node) -> None:
+def _fuse(context: Context, view: View, call: Node, is_alone: bool) -> None:
     text, inputs = call.args
     assert isinstance(text, str) and isinstance(inputs, list)
     program, logits = RowProgram.from_text(text), example_of(inputs[0])
@@ -126,8 +127,8 @@ def _fuse(context: Context, view: View, call: Node) -> None:
             continue
         layer, hint = _layer(node), fakes.size_hint(size) / 2**20
         reader = _other_reader(view, node, call) if layer else None
-        is_alone = sum(each is node for each in inputs) == 1
-        if layer and not reader and is_alone and node not in view.effects.watched:
+        is_read_once = sum(each is node for each in inputs) == 1
+        if layer and not reader and is_read_once and node not in view.effects.watched:
             layers[i] = layer
         elif hint > megabytes and (reason := _obstacle(node, reader)):
             refusal = Refusal(
@@ -136,11 +137,12 @@ def _fuse(context: Context, view: View, call: Node) -> None:
             context.missed(HEAD, call, refusal)
     if not layers:
         return
-    logit_bytes, weight_bytes = _sizes(view, inputs, layers)
-    if fakes.known(logit_bytes <= weight_bytes):
+    logit_bytes, weight_bytes, half_bytes = _sizes(view, inputs, layers)
+    # Chunks need a float32 copy of a half gradient, and each of several losses holds its own.
+    if fakes.known(logit_bytes <= (half_bytes if is_alone else weight_bytes)):
         raise Refusal(
             f"{fakes.size_hint(logit_bytes) / 2**20:.0f} MB of logits exist whole, because the "
-            "weight's gradient is larger still, and chunks would need a float32 copy of it"
+            "weight's gradient is larger still, and chunks would need one more copy of it"
         )
     view.cursor, first_new = call, len(view.inserted)
     # A gradient in float16 would underflow before a GradScaler's factor had reached it.
@@ -156,7 +158,7 @@ def _fuse(context: Context, view: View, call: Node) -> None:
         loss = view.insert(operator.add, tail.loss, carrier)
         for user in users:
             user.replace_input_with(tail.loss, loss)
-    summary = _summary(fakes.size_hint(logit_bytes), fakes.size_hint(weight_bytes), limit)
+    summary = _summary(fakes.size_hint(logit_bytes), fakes.size_hint(half_bytes), limit)
     if any(x.requires_grad for x in example_of(new)):
         early, late = " Gradients are taken in the forward.", " The backward recomputes each chunk."
         summary += early if tail else late

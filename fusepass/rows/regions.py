@@ -203,6 +203,9 @@ class _Search:
                 new.append(
                     view.conform(view.insert("clone", result.finish(rows, shaped)), result.node)
                 )
+        read = {n for node in view.inserted[first_new:] for n in node.all_input_nodes}
+        if not read.isdisjoint([*moved, *(result.node for result in results)]):
+            raise Refusal("a mask on its gradient is computed from one of its own results")
         self._announce(program, results, new[-1], logits, view.inserted[first_new:])
         self.context.sites.append((site.name, place))
         for node in moved:

@@ -161,6 +161,14 @@ def test_logits_that_are_smaller_than_a_half_weight_stay_whole():
     assert "rows.head" not in record.rules and "gradient is larger still" in record.reasons
 
 
+def test_a_loop_over_small_pieces_does_not_hold_a_weight_gradient_for_each():
+    fn, record = rewritten(
+        lambda h, w: sum(F.linear(x, w).logsumexp(-1).sum() for x in h.chunk(3)), chunk_mb=0.001
+    )
+    fn(torch.randn(12, 8), torch.randn(300, 8).requires_grad_())
+    assert "rows.head" not in record.rules and "gradient is larger still" in record.reasons
+
+
 def test_scores_that_another_loss_reads_are_not_said_to_be_returned():
     def loss(a, b):
         scores, partners = a @ b.T, torch.arange(len(a))
