@@ -18,11 +18,11 @@ from torch.fx import Graph
 from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import inductor
-from fusepass.codegen import cpp, joint, layouts, row_fusion
+from fusepass.codegen import cpp, donation, joint, layouts, row_fusion
 from fusepass.kernels.rows import chunks  # noqa: F401 - implements the row operators
 from fusepass.options import Options
 
-PATCHES = (cpp.VECTOR_MATHS, cpp.HUGE_PAGES, row_fusion.ROW_FUSION)
+PATCHES = (cpp.VECTOR_MATHS, cpp.HUGE_PAGES, row_fusion.ROW_FUSION, donation.SAFE_DONATION)
 
 
 def inductor_config(options: Options, patches: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +65,9 @@ class _Pass(inductor.InferenceAwarePass):
         ours = (_source_digest(), options.numerics, options.exclude, options.huge_pages)
         # Inductor's key omits the vector width, and would serve AVX-512 loops to an AVX2 build.
         isa = torch.backends.cpu.get_cpu_capability()
-        return None if None in theirs else repr((ours, isa, theirs))
+        # It also omits which inputs are donated, which two equal backward graphs need not share.
+        donated = inductor.donated_inputs()
+        return None if None in theirs else repr((ours, isa, donated, theirs))
 
 
 @cache

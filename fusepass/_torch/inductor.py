@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch._inductor import codecache, compile_fx, config, custom_graph_pass
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
-from torch.fx import GraphModule
+from torch._inductor.utils import get_donated_idxs
+from torch.fx import GraphModule, Node
 
 from fusepass._torch import fakes
 
@@ -21,6 +22,28 @@ def contracts(example: torch.Tensor) -> bool:
     """Whether the kernel that computes this tensor may fuse a product and a sum into an FMA."""
     flag = config.cpp.enable_floating_point_contract_flag
     return not fakes.is_on_cpu(example) or flag not in ("off", False)
+
+
+def forward_write(source: Node) -> tuple[Node, int] | None:
+    """The node of a joint graph that takes an input's new elements, and their position in it.
+
+    That is a copy_, or the output if autograd must see the write and so applies it afterwards.
+    """
+    for user in source.users:
+        is_write = user.target is torch.ops.aten.copy_.default and user.args[0] is source
+        if is_write and user.meta.get("partitioner_tag") != "must_be_in_backward":
+            return user, 1
+    output = source.graph.output_node()
+    for index, description in enumerate(output.meta.get("desc") or ()):
+        written = getattr(description, "mutated_input", None)
+        if written is not None and written == source.meta.get("desc"):
+            return output, index
+    return None
+
+
+def donated_inputs() -> list[int]:
+    """Those that the backward of the graph being compiled may write over."""
+    return list(get_donated_idxs() or ())
 
 
 def checked_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:

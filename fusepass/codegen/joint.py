@@ -8,14 +8,12 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from fusepass._torch import fakes, inductor
 from fusepass.codegen import nodes
 from fusepass.codegen.nodes import aten, behind_aliases, call_like, is_call, redirect_readers
+from fusepass.codegen.snapshots import snapshot_overwritten_inputs
 from fusepass.graph.editor import is_rewritten
-
-_IN_BACKWARD = "must_be_in_backward"
 
 
 def simplify(graph: Graph) -> None:
@@ -24,29 +22,7 @@ def simplify(graph: Graph) -> None:
             for step in _STEPS.get(node.target, ()):
                 if step(node):
                     break
-    _snapshot_overwritten_inputs(graph)
-
-
-def _snapshot_overwritten_inputs(graph: Graph) -> None:
-    """The forward ends by writing its mutations back, and the backward may recompute a rewritten
-    value from the inputs after that. So it gets a copy of each as it was.
-    """
-    inputs = graph.find_nodes(op="placeholder")
-    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    if not writes or not any("tangents" in str(node.target) for node in inputs):
-        return
-    feeding: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if node in feeding or is_rewritten(node):
-            feeding.update(node.all_input_nodes)
-    overwritten = {w.args[0] for w in writes if w.meta.get("partitioner_tag") != _IN_BACKWARD}
-    for source in inputs:
-        if source in feeding and source in overwritten:
-            with graph.inserting_after(inputs[-1]):
-                copy = call_like(source, aten.clone.default, source)
-            copy.meta = {"val": copy.meta["val"], "recompute": CheckpointPolicy.MUST_SAVE}
-            copy.meta["partitioner_tag"] = "is_forward"
-            redirect_readers(source, copy)
+    snapshot_overwritten_inputs(graph)
 
 
 def _drop_gate(node: Any) -> bool:

@@ -36,14 +36,14 @@ def replace(old: Node, new: Node) -> None:
     old.graph.erase_node(old)
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     is_item = node.target is operator.getitem
     return is_item or fakes.may_return_a_view(node.target)
 
 
 def _only_reads(user: Node) -> bool:
     """Whether the user, and every view that it hands on, is only read by ATen's own operators."""
-    if _is_view(user):
+    if is_view(user):
         return all(map(_only_reads, user.users))
     is_aten = getattr(user.target, "namespace", None) in ("aten", "prims")
     return is_aten and not fakes.written_arguments(user.target)
@@ -55,7 +55,7 @@ def redirect_readers(old: Node, new: Node) -> None:
     """
     views = old.replace_all_uses_with(new, lambda user: user is not new and _only_reads(user))
     for view in views:
-        if _is_view(view):
+        if is_view(view):
             view.meta["val"] = _example(old, view.target, view.args, view.kwargs)
             views += view.users
 

@@ -54,6 +54,43 @@ def test_the_backward_reads_a_buffer_as_it_was():
     assert_matches(got, evaluate(with_buffers(fn), [X]))
 
 
+def test_the_backward_reads_every_overwritten_input_as_it_was():
+    def fn(x, bias, scale, keep, columns, hidden):
+        results = [
+            (Y.softmax(-1) * (x + bias).log_softmax(-1)).sum(-1),  # no rule is needed for this
+            (x * scale.clone()).sin()[:, :4],
+            torch.where(keep.clone(), x.log(), x.log().detach()).nan_to_num(),  # backward alone
+            (x + columns.t()[1]).cos(),
+            (hidden + 1).sin(),
+        ]
+        bias.add_(Y[0]), scale[:100].neg_(), keep.logical_not_(), columns.mul_(3)
+        hidden.mul_(2)  # autograd must see this write, so it is applied after the graph
+        return [*results, columns.t()]
+
+    def with_buffers(f):
+        def call(x):
+            gapped = Y.t().contiguous()[:, 2:5]
+            return f(x, Y[1].clone(), Y[2].clone(), Y > 0, gapped, x * 1)
+
+        return call
+
+    got = evaluate(with_buffers(torch.compile(fn, backend="fusepass")), [X.abs() + 1])
+    assert_matches(got, evaluate(with_buffers(fn), [X.abs() + 1]), atol=1e-5)
+
+
+def test_a_saved_view_is_not_overwritten_through_its_base():
+    def hinge(scores, matched):
+        return sum(F.relu(0.2 + scores - m).square() for m in (matched[:, None], matched[None]))
+
+    def fn(a, b):
+        first, second = a @ b.T, b @ a.T
+        return hinge(first, first.diagonal()).mean(), hinge(second, second[0]).mean()
+
+    inputs = [noise(40, 8, seed=3), noise(40, 8, seed=4)]
+    got = evaluate(torch.compile(fn, backend="fusepass"), inputs)
+    assert_matches(got, evaluate(fn, inputs, torch.float64), atol=1e-5)
+
+
 def test_attention_is_fused_as_often_as_by_stock():
     def attention(q, k, v, keep):
         scores = q @ k.transpose(-2, -1)

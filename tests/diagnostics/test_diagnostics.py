@@ -15,6 +15,8 @@ from torch import nn
 
 import fusepass
 from fusepass import rules
+from fusepass._torch import inductor
+from fusepass.diagnostics.comparison import compare
 from fusepass.reporting.findings import Miss, Rewrite
 
 P, Q = torch.tensor([[0.0, 0, 0.25, 0.75], [0, 0.5, 0.25, 0.25]]).repeat(1, 10)
@@ -227,6 +229,22 @@ def test_verify_objects_to_a_half_repair():
 
     result = fusepass.verify(loss)(*leaves())
     assert not result.ok and "although the output was repaired" in result.checks[1].breach
+
+
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_verify_objects_to_what_stock_gets_wrong_too(factor, monkeypatch):
+    def wrong(gm, *_):
+        return lambda *inputs: [x * factor for x in gm(*inputs)]
+
+    monkeypatch.setattr(inductor, "compile_graph", wrong)
+    result = fusepass.verify(lambda p, q: (p * q).sin().sum())(*leaves())
+    assert all(check.stock_agrees for check in result.checks) and not result.ok
+    assert "stock Inductor gives the same" in str(result)
+
+
+def test_a_result_does_not_set_its_own_tolerance():
+    eager = torch.tensor([1.0, torch.nan, torch.nan])
+    assert compare("output", eager, torch.tensor([2.0, 1e9, 1e9]), eager.double(), False).breach
 
 
 def test_verify_accepts_what_stock_does_to_halves():
