@@ -34,7 +34,7 @@ INSTALL = Patch(
 
 
 def with_startup(path: str | None) -> str:
-    """A PYTHONPATH under which Python installs fusepass when it imports torch."""
+    """A PYTHONPATH under which Python installs fusepass when it first compiles."""
     entries = path.split(os.pathsep) if path else []
     return os.pathsep.join([_STARTUP, *(entry for entry in entries if entry != _STARTUP)])
 

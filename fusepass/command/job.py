@@ -1,17 +1,21 @@
 """The folder in which each process of a job keeps its findings, written as they are made."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from fusepass._torch import dynamo
 from fusepass.command import outside
 from fusepass.compiler import subscriptions
 from fusepass.diagnostics.recording import Recorder
+from fusepass.log import warn_once
 from fusepass.nonfinite.wording import rank
 from fusepass.reporting.report import Report, of_job
 
 FOLDER, TARGETS = "FUSEPASS_JOB", "FUSEPASS_JOB_TARGETS"
+_UNREPORTED = (
+    "process {} is missing from the report, as it cannot write to {}. If it runs on another "
+    "machine, start `fusepass run` there, as in `srun fusepass run ...`"
+)
 
 
 class _Writer(Recorder):
@@ -21,9 +25,11 @@ class _Writer(Recorder):
 
     def changed(self) -> None:
         path = self.folder / f"{os.getpid()}_{rank()}.json"
-        with suppress(OSError):  # a daemon may outlive the job
+        try:
             path.with_suffix(".part").write_text(self.report().to_json(), "utf-8")
             path.with_suffix(".part").replace(path)
+        except OSError:
+            warn_once("job", _UNREPORTED.format(os.getpid(), self.folder))
 
 
 def join() -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch import autograd, dynamo
+from fusepass._torch import autograd, dynamo, fakes
 from fusepass._torch.patching import Original, Patch
 from fusepass.diagnostics.recording import Recorder
 from fusepass.graph import source
@@ -50,15 +50,19 @@ class _Observer:
         self.provisional: dict[Place, Miss] = {}
         self.keeps_stacks = False
 
+    def release_anomaly_mode(self) -> None:
+        """Ours checks for no NaN. If it does, the user has set it, and may yet restore ours."""
+        if self.keeps_stacks and not torch.is_anomaly_check_nan_enabled():
+            self.keeps_stacks = False
+            torch.set_anomaly_enabled(False, True)
+
     def see(self, roots: Any) -> None:
         stack = current_stack()
         site = source.innermost(stack)
         self.passes[site] += 1
         if dynamo.is_side_compile() or autograd.running_node() is not None:
             return
-        if self.keeps_stacks:
-            self.keeps_stacks = False
-            torch.set_anomaly_enabled(False, True)
+        self.release_anomaly_mode()
         if self.passes[site] > 2:
             return
         nodes = _uncompiled([x.grad_fn for x in tree_leaves(roots) if getattr(x, "grad_fn", None)])
@@ -157,7 +161,21 @@ def _backward(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> An
     return original(tensors, *args, **kwargs)
 
 
-LOSS_FINDER = Patch("uncompiled losses", {"torch.autograd:backward": _backward})
+def _setting_anomaly_mode(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    """The user's block restores the mode that it finds, so it must not find ours."""
+    if _observers and not fakes.is_tracing() and not torch.compiler.is_compiling():
+        _observers[0].release_anomaly_mode()
+    original(self, *args, **kwargs)
+
+
+LOSS_FINDER = Patch(
+    "uncompiled losses",
+    {
+        "torch.autograd:backward": _backward,
+        "torch.autograd:detect_anomaly.__init__": _setting_anomaly_mode,
+        "torch.autograd:set_detect_anomaly.__init__": _setting_anomaly_mode,
+    },
+)
 
 
 def report_to(recorder: Recorder) -> None:

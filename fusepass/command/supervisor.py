@@ -1,5 +1,6 @@
 """Runs a command so that its exit status, its signals and its streams stay its own."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from contextlib import suppress
 from types import FrameType
 
 _PASSED_ON = "SIGTERM SIGINT SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM".split()
+_PR_SET_PDEATHSIG = 1
 _GRACE = 2.0  # seconds
 _ECHO = 0.2  # seconds within which a signal to the whole job reaches the witness too
 
@@ -24,6 +26,20 @@ def _witness() -> subprocess.Popen[bytes]:
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
+
+
+def _dying_with_us() -> Callable[[], None] | None:
+    """SIGKILL cannot be passed on, so on Linux the child asks the kernel to send it."""
+    if sys.platform != "linux":
+        return None
+    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+    def ask() -> None:
+        prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:  # we were killed before it asked
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return ask
 
 
 def run(
@@ -42,7 +58,9 @@ def run(
     before = {number: signal.signal(number, receive) for number in numbers}
     witness, deadline = _witness(), None
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
+        child = subprocess.Popen(
+            command, env=environment, close_fds=False, preexec_fn=_dying_with_us()
+        )
         while child.poll() is None:
             time.sleep(0.05)
             if received:

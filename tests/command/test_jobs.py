@@ -10,6 +10,9 @@ import textwrap
 import pytest
 from helpers import python
 
+from fusepass.command import supervisor
+from fusepass.command.installing import with_startup
+
 RUN = ["-m", "fusepass", "run"]
 # Every graph is rewritten and reported, and none goes through the C++ compiler.
 UNCOMPILED = """
@@ -97,13 +100,42 @@ def test_targets_keep_their_kind_and_signature_and_idle_ones_are_named(tmp_path)
         "train:Net.step",
         *(f"library:Losses.{n}" for n in ("static", "outer", "idle", "typo")),
     ]
-    run = python(*RUN, *(f"--compile={name}" for name in names), "train.py", cwd=tmp_path)
+    profiled = ["-m", "cProfile", "-o", "profile", "train.py"]
+    run = python(*RUN, *(f"--compile={name}" for name in names), *profiled, cwd=tmp_path)
     assert run.stdout == "['self', 'p', 'batch_idx'] 0.0\n0.0\n"
     assert [line for line in run.stderr.splitlines() if "fusepass: " in line] == [
         "fusepass: warning: --compile library:Losses.idle did nothing: it was never called",
         "fusepass: warning: --compile library:Losses.typo did nothing: its module has no such "
         "function",
     ]
+
+
+def test_variables_that_are_set_after_torch_is_imported_hold(tmp_path):
+    script = """
+        import os, sys, torch
+        from torch import compile as early
+
+        assert "torch._dynamo" not in sys.modules
+        os.environ["TORCHDYNAMO_CAPTURE_SCALAR_OUTPUTS"] = "1"
+        for _ in range(2):
+            early(lambda p: p, options={"fusepass.numerics": "strict"})
+        print(torch._dynamo.config.capture_scalar_outputs, torch._dynamo.lookup_backend("inductor"))
+        torch.ones(2, requires_grad=True).exp().prod().backward()
+    """
+    elsewhere = {"PYTHONPATH": with_startup(os.environ.get("PYTHONPATH")), "FUSEPASS_JOB": "absent"}
+    run = python(write(tmp_path / "t.py", script, ""), cwd=tmp_path, env=os.environ | elsewhere)
+    assert run.stdout == "True fusepass.backend\n"
+    assert run.stderr.count("is missing from the report") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can do this")
+def test_sigkill_takes_the_command_along():
+    waiting = [sys.executable, "-c", "import time; print('ready', flush=True); time.sleep(60)"]
+    code = f"import runpy; runpy.run_path({supervisor.__file__!r})['run']({waiting}, None, print)"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() == b"ready\n"
+        job.kill()
+        job.communicate(timeout=20)  # the pipe stays open for as long as the command lives
 
 
 def test_a_loss_outside_every_graph_gets_its_argument(tmp_path):
@@ -120,6 +152,13 @@ def test_a_loss_outside_every_graph_gets_its_argument(tmp_path):
         for _ in range(3):
             (Task().loss(torch.ones(2, 3)) / 2).backward()
         assert not torch.is_anomaly_enabled()
+
+        for check_nan in (True, False):
+            exec("Task().loss(torch.ones(2, 3)).backward()".rjust(99 + check_nan, "\\n"))
+            with torch.autograd.set_detect_anomaly(True, check_nan):
+                Task().loss(torch.ones(2, 3)).backward()
+                assert torch.is_anomaly_enabled()
+            assert not torch.is_anomaly_enabled()
     """
     write(tmp_path / "train.py", script)
     errors = python(*RUN, "train.py", cwd=tmp_path).stderr

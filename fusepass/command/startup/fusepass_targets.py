@@ -8,10 +8,11 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-_MAIN = ("__main__", "__mp_main__")
+_MAIN = ("__main__", "__mp_main__", "<run_path>")
+_RUNNERS = {"runpy", "run_path", "run_module", "runctx"}
 
 
 @dataclass(frozen=True)
@@ -88,40 +89,61 @@ class Target:
 def arrange(after_import: Callable[[str, Callable[[ModuleType], None]], None]) -> None:
     given = json.loads(os.environ["FUSEPASS_JOB_TARGETS"])
     targets = [Target(i, *text.rsplit(":", 1)) for i, text in enumerate(given)]
+    unseen = set(targets)
     for target in targets:
 
         def patch(module: ModuleType, target: Target = target) -> None:
+            unseen.discard(target)
             target.note("imported")
             target.patch(module)
 
         after_import(target.module, patch)
-    is_spawned = "--multiprocessing-fork" in sys.orig_argv or "forkserver" in " ".join(
-        sys.orig_argv
-    )
-    if sys.gettrace() is None and (is_spawned or "-c" not in sys.orig_argv[1:2]):
-        sys.settrace(functools.partial(_await_main, targets))
+    command = " ".join(sys.orig_argv)
+    is_spawned = "--multiprocessing-fork" in sys.orig_argv or "forkserver" in command
+    may_run_a_file = is_spawned or "-c" not in sys.orig_argv[1:2] or "runpy" in command
+    if sys.gettrace() is None and may_run_a_file:
+        sys.settrace(functools.partial(_await_main, targets, unseen))
 
 
-def _await_main(targets: list[Target], frame: FrameType, event: str, _: Any) -> Any:
+class _Namespace:
+    """A script's globals as attributes. Under a profiler they belong to no module."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.__dict__ = names
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = (each for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*map(_names_in, nested))
+
+
+def _runs_another_script(code: CodeType) -> bool:
+    """As cProfile, `torchrun --run-path` and a user's own launcher do."""
+    is_torchrun = not {"--run-path", "--run_path"}.isdisjoint(sys.argv)
+    return is_torchrun or not _RUNNERS.isdisjoint(_names_in(code))
+
+
+def _await_main(
+    targets: list[Target], unseen: set[Target], frame: FrameType, event: str, _: Any
+) -> Any:
     """The launched script is never imported. So its top-level lines are traced, until it has
     defined its targets.
     """
-    main = frame.f_globals
-    if (
-        frame.f_code.co_name != "<module>"
-        or main.get("__name__") not in _MAIN
-        or "__file__" not in main
-    ):
+    main, code = frame.f_globals, frame.f_code
+    if not unseen:
+        sys.settrace(None)
+    if code.co_name != "<module>" or main.get("__name__") not in _MAIN or "__file__" not in main:
         return None
-    pending = [target for target in targets if target.is_in(main)]
-    for target in pending:
+    is_pythons = getattr(main.get("__spec__"), "name", None) in sys.stdlib_module_names
+    own = [] if is_pythons else [target for target in targets if target.is_in(main)]
+    for target in own:
         target.note("imported")
-    pending = [t for t in pending if t.name.partition(".")[0] in frame.f_code.co_names]
+    pending = [t for t in own if t.name.partition(".")[0] in code.co_names]
+    if not pending and _runs_another_script(code):
+        return None
 
     def after_a_line(frame: FrameType, event: str, _: Any) -> Any:
-        pending[:] = [
-            target for target in pending if not target.patch(sys.modules[main["__name__"]])
-        ]
+        pending[:] = [target for target in pending if not target.patch(_Namespace(main))]
         if not pending:
             sys.settrace(None)
             frame.f_trace = None

@@ -1,15 +1,27 @@
-"""Python runs this when it starts. It waits for torch, and then installs fusepass."""
+"""Python runs this when it starts. It installs fusepass when the program first needs it.
 
+Importing fusepass imports Dynamo and Inductor, which read their variables once. A program may set
+those after `import torch`, so until then a few of torch's functions have stand-ins.
+"""
+
+import functools
 import importlib
 import importlib.util
 import os
 import sys
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
+_FIRST_USES = (
+    ("torch", "compile"),
+    ("torch.autograd", "backward"),  # its loss may not be compiled, which the report must say
+    ("torch._dynamo", "lookup_backend"),
+    ("torch._dynamo.eval_frame", "get_compiler_fn"),
+)
 
 
 class AfterImport:
@@ -41,24 +53,60 @@ class AfterImport:
         return spec
 
 
-def _import_fusepass(_: ModuleType) -> None:
-    if "fusepass" in sys.modules:  # it is what imports torch
-        return
-    try:
-        # The copy that started the job, which this Python need not have installed.
-        spec: Any = importlib.util.spec_from_file_location("fusepass", f"{_PACKAGE}/__init__.py")
-        module = sys.modules["fusepass"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        module.install()
-    except Exception as error:
-        sys.modules.pop("fusepass", None)
-        print(f"fusepass: warning: {sys.executable} runs without it: {error!r}", file=sys.stderr)
+class Loader:
+    """Imports fusepass at the first call of any function that it stands in for."""
+
+    def __init__(self) -> None:
+        self.lock, self.is_tried = threading.RLock(), False
+        self.originals: dict[tuple[ModuleType, str], tuple[Any, Any]] = {}  # with their stand-ins
+        self.targets: dict[tuple[ModuleType, str], Any] = {}  # for those who kept a stand-in
+
+    def stand_in_for(self, name: str, module: ModuleType) -> None:
+        original = getattr(module, name, None)
+        if "fusepass" in sys.modules or original is None:  # fusepass may be what imports torch
+            return
+
+        @functools.wraps(original)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            self.load()
+            return self.targets.get((module, name), original)(*args, **kwargs)
+
+        self.originals[module, name] = (original, stand_in)
+        setattr(module, name, stand_in)
+
+    def load(self) -> None:
+        with self.lock:
+            if self.is_tried or "fusepass" in sys.modules:
+                return
+            self.is_tried = True
+            try:
+                # The copy that started the job, which this Python need not have installed.
+                path = f"{_PACKAGE}/__init__.py"
+                spec: Any = importlib.util.spec_from_file_location("fusepass", path)
+                module = sys.modules["fusepass"] = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(module)
+                self.install(module)
+            except Exception as error:
+                sys.modules.pop("fusepass", None)
+                warning = f"fusepass: warning: {sys.executable} runs without it: {error!r}"
+                print(warning, file=sys.stderr)
+
+    def install(self, fusepass: ModuleType) -> None:
+        """A stand-in that somebody has wrapped stays, and passes calls on to its original."""
+        restored = []
+        for (module, name), (original, stand_in) in self.originals.items():
+            if getattr(module, name) is stand_in:
+                setattr(module, name, original)
+                restored.append((module, name))
+        fusepass.install()
+        self.targets |= {place: getattr(*place) for place in restored}
 
 
 def _start() -> None:
-    finder = AfterImport()
-    finder.add("torch", _import_fusepass)
-    finder.add("fusepass", lambda module: module.install())
+    finder, loader = AfterImport(), Loader()
+    for module, name in _FIRST_USES:
+        finder.add(module, functools.partial(loader.stand_in_for, name))
+    finder.add("fusepass", loader.install)
     sys.meta_path.insert(0, finder)
     if os.environ.get("FUSEPASS_JOB_TARGETS"):
         importlib.import_module("fusepass_targets").arrange(finder.add)
