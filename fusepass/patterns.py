@@ -15,6 +15,10 @@ from fusepass.graph.values import Value
 # How a rewrite is reported.
 EXACT, ACCURACY, REPAIR = "exact", "accuracy", "repair"
 LARGEST_EPSILON = 1e-3
+CONVENTION = (
+    "That 0 is a convention: where the whole function is smooth at this point, as cos(sqrt(x)) is "
+    "at 0, it is not the true slope."
+)
 _COMMUTATIVE = {Op.ADD, Op.MUL, Op.EQ, Op.AND, Op.OR}
 
 
@@ -148,13 +152,15 @@ class Rule:
 
 
 def rule(
-    name: str, effect: str, *patterns: Pattern, **settings: Any
+    name: str, effect: str, *patterns: Pattern, caveat: str = "", **settings: Any
 ) -> Callable[[Callable[..., Value | None]], Rule]:
-    """Declare a rule. The first paragraph of the docstring is what reports say of it."""
+    """Declare a rule. The first paragraph of the docstring is what reports say of it, and
+    then the caveat.
+    """
 
     def declare(replace: Callable[..., Value | None]) -> Rule:
         summary = " ".join((inspect.getdoc(replace) or "").partition("\n\n")[0].split())
-        return Rule(name, effect, summary, patterns, replace, **settings)
+        return Rule(name, effect, f"{summary} {caveat}".strip(), patterns, replace, **settings)
 
     return declare
 

@@ -20,6 +20,11 @@ def running_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def keeps_graph() -> bool:
+    """Whether the running backward was asked to retain its graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def memory_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

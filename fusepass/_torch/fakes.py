@@ -139,6 +139,13 @@ def aten_operator(name: str) -> Any:
 
 
 @cache
+def positional_names(operator: Any) -> list[list[str]]:
+    """For each of an operator's schemas, the parameters that may be given by position."""
+    schemas = (overload._schema for overload in _overloads(operator))
+    return [[a.name for a in schema.arguments if not a.kwarg_only] for schema in schemas]
+
+
+@cache
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
     """The position and name of each argument that any of an operator's schemas overwrites."""
     return sorted(

@@ -8,6 +8,8 @@ Inductor has dropped it by now.
 A copy that the backward turns out not to need is dropped again when the forward is lowered.
 """
 
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -45,7 +47,7 @@ def _keep_in_forward(node: Node) -> None:
 def _move_readers(old: Node, new: Node) -> None:
     """Opaque operators move too. Results and writes keep `old`, and so do views on their way."""
     for user in list(old.users):
-        is_write = user.op == "call_function" and fakes.written_arguments(user.target)
+        is_write = isinstance(user.target, fakes.OPERATORS) and fakes.written_arguments(user.target)
         if user is new or user.op == "output" or is_write:
             continue
         if "as_strided" in str(user.target) and user.args[0] is old:
@@ -68,9 +70,10 @@ def _move_readers(old: Node, new: Node) -> None:
 
 def _require_in_forward(copy: Node, writer: Node, index: int) -> None:
     """The partitioner honours MUST_SAVE only on a node that the forward needs, and a mask may be
-    read by the backward alone. So the write is made to name the copy, in a way that changes nothing.
+    read by the backward alone. So the write is made to name the copy, which changes no value.
     """
-    operands = list(writer.args[0] if writer.op == "output" else writer.args)  # type: ignore[arg-type]
+    given: Any = writer.args[0] if writer.op == "output" else writer.args
+    operands = list(given)
     value = operands[index]
     if not copy.users or not fakes.same_sizes(value.meta["val"].shape, copy.meta["val"].shape):
         return

@@ -38,7 +38,7 @@ def compare(
     disturbed: Sequence[Tensor] = (),
 ) -> Check:
     """Stock Inductor rounds in other places than eager. So a finite result that it shares conforms
-    if it is about as near to float64 as the `disturbed` ones, which are eager's with other rounding.
+    if it is about as near to float64 as the `disturbed` ones, eager's with other rounding.
     """
     got = torch.zeros_like(eager) if got is None else got
     if got.shape != eager.shape or got.dtype != eager.dtype:

@@ -1,7 +1,9 @@
 """fusepass.explain: compile once on the side, and report."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +13,11 @@ from fusepass.compiler import Backend
 from fusepass.diagnostics import state
 from fusepass.diagnostics.recording import Recorder
 from fusepass.engine.settings import split_options
+from fusepass.nonfinite import wording
+from fusepass.nonfinite.tape import Site, is_spoiled
 from fusepass.nonfinite.watch import NonFiniteError
 from fusepass.options import Given
+from fusepass.reporting.findings import Origin
 from fusepass.reporting.report import Report
 
 Function = Callable[..., Any]
@@ -34,18 +39,40 @@ def compiled_aside(fn: Function, options: Given, recorder: Recorder) -> Iterator
 
 
 def explain(fn: Function, options: Given = None) -> Callable[..., Report]:
-    """explain(fn)(*args, **kwargs) calls fn once under fusepass and returns a Report.
+    """explain(fn)(*args, **kwargs) calls fn once under fusepass and returns a Report. If a result
+    is NaN, it calls fn again under the watch, to name the origin.
 
     `options` are those of torch.compile. Tensors, gradients and random state are left as they were.
     """
     check_arguments("fusepass.explain", fn, options)
 
-    def run(*args: Any, **kwargs: Any) -> Report:
-        recorder = Recorder(wants_code=True)
-        with state.preserved(fn, args, kwargs), compiled_aside(fn, options, recorder) as compiled:
+    def call(recorder: Recorder, settings: Given, args: Any, kwargs: Any) -> bool:
+        """Whether a result is not finite."""
+        with state.preserved(fn, args, kwargs), compiled_aside(fn, settings, recorder) as compiled:
             args, kwargs, _ = state.stand_ins(args, kwargs)
             with suppress(NonFiniteError):  # it is in the report
-                compiled(*args, **kwargs)
-        return recorder.report()
+                return _looks_wrong(compiled(*args, **kwargs))
+        return False
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        recorder, watched = Recorder(wants_code=True), Recorder(wants_code=False)
+        if not call(recorder, options, args, kwargs) or recorder.origins:
+            return recorder.report()
+        watching = {**(options or {}), "fusepass.watch": "raise", "fusepass.dump_dir": None}
+        call(watched, watching, args, kwargs)
+        return replace(recorder.report(), origins=watched.report().origins or [_unknown(fn)])
 
     return run
+
+
+def _looks_wrong(result: Any) -> bool:
+    """An infinity among many elements may be a mask, but one that stands alone is a loss."""
+    spoiled = (x for _, x in state.reachable({"": result}) if is_spoiled(x))
+    return any(x.numel() == 1 or x.isnan().any() for x in spoiled)
+
+
+def _unknown(fn: Function) -> Origin:
+    code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
+    site = Site("the result", [(code.co_filename, code.co_firstlineno)] if code else [])
+    reason = "a result is not finite, and no compiled operation was found to be the cause"
+    return wording.origin_at(site, "forward", reason, "call fusepass.locate on the function")

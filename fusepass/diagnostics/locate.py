@@ -18,7 +18,7 @@ from fusepass.engine.settings import split_options
 from fusepass.nonfinite import wording
 from fusepass.nonfinite.search import birth_of
 from fusepass.nonfinite.tape import Site, Tape, is_readable, is_spoiled
-from fusepass.patterns import REPAIR
+from fusepass.patterns import CONVENTION, REPAIR
 from fusepass.reporting.findings import Origin, Rewrite
 from fusepass.rules.context import Surroundings
 
@@ -33,12 +33,19 @@ def locate(fn: Function) -> Callable[..., Origin | None]:
     def run(*args: Any, **kwargs: Any) -> Origin | None:
         with torch.compiler.set_stance("force_eager"):
             origin = _search(fn, args, kwargs)
-        if origin and (rules := _repairs(fn, args, kwargs, origin)):
-            hint = f'torch.compile(..., backend="fusepass") repairs this, by {" and ".join(rules)}'
-            return replace(origin, hint=hint)
+        if origin and (repairs := _repairs(fn, args, kwargs, origin)):
+            return replace(origin, hint=_advice(repairs))
         return origin
 
     return run
+
+
+def _advice(repairs: list[Rewrite]) -> str:
+    rules = list(dict.fromkeys(each.rule for each in repairs))[:3]
+    hint = f'torch.compile(..., backend="fusepass") repairs this, by {" and ".join(rules)}'
+    if any(CONVENTION in each.summary for each in repairs):
+        return f"{hint}. The slope at the edge then counts as 0. {CONVENTION}"
+    return hint
 
 
 def _tensors_in(result: Any) -> list[Tensor]:
@@ -94,7 +101,7 @@ def _search(fn: Function, args: Any, kwargs: Any) -> Origin | None:
         return wording.origin_of(birth, names, entry) if birth else None
 
 
-def _repairs(fn: Function, args: Any, kwargs: Any, origin: Origin) -> list[str]:
+def _repairs(fn: Function, args: Any, kwargs: Any, origin: Origin) -> list[Rewrite]:
     """The rules that fire, if with them the step is finite."""
     found: list[Rewrite] = []
 
@@ -112,5 +119,5 @@ def _repairs(fn: Function, args: Any, kwargs: Any, origin: Origin) -> list[str]:
         gradients = [x.grad for x in (*leaves.values(), *cut.values())]
         own = [each for each in found if (each.file, each.line) == (origin.file, origin.line)]
         if not any(map(is_spoiled, [*results, *gradients])):
-            return list(dict.fromkeys(each.rule for each in own or found))[:3]
+            return own or found
     return []

@@ -14,7 +14,6 @@ from fusepass.graph.values import Bounds, Doubt, Value
 
 INF = math.inf
 _KEEP_ROWS = ("dropout", "addmm", "einsum")
-_FURTHEST_LOG = 32  # operations
 
 
 class Risk(IntEnum):
@@ -100,27 +99,32 @@ def infer(value: Value) -> Bounds:
 
 
 def _veils(opaque: Value) -> bool:
-    node = opaque.node
-    sources = [node, *node.all_input_nodes[:1]] if node and node.op.startswith("call") else []
-    is_clear = any((name_of(n) or "").startswith(("fusepass.", "broadcast_t")) for n in sources)
-    if node is None or not sources or is_clear:
+    node = opaque.producer
+    if node is None:
+        return True  # no mask is carried past a write or a hook
+    maker = node.all_input_nodes[0] if name_of(node) == "getitem" else node
+    is_clear = (name_of(maker) or "").startswith(("fusepass.", "broadcast_t"))
+    if is_clear or not node.op.startswith("call"):
         return False
     if op_of(node) in table.LAYERS - {Op.LAYER, Op.BATCH_NORM} or name_of(node) in _KEEP_ROWS:
         return any(opaque.view[source].bounds.is_veiled for source in node.all_input_nodes)
     return True
 
 
+def _is_a_layer(opaque: Value) -> bool:
+    return opaque.producer is not None and op_of(opaque.producer) in table.LAYERS
+
+
 def _has_a_log(opaque: Value) -> bool:
     assert opaque.node is not None
     if op_of(opaque.node) in table.LAYERS:
         return False
-    pending = [opaque.view[source] for source in opaque.node.all_input_nodes]
-    for value in pending:
-        if value.differentiable and len(pending) < _FURTHEST_LOG:
-            if value.bounds.hides_a_pole or (value.op in table.LOGS and is_singular(value)):
-                return True
-            pending += value.args
-    return False
+    return any(
+        value.bounds.hides_a_pole
+        or (value.differentiable and value.op in table.LOGS and is_singular(value))
+        for source in opaque.node.all_input_nodes
+        for value in opaque.view[source].cone(lambda each: each.bounds.is_fragile)
+    )
 
 
 def _of_elements(value: Value) -> Bounds:
@@ -134,9 +138,8 @@ def _of_elements(value: Value) -> Bounds:
     if value.op in (Op.CONST, Op.SCALAR) or (value.dtype and not value.dtype.is_floating_point):
         return Bounds()
     if value.op is Op.OPAQUE:
-        is_layer = value.node is not None and op_of(value.node) in table.LAYERS
         is_parameter = isinstance(value.example, torch.nn.Parameter)
-        return Bounds(doubt=Doubt.NONE if is_layer or is_parameter else Doubt.ANY)
+        return Bounds(doubt=Doubt.NONE if _is_a_layer(value) or is_parameter else Doubt.ANY)
     doubt = max((arg.bounds.doubt for arg in value.args), default=Doubt.NONE)
     return replace(_interval(value), doubt=Doubt.ANY if is_singular(value) else doubt)
 

@@ -11,7 +11,15 @@ from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.names import example_of, is_aten, name_of, op_of, spelled_name, tensor_of
+from fusepass.graph.names import (
+    by_position,
+    example_of,
+    is_aten,
+    name_of,
+    op_of,
+    spelled_name,
+    tensor_of,
+)
 from fusepass.graph.table import Op, op_named
 
 
@@ -165,7 +173,7 @@ def _widening(operand: object, dtype: torch.dtype | None) -> torch.dtype | None:
 
 def _other_pointwise(node: Node, op: Op) -> Call:
     operands: list[Node] = []
-    layout = map_arg((node.args, node.kwargs), lambda n: operands.append(n))
+    layout = map_arg(by_position(node), lambda n: operands.append(n))
     return Call(op, tuple(operands), {"written": (spelled_name(node), layout)})
 
 

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from fusepass.graph import table
 from fusepass.graph.calls import parse
 from fusepass.graph.effects import TESTS_NAN, Effects, subgraphs
-from fusepass.graph.names import name_of, op_of, tensor_of
+from fusepass.graph.names import by_position, name_of, op_of, tensor_of
 from fusepass.graph.table import Op, op_named
 
 _NO_ELEMENTS = (Op.QUERY, Op.CONST)
@@ -23,7 +23,8 @@ def tested_for_nan(node: Node) -> Iterable[object]:
         return node.all_input_nodes
     call = parse(node) if op in (*table.COMPARISONS, Op.ISCLOSE) else None
     if call is None or len(call.operands) < 2:
-        is_test = name == "isin" and any(_is_infinite(_source(each)) for each in node.args)
+        given = (*node.args, *node.kwargs.values())
+        is_test = name == "isin" and any(_is_infinite(_source(each)) for each in given)
         return node.all_input_nodes if is_test else ()
     a, b = (_source(operand) for operand in call.operands[:2])
     return call.operands if a is b or _is_infinite(a) or _is_infinite(b) else ()
@@ -47,7 +48,7 @@ def near_a_pole(node: Node) -> Iterable[object]:
     op, call = op_named(name), parse(node)
     if call and op is Op.DIV:
         return call.operands[1:]
-    is_square = name == "square" or (op is Op.POW and node.args[1:] == (2,))
+    is_square = name == "square" or (op is Op.POW and by_position(node)[0][1:] == (2,))
     is_singular = op in table.SINGULAR or name == "itruediv"
     return node.all_input_nodes if is_singular and not is_square else ()
 

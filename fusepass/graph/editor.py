@@ -44,6 +44,10 @@ class Refusal(Exception):
         self.reason, self.hint = reason, hint
 
 
+class LimitReached(Refusal):
+    """The code is larger than a rule will search. It is reported even by a precaution."""
+
+
 def mutated_operand() -> Refusal:
     return Refusal(
         "an operand is overwritten in place before the idiom ends",

@@ -63,6 +63,31 @@ def is_aten(node: Node) -> bool:
     return isinstance(node.target, fakes.OPERATORS)
 
 
+def by_position(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A call's arguments, with as many keywords moved to their positions as its schema allows.
+
+    Keywords come in the order in which they were written, and so do `node.all_input_nodes`.
+    """
+    best = tuple(node.args), dict(node.kwargs)
+    if not node.kwargs:
+        return best
+    operator = node.target if is_aten(node) else fakes.aten_operator(spelled_name(node) or "")
+    for names in fakes.positional_names(operator) if operator else [["input"]]:
+        args, kwargs = list(node.args), dict(node.kwargs)
+        for name in names[len(args) :]:
+            keyword = "input" if not args and name not in kwargs else name
+            if keyword not in kwargs:
+                break
+            args.append(kwargs.pop(keyword))
+        if len(args) > len(best[0]):
+            best = tuple(args), kwargs
+    return best
+
+
+def first_argument(node: Node) -> Any:
+    return next(iter(by_position(node)[0]), None)
+
+
 def is_state(node: Node) -> bool:
     """Whether it is a model's own parameter or buffer, and not data that was passed in."""
     is_parameter = isinstance(example_of(node), torch.nn.Parameter)

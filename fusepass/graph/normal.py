@@ -5,13 +5,14 @@ one factor rounds and overflows as the original did.
 """
 
 from dataclasses import dataclass, field
+from functools import cache
 
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 
-_MOST_FACTORS, _DEEPEST_SUM = 16, 4  # so that matching stays linear in the graph
+_MOST_FACTORS, _MOST_TERMS = 16, 16  # so that matching stays linear in the graph
 _SIGNS = {Op.ADD: (1, 1), Op.SUB: (1, -1), Op.NEG: (-1,)}
-_PRODUCTS = (Op.MUL, Op.NEG, Op.DIV)
+SUMS, PRODUCTS = tuple(_SIGNS), (Op.MUL, Op.NEG, Op.DIV)
 
 
 @dataclass
@@ -39,8 +40,8 @@ def product(value: Value) -> Product:
     found, pending, budget = Product(), [value.core], _MOST_FACTORS
     while pending:
         value = pending.pop()
-        budget -= value.op in _PRODUCTS
-        if value.op not in _PRODUCTS or budget < 0:
+        budget -= value.op in PRODUCTS
+        if value.op not in PRODUCTS or budget < 0:
             (found.constants if is_constant(value) else found.factors).append(value)
             continue
         found.sign *= -1 if value.op is Op.NEG else 1
@@ -49,12 +50,18 @@ def product(value: Value) -> Product:
     return found
 
 
-def terms(value: Value, sign: int = 1, depth: int = _DEEPEST_SUM) -> list[tuple[int, Value]]:
-    value = value.core
-    if not depth or value.op not in _SIGNS:
-        return [(sign, value)]
-    parts = zip(_SIGNS[value.op], value.args, strict=True)
-    return [term for own, arg in parts for term in terms(arg, sign * own, depth - 1)]
+def terms(value: Value, most: int = _MOST_TERMS) -> list[tuple[int, Value]]:
+    """Each term with its sign, from opening at most that many sums and negations."""
+    found, pending = [], [(1, value.core)]
+    while pending:
+        sign, value = pending.pop()
+        if not most or value.op not in SUMS:
+            found.append((sign, value))
+            continue
+        most -= 1
+        parts = zip(_SIGNS[value.op], value.args, strict=True)
+        pending += [(sign * own, arg.core) for own, arg in parts][::-1]
+    return found
 
 
 def is_constant(value: Value) -> bool:
@@ -82,9 +89,10 @@ def _was_made_positive(value: Value) -> bool:
 def rebuilt(value: Value, substitutes: dict[Value, Value], as_sum: bool = False) -> Value:
     """The same product, or the same sum, with some of its factors or terms substituted."""
 
+    @cache
     def visit(outer: Value, depth: int) -> Value:
         inner = outer.core
-        if inner in substitutes or not depth or inner.op not in (_SIGNS if as_sum else _PRODUCTS):
+        if inner in substitutes or not depth or inner.op not in (SUMS if as_sum else PRODUCTS):
             return substitutes.get(inner, outer)
         count = 1 if inner.op is Op.DIV else 2
         args = tuple(visit(arg, depth - 1) for arg in inner.args[:count]) + inner.args[count:]
@@ -93,4 +101,4 @@ def rebuilt(value: Value, substitutes: dict[Value, Value], as_sum: bool = False)
         result = inner.apply(inner.op, *args)
         return positive_zero(result) if _was_made_positive(outer) else result
 
-    return visit(value, _DEEPEST_SUM if as_sum else _MOST_FACTORS + 2)
+    return visit(value, _MOST_TERMS if as_sum else _MOST_FACTORS + 2)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -47,6 +48,8 @@ class Builder(Editor, ABC):
     def read(self, argument: Node | float | None, reader: Node) -> "Value": ...
     @abstractmethod
     def holder(self, value: "Value") -> Any: ...
+    @abstractmethod
+    def stable(self, node: Any) -> Any: ...
     @abstractmethod
     def emit(self, op: Op | str, *args: Any, **kwargs: Any) -> "Value": ...
     @abstractmethod
@@ -114,6 +117,16 @@ class Value(Expression):
         while value.op in ops:
             value = value.args[0].core
         return value
+
+    def cone(self, opens: Callable[["Value"], bool]) -> Iterator["Value"]:
+        """The value and what lies behind it, each once, as far as `opens` allows."""
+        pending, seen = [self.core], {self.core}
+        for value in pending:
+            yield value
+            for arg in value.args if opens(value) else ():
+                if arg.core not in seen:
+                    seen.add(arg.core)
+                    pending.append(arg.core)
 
     def disguised_as(self, plain: "Value") -> "Value":
         """Let later rules see a value that differs only in a zero's sign or in its last digit."""

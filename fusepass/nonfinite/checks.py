@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fusepass._torch import autograd
 from fusepass.graph.calls import parse
-from fusepass.graph.names import name_of, op_of, tensor_of
+from fusepass.graph.names import first_argument, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 
 _LARGE = 1 << 16  # elements
@@ -57,7 +57,7 @@ def witnesses(weight: Node) -> list[tuple[str, int]] | None:
         if getattr(tensor_of(user), "dtype", None) not in (torch.float32, torch.bfloat16):
             return None
         if op_of(user) in (Op.LINEAR, Op.MATMUL) or (
-            name_of(user) == "addmm" and user.args[0] is not weight
+            name_of(user) == "addmm" and first_argument(user) is not weight
         ):
             found.append(("edges", 0))
             continue

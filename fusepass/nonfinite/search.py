@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusepass._torch import autograd
-from fusepass.nonfinite.tape import Held, Record, Tape, is_spoiled, outcome
+from fusepass.nonfinite.tape import Held, Record, Tape, is_spoiled, outcome, stored
 
 Index = tuple[int, ...]
 _ORDINARY = (0.5, 1.5)  # one of them is in the domain of every operation
@@ -63,6 +63,7 @@ def birth_of(tape: Tape, result: Tensor, is_a_loss: bool = False) -> Birth | Non
     """None if the result is finite but for infinities that were written on purpose."""
     if not is_spoiled(result):
         return None
+    result = stored(result)
     held, search = Held.of(result), _Search(tape)
     with torch.no_grad():
         for kind in (result.isnan(), result.isinf() & (result.real > 0), result.isinf()):

@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fusepass._torch import autograd
 from fusepass.graph.source import Place
 
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
 
 @dataclass(frozen=True)
 class Site:
@@ -76,7 +78,15 @@ def is_readable(x: object) -> bool:
     return is_plain and x.layout == torch.strided and not x.is_meta and not x.is_nested  # type: ignore[attr-defined]
 
 
+def stored(x: Any) -> Any:
+    """The elements that a sparse tensor stores. Anything else is returned as it is."""
+    if not isinstance(x, Tensor) or x.layout not in _SPARSE:
+        return x
+    return x._values() if x.layout == torch.sparse_coo else x.detach().values()
+
+
 def is_spoiled(x: Any) -> bool:
+    x = stored(x)
     if not is_readable(x) or not (x.is_floating_point() or x.is_complex()) or not x.numel():
         return False
     return x.element_size() > 1 and not x.sum().isfinite() and not x.isfinite().all()
@@ -85,7 +95,7 @@ def is_spoiled(x: Any) -> bool:
 def outcome(operator: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
     """What an operation has written, in a fixed order."""
     found = tree_leaves((autograd.written_by(operator, args, kwargs), result))
-    return list(filter(is_readable, found))
+    return list(filter(is_readable, map(stored, found)))
 
 
 class Tape(autograd.DispatchMode):
@@ -113,7 +123,7 @@ class Tape(autograd.DispatchMode):
         site = site or self._here(func)
         if not is_backward:
             self._forward_sites.setdefault(autograd.latest_node(), site)
-        written = list(filter(is_readable, tree_leaves(autograd.written_by(func, args, kwargs))))
+        written = outcome(func, args, kwargs, None)
         arguments = tree_map_only(Tensor, self._hold, (args, kwargs))
         given = [x for x in tree_leaves(arguments) if isinstance(x, Held)]
         for memory in map(autograd.memory_of, written):
@@ -125,8 +135,16 @@ class Tape(autograd.DispatchMode):
         results = outcome(func, args, kwargs, result)
         is_a_view = not written and all(autograd.memory_of(x) in seen for x in results)
         if (not is_a_view or "lift_fresh" in str(func)) and any(map(is_spoiled, results)):
+            is_sparse = any(stored(x) is not x for x in tree_leaves((args, kwargs, result)))
+            # The operator cannot run again on stored elements alone, so only its name is kept.
+            operator = str(getattr(func, "__name__", func)) if is_sparse else func
             record = Record(
-                len(self.records), func, arguments, list(map(Held.of, results)), site, is_backward
+                len(self.records),
+                operator,
+                arguments,
+                list(map(Held.of, results)),
+                site,
+                is_backward,
             )
             self.records.append(record)
             for held in record.results:
@@ -137,7 +155,8 @@ class Tape(autograd.DispatchMode):
 
     @staticmethod
     def _hold(tensor: Tensor) -> Held | Tensor:
-        return Held.of(tensor) if is_readable(tensor) else tensor
+        elements = stored(tensor)
+        return Held.of(elements) if is_readable(elements) else tensor
 
     def _here(self, func: Any) -> Site:
         op = self.spelling or str(getattr(func, "__name__", func)).partition(".")[0]

@@ -109,13 +109,17 @@ class Watch:
                 tangents: Tangents = {}
                 for i, x in roots.items():
                     x.register_hook(partial(tangents.__setitem__, i))
-                node.register_hook(partial(self._check_gradients, call, tangents))
+                node.register_hook(partial(self._check_gradients, [call], tangents))
                 return
             nodes += [source for source, _ in node.next_functions]
 
-    def _check_gradients(self, call: Call, arrived: Tangents, gradients: Any, _: Any) -> None:
+    def _check_gradients(self, held: list[Call], arrived: Tangents, gradients: Any, _: Any) -> None:
+        """A hook lives as long as the loss, so it lets go of the inputs when autograd does."""
         tangents = {i: x for i, x in arrived.items() if x is not None}
         arrived.clear()
+        if not held:
+            return
+        call = held[0] if autograd.keeps_graph() else held.pop()
         own = [w for w, x in zip(self.witnesses, call.inputs, strict=True) if isinstance(x, Tensor)]
         is_aligned = [
             g is None or g.shape == x.shape for g, x in zip(gradients, call.tensors, strict=False)

@@ -78,7 +78,7 @@ def headlines(report: Contents) -> list[tuple[str, str]]:
     always = {
         "Repaired": "nothing",
         "Made faster": "nothing",
-        "Still at risk": unknown or "nothing found",
+        "Still at risk": _places(report.origins) or unknown or "nothing found",
     }
     titles = ["NaN or inf born", "Loss not compiled", *always, "Could be faster"]
     return [(t, _places(groups[t]) or always[t]) for t in titles if groups[t] or t in always]

@@ -9,7 +9,8 @@ from fusepass.rules.where import branches, padding
 
 _PATTERNS = (magnitudes, logit, softmax, logexp, xlogy, removable, infinities, sieve)
 _MODULES = (*_PATTERNS, branches, padding, edges, twins, rows)
-RULES = tuple(item for m in _MODULES for item in vars(m).values() if isinstance(item, Rule))
+_FOUND = (item for module in _MODULES for item in vars(module).values() if isinstance(item, Rule))
+RULES = tuple({rule.name: rule for rule in _FOUND}.values())  # one module may import another's
 FAMILIES = ("xlogy", "logit", "sieve", "softmax", "logexp", "where", "mask", "rows")
 # Older names that `fusepass.exclude` still accepts, and the rule that does their work.
 ALIASES = dict.fromkeys(["xlogy.row_sum", "xlogy.row_loss", "xlogy.jensen_shannon"], "rows.program")

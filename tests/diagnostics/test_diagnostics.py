@@ -306,3 +306,10 @@ def test_a_hazard_is_named_if_and_only_if_it_is_one(rule, fn):
     report = fusepass.explain(fn)(x)
     is_reported = rule in {entry.rule for entry in (*report.misses, *report.rewrites)}
     assert is_reported != is_finite(evaluate(fn, [x]))
+
+
+@uncompiled
+def test_explain_names_the_origin_of_a_nan_result():
+    report = fusepass.explain(lambda x: ((x - x.mean()) / x.std()).sum())(torch.ones(3))
+    assert [origin.op for origin in report.origins] == ["div"]
+    assert "nothing found" not in str(report)

@@ -175,3 +175,17 @@ def test_a_planted_nan_among_harmless_ones(has_a_nan, graphs):
             watched = error.origin
         for origin in (fusepass.locate(program)(*arguments), watched):
             assert (origin and origin.line) == (line if has_a_nan else None), (seed, origin)
+
+
+def test_a_sparse_gradient_is_followed_back():
+    def step(weight, ids):
+        rows = torch.nn.functional.embedding(ids, weight, sparse=True)
+        return rows.sqrt().sum() + torch.nn.functional.embedding(ids, weight, sparse=True).sum()
+
+    origin = fusepass.locate(step)(torch.zeros(5, 2, requires_grad=True), torch.tensor([1]))
+    assert (origin.op, origin.phase) == ("sqrt", "backward")
+
+
+def test_advice_to_flatten_an_edge_says_that_it_is_a_convention():
+    origin = fusepass.locate(lambda x: x.sqrt().cos().sum())(torch.zeros(2, requires_grad=True))
+    assert "where.edge" in origin.hint and "not the true slope" in origin.hint

@@ -1,7 +1,9 @@
 """The watch on compiled steps. Those with the `graphs` fixture stop short of Inductor."""
 
+import gc
 import json
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -179,3 +181,17 @@ def test_a_dump_repeats_the_failure_and_reports_it(fn, graphs, tmp_path):
 def test_a_bad_value_is_a_clear_error():
     with pytest.raises(ValueError, match="watch must be 'raise', 'warn' or 'off', got True"):
         fusepass.explain(torch.sin, {"fusepass.watch": True})
+
+
+@pytest.mark.usefixtures("graphs")
+def test_the_inputs_are_released_with_the_graph():
+    x = torch.ones(3, requires_grad=True) * 2
+    storage = weakref.ref(x.untyped_storage())
+    options = {"fusepass.watch": "raise"}
+    loss = torch.compile(lambda x: x.sin().sum(), backend="fusepass", options=options)(x)
+    del x
+    loss.backward(retain_graph=True)
+    assert storage() is not None
+    loss.backward()
+    gc.collect()
+    assert storage() is None

@@ -4,11 +4,13 @@ import math
 import operator
 from dataclasses import dataclass
 from functools import reduce
+from weakref import WeakKeyDictionary
 
 import torch
 
 from fusepass._torch import fakes
 from fusepass.graph import table
+from fusepass.graph.editor import LimitReached
 from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, log_softmax, ne, where
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
@@ -17,7 +19,7 @@ from fusepass.patterns import epsilon_in_the_way, without_epsilon
 from fusepass.rules.algebra import formulas
 from fusepass.rules.algebra.formulas import Shift
 
-_DEPTH = 10
+_MOST_OPERATIONS = 128
 _STRUCTURE = {Op.MUL, Op.DIV, Op.NEG, Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.WHERE}
 _STRUCTURE |= table.REARRANGEMENTS
 WEIGHT = Op.OPAQUE  # a factor that is neither an exponential, a constant nor a mask
@@ -32,22 +34,50 @@ class Scaled:
         return self.shift if self.rest is None else self.shift + log(self.rest)
 
 
-def ingredients(value: Value, depth: int = _DEPTH) -> set[Op] | None:
+@dataclass(frozen=True)
+class _Survey:
+    kinds: set[Op] | None
+    size: int  # the operations that rescaling would visit, a shared one each time
+
+
+_surveys: WeakKeyDictionary[Value, _Survey] = WeakKeyDictionary()
+
+
+def ingredients(value: Value) -> set[Op] | None:
     """The kinds of operation in an expression that can be rescaled, or None if it cannot be."""
-    value = value.core
+    return _survey(value).kinds
+
+
+def _survey(value: Value) -> _Survey:
+    """Each value is surveyed once, operands first, so an expression may be of any depth."""
+    pending = [value.core]
+    while value.core not in _surveys:
+        last = pending[-1]
+        operands = [arg.core for arg in last.args] if last.op in _STRUCTURE else []
+        if unknown := [operand for operand in operands if operand not in _surveys]:
+            pending.append(unknown[0])
+            continue
+        size = 1 + sum(_surveys[operand].size for operand in operands if _surveys[operand].kinds)
+        _surveys[pending.pop()] = _Survey(_kinds(last), size)
+    return _surveys[value.core]
+
+
+def _kinds(value: Value) -> set[Op] | None:
     op = value.op
     if op in (Op.EXP, Op.SOFTMAX, Op.SIGMOID):
         return {op}
-    if not depth or op not in _STRUCTURE:
+    if op not in _STRUCTURE:
         return None
     if op is Op.WHERE:
         kept = [arg for arg in value.args[1:] if arg.number != 0]
-        return ingredients(kept[0], depth - 1) if len(kept) == 1 else None
-    parts = [ingredients(arg, depth - 1) for arg in value.args]
+        return ingredients(kept[0]) if len(kept) == 1 else None
+    parts = [ingredients(arg) for arg in value.args]
     found = set().union(*(part for part in parts if part))
     plain = [arg for arg, part in zip(value.args, parts, strict=True) if part is None]
     if not found:
         return None
+    if _added_to_zero(value):
+        return found
     if op in (Op.ADD, Op.SUB):
         return found | {Op.ADD} if all(arg.number for arg in plain) else None
     if op in (Op.SUM, Op.MEAN):
@@ -58,8 +88,20 @@ def ingredients(value: Value, depth: int = _DEPTH) -> set[Op] | None:
     return found
 
 
+def _added_to_zero(value: Value) -> Value | None:
+    """The other term of 0 + x, which is how Python's sum() starts."""
+    terms = [arg for arg in value.args if arg.number != 0] if value.op is Op.ADD else []
+    return terms[0] if len(terms) == 1 else None
+
+
 def rescale(value: Value) -> Scaled:
     """Emit the rescaled form of an expression for which ingredients() is not None."""
+    if _survey(value).size > _MOST_OPERATIONS:
+        raise LimitReached(
+            f"this expression of exponentials has more than {_MOST_OPERATIONS} operations, too "
+            "many to rescale, so it still overflows above 88.7",
+            "stack the exponents, and use torch.logsumexp or torch.softmax",
+        )
     value = value.core
     op, args = value.op, value.args
     if op is Op.EXP:
@@ -76,6 +118,8 @@ def rescale(value: Value) -> Scaled:
         )
     if op in (Op.MUL, Op.DIV, Op.NEG):
         return _product(value)
+    if term := _added_to_zero(value):
+        return rescale(term)
     if op in (Op.ADD, Op.SUB):
         return _addition(value)
     if op in (Op.SUM, Op.MEAN):

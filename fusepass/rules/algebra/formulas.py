@@ -77,6 +77,19 @@ def with_no_slope(result: Value, live: Value, x: Value) -> Value:
     return result - where(live, 0.0, (detach(x) - x) * live) if x.differentiable else result
 
 
+def letting_nan_back(
+    result: Value, dead: Value, x: Value, gather: Callable[[Value], Value] = lambda each: each
+) -> Value:
+    """As with_no_slope, for a result that withholds its gradient from x where x is infinite.
+    `gather` sums the elements of x that go into each one of the result.
+
+    The link is 0 with a slope of 0. It is left out where that 0 could become NaN further back.
+    """
+    if not x.differentiable or x.bounds.is_fragile:
+        return result
+    return result - Op.SIGMOID(-math.inf - gather(absolute(where(dead, x, 0.0))))
+
+
 def as_logits(x: Value) -> Value:
     return gate(ne(x, -math.inf), x, absorbs=True) if x.bounds.is_fragile else x
 

@@ -6,8 +6,9 @@ from functools import reduce
 
 from fusepass.graph import table
 from fusepass.graph.bounds import is_nonzero, is_positive, is_singular
+from fusepass.graph.editor import LimitReached
 from fusepass.graph.maths import eq
-from fusepass.graph.normal import is_constant, product, rebuilt, terms
+from fusepass.graph.normal import PRODUCTS, SUMS, is_constant, product, rebuilt, terms
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.patterns import without_epsilon
@@ -51,6 +52,20 @@ def log_terms(factor: Value, factors: list[Value]) -> list[Value]:
     parts = [term for _, term in terms(factor)]
     has_log = any(is_logarithm(term) or is_log_probability(term, factors) for term in parts)
     return parts if has_log else []
+
+
+def check_within_reach(factors: list[Value]) -> None:
+    """Refuses a product with a logarithm in the part that the normal form has left unopened."""
+    for factor in (f for f in factors if f.bounds.is_blown_up and factors[1:]):
+        unopened = [(factor, PRODUCTS)] + [(term, SUMS) for _, term in terms(factor)]
+        for part, ops in unopened:
+            behind = part.cone(lambda each, ops=ops: each.op in ops)  # type: ignore[misc]
+            if part.op in ops and any(map(is_logarithm, behind)):
+                raise LimitReached(
+                    "the product or the sum around a logarithm is too long to search, so "
+                    "0 * log(0) stays NaN",
+                    "multiply the logarithm by its weight first",
+                )
 
 
 def any_zero(factors: list[Value]) -> Value:

@@ -118,14 +118,18 @@ def unshifted(a: Value, b: Value) -> Value | None:
 
 def _is_normalised_again(node: Node) -> bool:
     """Whether it is scaled and rearranged, and then divided by a sum of itself."""
-    cone = [node]
+    cone, divisions = [node], []
     for source in cone:
-        for user, call in ((user, parse(user)) for user in source.users if len(cone) < 16):
-            if call and call.op in (Op.MUL, Op.DIV, Op.CAST, Op.RESHAPE, Op.PERMUTE):
+        for user in source.users:
+            call = parse(user)
+            is_scaling = call and call.op in (Op.MUL, Op.DIV, Op.CAST, Op.RESHAPE, Op.PERMUTE)
+            if call and is_scaling and user not in cone:
                 cone.append(user)
+                if call.op is Op.DIV:
+                    divisions.append(call.operands)
     sums = [user for source in cone for user in source.users if op_of(user) is Op.SUM]
     sums += [user for total in sums for user in total.users if op_of(user) in (Op.RESHAPE, Op.ADD)]
-    return any(op_of(n) is Op.DIV and n.args[0] in cone and n.args[-1] in sums for n in cone[1:])
+    return any(above in cone and below in sums for above, below in divisions)
 
 
 def _logsumexp_in(value: Value) -> tuple[Value, Value] | None:

@@ -13,10 +13,10 @@ from fusepass.graph.names import op_of
 from fusepass.graph.normal import is_constant, product, rebuilt
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import REPAIR, Pattern, X, Y, any_of, rule, without_epsilon
+from fusepass.patterns import CONVENTION, REPAIR, Pattern, X, Y, any_of, rule, without_epsilon
 from fusepass.rules.algebra import products
 from fusepass.rules.algebra.exponentials import log_probabilities
-from fusepass.rules.algebra.formulas import sheltered
+from fusepass.rules.algebra.formulas import sheltered, with_no_slope
 
 _AT_ZERO = {Op.EQ: operator.eq, Op.GT: operator.gt, Op.GE: operator.ge}
 _PRODUCTS = any_of(Op.MUL, Op.NEG, Op.DIV, Op.WHERE)
@@ -98,12 +98,15 @@ def _continues(root: Value) -> bool:
 
 def _repair_product(value: Value, in_log_space: bool) -> Value | None:
     factors = product(value).factors
+    products.check_within_reach(factors)
     logs = {f: terms for f in factors if (terms := products.log_terms(f, factors))}
     others = [f for f in factors if f not in logs and products.can_vanish(f)]
     has_explicit_log = any(products.is_logarithm(t) for terms in logs.values() for t in terms)
     if not logs or not others or has_explicit_log == in_log_space:
         return None
     zero = products.any_zero(others)
+    if others[1:]:  # the 0 of one factor must not keep the NaN of another from the gradients
+        zero = reduce(operator.and_, (eq(f, f) for f in others if f.bounds.doubt), zero)
     repaired = {f: products.vanishing(f, zero) for f in logs}
     dead = cache(lambda: reduce(operator.or_, (dead for _, dead in repaired.values())))
     substitutes = {f: sheltered(f, dead) for f in factors if f not in logs}
@@ -152,7 +155,7 @@ def log_space(root: Value) -> Value | None:
 def padding(x: Value, y: Value, root: Value) -> Value | None:
     """In a masked sum of an input, -inf under a zero of the mask counts as 0."""
     source = x.behind(*table.REARRANGEMENTS, Op.NEG)
-    is_input = source.node is not None and source.node.op == "placeholder" and source.bounds.doubt
+    is_input = source.producer and source.producer.op == "placeholder" and source.bounds.doubt
     is_summed = all(op_of(user) in (Op.SUM, Op.MEAN) for user in root.view.cursor.users)
     if not (y.bounds.is_mask and is_input and is_summed):
         return None
@@ -175,10 +178,21 @@ def builtin(x: Value, y: Value, root: Value) -> Value | None:
     return root.apply(root.op, x, gate(live if x.number == 0 else live | ne(x, 0), y))
 
 
-@rule("xlogy.entr", REPAIR, maths.entr(X), changes_values=False, example="special.entr(x)")
+@rule(
+    "xlogy.entr",
+    REPAIR,
+    maths.entr(X),
+    changes_values=False,
+    caveat=CONVENTION,
+    example="special.entr(x)",
+)
 def entr(x: Value) -> Value | None:
     """The gradient of entr is 0, not inf, at 0."""
-    return maths.entr(gate(ne(x, 0), x)) if x.differentiable and not is_positive(x) else None
+    if not x.differentiable or is_positive(x):
+        return None
+    live = ne(x, 0)
+    result = maths.entr(gate(live, x))
+    return result if x.bounds.is_fragile else with_no_slope(result, live, x)
 
 
 def reduced(loss: Value, pointwise: Value, elements: Value | None = None) -> Value:

@@ -13,7 +13,7 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import Call, leading_mask, parse
 from fusepass.graph.editor import Refusal
-from fusepass.graph.names import example_of, name_of, op_of, tensor_of
+from fusepass.graph.names import by_position, example_of, name_of, op_of, tensor_of
 from fusepass.graph.table import Op, op_named
 from fusepass.graph.view import View
 
@@ -277,8 +277,8 @@ def _loss_role(call: Call, selection: Selection) -> Role:
 
 def _may_squeeze_rows(node: Node) -> bool:
     """Tracing takes the number of rows not to be 1. Eager drops that dim when it is."""
-    dims = tree_leaves((node.args[1:], node.kwargs))
-    rank = example_of(node.all_input_nodes[0]).ndim
+    (x, *rest), keywords = by_position(node)
+    dims, rank = tree_leaves((rest, keywords)), example_of(x).ndim
     return not dims or not all(isinstance(d, int) and d % rank for d in dims)
 
 

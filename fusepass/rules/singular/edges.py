@@ -9,20 +9,22 @@ from torch.fx import Node
 from fusepass.graph import table
 from fusepass.graph.bounds import is_singular
 from fusepass.graph.calls import parse
-from fusepass.graph.maths import eq, gate, ne
+from fusepass.graph.maths import eq, gate, ne, total, where
 from fusepass.graph.names import op_of
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
-from fusepass.patterns import REPAIR, Rule
-from fusepass.rules.algebra.formulas import with_no_slope
+from fusepass.patterns import CONVENTION, REPAIR, Rule
+from fusepass.rules.algebra.formulas import letting_nan_back, with_no_slope
 from fusepass.rules.context import Context
+from fusepass.rules.where.branches import BRANCH
 
 EDGE = Rule(
     "where.edge",
     REPAIR,
-    "The infinite slope of a root or a power under 1 at 0, or of an empty logsumexp, counts as 0.",
+    "The infinite slope of a root or a power under 1 at 0, or of an empty logsumexp, counts as 0. "
+    + CONVENTION,
     changes_values=False,
     example="sqrt(x)",
 )
@@ -30,14 +32,14 @@ NORM_AT_ZERO = Rule(
     "where.norm_at_zero",
     REPAIR,
     "The gradient of a length or deviation written by hand is 0, not NaN, at the zero vector, as "
-    "that of torch.linalg.vector_norm is.",
+    f"that of torch.linalg.vector_norm is. {CONVENTION}",
     changes_values=False,
     example="sqrt((x * x).sum(0))",
 )
 ACOS_AT_ONE = Rule(
     "where.acos_at_one",
     REPAIR,
-    "The infinite slope of acos and asin at -1 and 1 counts as 0.",
+    f"The infinite slope of acos and asin at -1 and 1 counts as 0. {CONVENTION}",
     changes_values=False,
     example="acos(x)",
 )
@@ -51,7 +53,7 @@ def flatten_edges(context: Context) -> None:
         value = view[node]
         if not (node.users and value.differentiable and view.computes(node) and _has_edge(value)):
             continue
-        if _is_kept_from_zero(view, node, value):
+        if context.allows(BRANCH) and _is_kept_from_zero(view, node, value):
             continue
         view.move_to(node)
         first_new = len(view.inserted)
@@ -108,12 +110,32 @@ def _flattened(view: View, node: Node, value: Value) -> Value:
         n: arg for n, arg in zip(call.operands, value.args, strict=True) if arg.differentiable
     }
     if _is_a_log_sum(value):
-        gates = {n: view.holder(gate(ne(x, -math.inf), x)) for n, x in sources.items()}
-        return view[view.repeat(node, gates)]
+        return _without_absent_terms(view, node, value, sources)
     live = ~_edge(value)
     result = view[view.repeat(node, {n: view.holder(gate(live, x)) for n, x in sources.items()})]
     for x in sources.values():
         result = with_no_slope(result, live, x)
+    return result
+
+
+def _without_absent_terms(
+    view: View, node: Node, value: Value, sources: dict[Node, Value]
+) -> Value:
+    """A term of -inf gets no gradient, unless a NaN beside it makes the sum NaN."""
+    dims = list(value.dims) if value.op is not Op.LOGADDEXP else []
+    has_nan = reduce(operator.or_, (ne(x, x) for x in value.args))
+    if value.op is not Op.LOGADDEXP:
+        has_nan = total(where(has_nan, 1.0, 0.0), dims, keepdim=True) > 0
+
+    def gather(x: Value) -> Value:
+        if value.op is Op.LOGSUMEXP:
+            return total(x, dims, keepdim=value.params["keepdim"])
+        return Op.CUMSUM(x, dims[0]) if value.op is Op.LOGCUMSUMEXP else x
+
+    gates = {n: view.holder(gate(ne(x, -math.inf) | has_nan, x)) for n, x in sources.items()}
+    result = view[view.repeat(node, gates)]
+    for x in sources.values():
+        result = letting_nan_back(result, eq(x, -math.inf), x, gather)
     return result
 
 

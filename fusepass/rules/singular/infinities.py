@@ -12,22 +12,26 @@ from fusepass.graph.normal import is_constant, rebuilt, terms
 from fusepass.graph.table import Op
 from fusepass.graph.values import Doubt, Value
 from fusepass.patterns import REPAIR, X, Y, any_of, rule
-from fusepass.rules.algebra.formulas import absorbing, only_where
+from fusepass.rules.algebra.formulas import absorbing, letting_nan_back, only_where
 
 _PLAIN = (Op.CAST, Op.DETACH, Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.WHERE, Op.CLAMP, Op.SUM)
 _TABLES = ("arange", "eye", "one_hot", "tril", "triu")
 _CERTAIN = 1e4  # a logit whose sigmoid is 1 in every dtype
 
 
-def _is_data(value: Value, depth: int = 6) -> bool:
+def _is_data(value: Value) -> bool:
     """Whether a 0 in it was given, and is not what is left of something that underflowed."""
-    if value.op is Op.OPAQUE:
-        node = value.node
+
+    def is_arithmetic(each: Value) -> bool:
+        return (each.op in _PLAIN or each.op in table.REARRANGEMENTS) and not is_mask(each)
+
+    def is_given(each: Value) -> bool:
+        if each.op is not Op.OPAQUE:
+            return is_constant(each) or is_mask(each)
+        node = each.producer
         return node is not None and (not node.op.startswith("call") or name_of(node) in _TABLES)
-    if is_constant(value) or is_mask(value):
-        return True
-    is_plain = depth > 0 and (value.op in _PLAIN or value.op in table.REARRANGEMENTS)
-    return is_plain and all(_is_data(arg, depth - 1) for arg in value.args)
+
+    return all(is_arithmetic(each) or is_given(each) for each in value.cone(is_arithmetic))
 
 
 @rule("where.mask_product", REPAIR, X * Y, is_late=True, example="exp(x) * mask")
@@ -86,17 +90,18 @@ def certain(root: Value) -> Value | None:
     """binary_cross_entropy_with_logits, and so Bernoulli, is 0, not NaN, for an infinite logit with
     the outcome that it predicts.
     """
-    if root.params["loss"] is not Op.BINARY_CROSS_ENTROPY_WITH_LOGITS or root.node is None:
+    if root.params["loss"] is not Op.BINARY_CROSS_ENTROPY_WITH_LOGITS:
         return None
-    (z, outcome), call, view = root.args[:2], parse(root.node), root.view
+    (z, outcome), call, view = root.args[:2], parse(root.view.cursor), root.view
     # The slope in the outcome is infinite there, unless a sigmoid flattens it.
     if not z.bounds.doubt or (outcome.differentiable and outcome.core.op is not Op.SIGMOID):
         return None
     if call is None or call.operands.count(call.operands[0]) > 1:
         return None
-    finite = absorbing(eq(z, math.inf) & eq(outcome, 1), _CERTAIN, z)
-    finite = absorbing(eq(z, -math.inf) & eq(outcome, 0), -_CERTAIN, finite)
-    return view[view.repeat(view.cursor, {view.cursor.all_input_nodes[0]: view.holder(finite)})]
+    is_true, is_false = eq(z, math.inf) & eq(outcome, 1), eq(z, -math.inf) & eq(outcome, 0)
+    finite = absorbing(is_false, -_CERTAIN, absorbing(is_true, _CERTAIN, z))
+    finite = letting_nan_back(finite, is_true | is_false, z)
+    return view[view.repeat(view.cursor, {call.operands[0]: view.holder(finite)})]
 
 
 @rule("sieve.infinite", REPAIR, *any_of(Op.ADD, Op.SUB), example="x - x.clamp(max=0)")
@@ -109,5 +114,6 @@ def infinite_part(root: Value) -> Value | None:
             occurs_once = [t for _, t in signed if t in (x, part)] in ([x, part], [part, x])
             if limits in ([None, 0], [0, None]) and occurs_once and root.args[1].core in (x, part):
                 dead = eq(x, -math.inf if limits[0] is None else math.inf)
-                return rebuilt(root, {v: absorbing(dead, 0.0, v) for v in (x, part)}, as_sum=True)
+                finite = {v: absorbing(dead, 0.0, v) for v in (x, part)}
+                return letting_nan_back(rebuilt(root, finite, as_sum=True), dead, x)
     return None

@@ -14,7 +14,7 @@ import torch
 
 from fusepass.graph.editor import ORIGIN
 from fusepass.graph.maths import absolute, detach, eq, exp, log, log1p, logsigmoid, sqrt, where
-from fusepass.graph.names import name_of
+from fusepass.graph.names import first_argument, name_of
 from fusepass.graph.normal import is_constant, product, terms
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -24,12 +24,26 @@ from fusepass.rules.algebra.exponentials import log_probabilities
 from fusepass.rules.algebra.logexp import logs
 
 _LOG2, _ROOT2 = math.log(2), math.sqrt(2)
+Sign = Value | float  # 1, -1, or NaN for a root of a negative number
 
 
 @dataclass(frozen=True)
 class Magnitude:
     log: Callable[[], Value]  # emits the logarithm of the absolute value
     is_special: bool = True  # False if the rules for exponentials know it too
+    # It comes from the operands, since a value that has underflowed or cancelled to 0 shows none.
+    sign: Callable[[], Sign] = lambda: 1.0
+
+
+@dataclass(frozen=True)
+class _Factors:
+    powers: list[tuple[int, Value]]
+    log_of_constants: float = 0
+    sign_of_constants: float = 1
+
+
+def _sign_where(is_negative: Value) -> Value:
+    return where(is_negative, -1.0, 1.0)
 
 
 def _log_ndtr(x: Value) -> Value:
@@ -42,6 +56,10 @@ def _log_ndtr(x: Value) -> Value:
 
 def _log_cosh(x: Value) -> Value:
     return absolute(x) + log1p(exp(absolute(x) * -2)) - _LOG2
+
+
+def _log_sinh(x: Value) -> Value:
+    return absolute(x) + formulas.log1mexp(absolute(x) * -2) - _LOG2
 
 
 # For a distribution function F of one of these shapes: F(x) = offset + height * cdf(scale * x).
@@ -63,7 +81,7 @@ def _affine(value: Value, scale: float = 1, depth: int = 5) -> dict[Value | None
     parts = product(value)
     numbers = [c.number for c in (*parts.constants, *parts.divisors)]
     if value.op in (Op.ADD, Op.SUB) and depth:
-        for sign, term in terms(value, depth=1):
+        for sign, term in terms(value, most=1):
             for key, amount in _affine(term, scale * sign, depth - 1).items():
                 found[key] = found.get(key, 0) + amount
         return {key: amount for key, amount in found.items() if amount or key is None}
@@ -91,13 +109,22 @@ def _tails(value: Value) -> Magnitude | None:
         a, b = (log_cdf(where(is_upper, -x, x)) for x in (a, b))
         return where(a > b, a, b) + formulas.log1mexp(-absolute(a - b)) + size
 
+    def sign_of_difference() -> Value:
+        a, b = (v.args[0] for v, _ in calls)
+        return _sign_where(a < b if amount * scale > 0 else a > b)
+
     if len(calls) == 2:
-        return Magnitude(difference) if constant == 0 and calls[1][1] == -amount else None
+        is_a_slice = constant == 0 and calls[1][1] == -amount
+        return Magnitude(difference, sign=sign_of_difference) if is_a_slice else None
     side = {0: 1, -amount * height: -1}.get(constant + amount * offset)
     if side is None:
         return None
     is_special = first.op is not Op.SIGMOID
-    return Magnitude(lambda: log_cdf(first.args[0] * (scale * side)) + size, is_special)
+    return Magnitude(
+        lambda: log_cdf(first.args[0] * (scale * side)) + size,
+        is_special,
+        lambda: math.copysign(1, amount * side),
+    )
 
 
 def _squared(value: Value) -> Value | None:
@@ -126,27 +153,38 @@ def _log_running_sum(x: Value, dim: int) -> Value:
     return x.apply("to", Op.LOGCUMSUMEXP(x.apply("to", x, torch.float64), dim), precision)
 
 
-def _log_determinant(value: Value) -> Value:
-    view, node = value.view, value.node
+def _is_a_determinant(value: Value) -> bool:
+    node = value.producer
+    if node is None or value.shape is None or node.kwargs.get("out") is not None:
+        return False
+    return name_of(node) in ("det", "linalg_det")
+
+
+def _slogdet(determinant: Value, part: int) -> Value:
+    """The sign, or the logarithm of the absolute value."""
+    view, node = determinant.view, determinant.producer
     assert node is not None
-    matrix = view.unchanged(node.all_input_nodes[0], node)
+    matrix = view.stable(view.unchanged(first_argument(node), node))
+    if not view.effects.mode[node].grad_enabled:
+        matrix = view.insert("detach", matrix)
     both = view.insert(torch.ops.aten.linalg_slogdet.default, matrix)
-    return view[view.insert(operator.getitem, both, 1)]
+    return view[view.insert(operator.getitem, both, part)]
 
 
-def magnitude(value: Value, depth: int = 3) -> Magnitude | None:
+def magnitude(value: Value) -> Magnitude | None:
     value = value.core
     op, x = value.op, (value.args or (value,))[0]
     if found := _tails(value):
         return found
     simple: dict[Op, Callable[[], Value]] = {
         Op.COSH: lambda: _log_cosh(x),
-        Op.SINH: lambda: absolute(x) + formulas.log1mexp(absolute(x) * -2) - _LOG2,
         Op.I0: lambda: absolute(x) + log(x.apply("i0e", x)),
         Op.EXP: lambda: x * 1.0,
     }
     if op in simple:
         return Magnitude(simple[op], op is not Op.EXP)
+    if op is Op.SINH:
+        return Magnitude(lambda: _log_sinh(x), sign=lambda: _sign_where(x < 0))
     if op is Op.SOFTPLUS and value.node and len(value.node.args) + len(value.node.kwargs) == 1:
         return Magnitude(lambda: where(x < -40, x, log(Op.SOFTPLUS(where(x < -40, 0.0, x)))))
     parts = _affine(value) if op in (Op.ADD, Op.SUB) else {}
@@ -160,19 +198,43 @@ def magnitude(value: Value, depth: int = 3) -> Magnitude | None:
         if amount > 0 and term.op in (Op.COSH, Op.I0):
             odds = math.log(constant / amount)
             return Magnitude(lambda: math.log(constant) - logsigmoid(odds - _log_of(term)))
-    if value.node and name_of(value.node) in ("det", "linalg_det") and value.shape is not None:
-        return Magnitude(lambda: _log_determinant(value))
+    if _is_a_determinant(value):
+        return Magnitude(lambda: _slogdet(value, 1), sign=lambda: detach(_slogdet(value, 0)))
     if op is Op.CUMSUM and x.core.op is Op.EXP and value.dims:
         return Magnitude(lambda: _log_running_sum(x.core.args[0], value.dims[0]))
     if op in (Op.PROD, Op.CUMPROD) and value.shape is not None and x.bounds.low >= 0:
         rest = (value.dims[0],) if op is Op.CUMPROD else (list(value.dims), value.params["keepdim"])
-        return Magnitude(lambda: (Op.SUM if op is Op.PROD else Op.CUMSUM)(_log_of(x), *rest))
+        summed = Op.SUM if op is Op.PROD else Op.CUMSUM
+
+        def sign_of_product() -> Sign:
+            """No factor is negative, but one may be undefined."""
+            sign = _sign_of(x)
+            return sign if sign == 1 else summed(x.apply("ones_like", x) * sign - 1, *rest) + 1
+
+        return Magnitude(lambda: summed(_log_of(x), *rest), sign=sign_of_product)
     power = {Op.SQRT: 0.5, Op.RSQRT: -0.5, Op.ABS: 1}.get(op) or (
         op is Op.POW and value.args[1].number
     )
-    if power and depth and (inner := magnitude(x, depth - 1)):
-        return Magnitude(lambda: inner.log() * power, inner.is_special)
+    if power and (inner := magnitude(x)):
+        exponent = 2 if op is Op.ABS else power
+        return Magnitude(
+            lambda: inner.log() * power, inner.is_special, lambda: _raised(inner.sign(), exponent)
+        )
     return None
+
+
+def _raised(sign: Sign, power: float) -> Sign:
+    if power % 1 == 0:
+        return sign if power % 2 else sign * sign
+    if isinstance(sign, Value):
+        return where(sign > 0, 1.0, math.nan)
+    return 1.0 if sign > 0 else math.nan
+
+
+def _sign_of(value: Value) -> Sign:
+    if known := magnitude(value):
+        return known.sign()
+    return 1.0 if value.bounds.low >= 0 else _sign_where(value < 0)
 
 
 def _log_of(value: Value) -> Value:
@@ -180,22 +242,27 @@ def _log_of(value: Value) -> Value:
     return known.log() if known else log(absolute(value))
 
 
-def _factors(value: Value) -> tuple[list[tuple[int, Value]], float] | None:
-    """(each factor with its power, the logarithm of the constants)"""
+def _factors(value: Value) -> _Factors | None:
     if magnitude(value):
-        return [(1, value.core)], 0
+        return _Factors([(1, value.core)])
     parts = product(value)
-    found = [(1, f) for f in (*parts.factors, *parts.constants)]
+    found, sign = [(1, f) for f in (*parts.factors, *parts.constants)], parts.sign
     for divisor in map(product, parts.divisors):
-        found += [(-1, f) for f in (*divisor.factors, *divisor.constants)] + [
-            (1, f) for f in divisor.divisors
-        ]
+        found += [(-1, f) for f in (*divisor.factors, *divisor.constants)]
+        found += [(1, f) for f in divisor.divisors]
+        sign *= divisor.sign
     numbers = [(power, f.number) for power, f in found if is_constant(f)]
     if not all(n and math.isfinite(n) for _, n in numbers):
         return None
-    return [pair for pair in found if not is_constant(pair[1])], sum(
-        p * math.log(abs(n)) for p, n in numbers
+    return _Factors(
+        [pair for pair in found if not is_constant(pair[1])],
+        sum(power * math.log(abs(n)) for power, n in numbers),
+        sign * math.prod(math.copysign(1, n) for _, n in numbers),
     )
+
+
+def _total_sign(factors: list[tuple[int, Value]], constant: float) -> Sign:
+    return reduce(operator.mul, (_sign_of(f) for _, f in factors), constant)
 
 
 def _total(factors: list[tuple[int, Value]], constant: float) -> Value:
@@ -226,11 +293,16 @@ def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) 
             return None
         a = 1 - inner if x.core.op is Op.NEG else 1 + x
     found = _factors(a)
-    known = [(f, m) for _, f in found[0] if (m := magnitude(f))] if found else []
+    known = [(f, m) for _, f in found.powers if (m := magnitude(f))] if found else []
     if not found or not any(m.is_special for _, m in known):
         return None
-    total = _total(*found)
-    is_far = _is_far([f for f, _ in known], 1 / 16, 1e4, total) & ~(a < 0)
+    sign = _total_sign(found.powers, found.sign_of_constants)
+    if not isinstance(sign, Value) and sign != 1:
+        return None
+    total = _total(found.powers, found.log_of_constants)
+    is_far = _is_far([f for f, _ in known], 1 / 16, 1e4, total)
+    if isinstance(sign, Value):
+        is_far = is_far & (sign > 0)
     near = root.apply(root.op, formulas.absorbing(is_far, 1.0, root.args[0]))
     scale = {Op.LOG2: 1 / _LOG2, Op.LOG10: 1 / math.log(10)}.get(root.op, 1)
     return where(is_far, formulas.only_where(is_far, total * scale), near)
@@ -248,27 +320,21 @@ def ratio_of_special(root: Value) -> Value | None:
     where only its factors leave the format.
     """
     found = None if root.view.cursor.meta.get(ORIGIN) else _factors(root)
-    known = [(p, f) for p, f in found[0] if magnitude(f)] if found else []
+    known = [(p, f) for p, f in found.powers if magnitude(f)] if found else []
     grows = any(p < 0 or f.bounds.high == math.inf for p, f in known)
     has_a_sign = any(f.bounds.low < 0 and f.op is not Op.SINH for _, f in known)
     if not found or len(set(known)) < 2 or not grows or has_a_sign:
         return None
-    total = _total(known, found[1])
-    is_far, far = _is_far([f for _, f in known], 1e-18, 1e18, total), exp(total) * _sign(root)
-    for power, f in found[0]:
+    total = _total(known, found.log_of_constants)
+    sign = _total_sign(known, found.sign_of_constants)
+    if not isinstance(sign, Value) and math.isnan(sign):
+        return None
+    is_far, far = _is_far([f for _, f in known], 1e-18, 1e18, total), exp(total) * sign
+    for power, f in found.powers:
         if (power, f) not in known:
             far = far * f if power > 0 else far / f
-        elif f.op is Op.SINH:
-            far = where(f.args[0] < 0, -far, far)
     near = root.apply(root.op, *root.args)
     return where(is_far, formulas.only_where(is_far, far), formulas.only_where(~is_far, near))
-
-
-def _sign(value: Value) -> float:
-    """That of a product's constants."""
-    parts = product(value)
-    signs = [math.copysign(1, c.number) for c in parts.constants]
-    return parts.sign * math.prod([*signs, *map(_sign, parts.divisors)])
 
 
 @rule(
@@ -292,10 +358,10 @@ def inverses(x: Value, root: Value) -> Value | None:
 @rule("logexp.hyperbola", REPAIR, *any_of(Op.ADD, Op.SUB), example="x + sqrt(x * x + 1)")
 def hyperbola(root: Value) -> Value | None:
     """x + sqrt(x * x + c) does not cancel for a large negative x, or overflow for a huge one."""
-    signed = terms(root, depth=1)
+    signed = terms(root, most=1)
     for (sign, x), (other, length) in (signed, signed[::-1]):
         is_root = length.op is Op.SQRT or (length.op is Op.POW and length.args[1].number == 0.5)
-        inner = terms(length.args[0], depth=1) if is_root and other > 0 else []
+        inner = terms(length.args[0], most=1) if is_root and other > 0 else []
         c = next((t.number for s, t in inner if s > 0 and (t.number or 0) > 0), None)
         if c and any(s > 0 and _squared(t) is x for s, t in inner):
             y = x * float(sign)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, reduce
 from typing import Any
 
@@ -10,14 +10,17 @@ import sympy
 import torch
 
 from fusepass.graph.bounds import is_nonzero
-from fusepass.graph.maths import absolute, where
+from fusepass.graph.editor import LimitReached
+from fusepass.graph.maths import absolute, detach, eq, where
 from fusepass.graph.normal import is_constant, product
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, A, B, rule
 from fusepass.rules.algebra.formulas import only_where
 
-_ORDER, _DEEPEST = 14, 7
+_ORDER, _DEEPEST, _MOST_VARIABLES = 14, 7, 8
+# The slope of each function's square at the edge where the function is 0.
+_SLOPES_OF_SQUARES = {Op.SQRT: 1.0, Op.POW: 1.0, Op.ACOS: -2.0, Op.ACOSH: 2.0}
 _X = sympy.Symbol("x")
 _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     **{
@@ -34,6 +37,10 @@ _ARITHMETIC: dict[Op, Callable[..., Any]] = {
 }
 
 
+def _is_a_root(value: Value) -> bool:
+    return value.op is Op.SQRT or (value.op is Op.POW and value.args[1].number == 0.5)
+
+
 def _in_terms_of(x: Value, value: Value, depth: int = _DEEPEST) -> Any:
     """The value as a formula in x that is analytic at x = 0, or None."""
     value = value.core
@@ -41,7 +48,7 @@ def _in_terms_of(x: Value, value: Value, depth: int = _DEEPEST) -> Any:
         return _X
     if value.number is not None:
         return sympy.Rational(value.number) if math.isfinite(value.number) else None
-    if x.op is Op.SQRT and value is x.args[0].core:
+    if _is_a_root(x) and value is x.args[0].core:
         return _X**2
     if x.op is Op.SUB and value is x.args[0].core and x.args[1].number == 1:
         return _X + 1
@@ -97,6 +104,25 @@ def _radius(series: tuple[float, ...], dtype: torch.dtype | None) -> float | Non
     return min(radii) if radii else None
 
 
+def _with_slope_at_edges(near: Value, x: Value, curvature: float) -> Value:
+    """A series in sqrt(u) with no linear term is smooth in u. Autograd goes through the root, whose
+    slope at 0 counts as 0, so the slope of curvature * x^2 is added there. No value changes.
+    """
+    parts = product(x)
+    for index, root in enumerate(parts.factors):
+        has_an_edge = _is_a_root(root) or root.op in (Op.ACOS, Op.ACOSH)
+        if not has_an_edge or not root.differentiable:
+            continue
+        others = [*parts.factors[:index], *parts.factors[index + 1 :], *parts.constants]
+        scale: Any = reduce(operator.mul, others, detach(root) + 1)
+        scale = detach(reduce(operator.truediv, parts.divisors, scale))
+        slope = scale * scale * (curvature * _SLOPES_OF_SQUARES[root.op])
+        is_at_edge = eq(root, 0) & eq(x, 0)
+        u = only_where(is_at_edge, root.args[0])
+        near = near - where(is_at_edge, (detach(u) - u) * where(is_at_edge, slope, 0.0), 0.0)
+    return near
+
+
 @rule("logexp.removable", REPAIR, A / B, example="sin(x) / x")
 def removable(b: Value, root: Value) -> Value | None:
     """Near 0, a quotient such as sin(x) / x, expm1(x) / x or (1 - cos(x)) / x^2 is its power
@@ -106,7 +132,8 @@ def removable(b: Value, root: Value) -> Value | None:
         return None
     top, bottom = product(root.args[0]), product(b)
     above, below = [*top.factors, *top.constants], [*bottom.factors, *bottom.constants]
-    inner = list(dict.fromkeys(x for side in (*above, *below) for x in _inside(side)))[:8]
+    inner = list(dict.fromkeys(x for side in (*above, *below) for x in _inside(side)))
+    inner = inner[:_MOST_VARIABLES]
     for x in (
         [*inner, *(f for f in below if f.op is Op.SUB)] if inner and not bottom.divisors else ()
     ):
@@ -127,7 +154,54 @@ def removable(b: Value, root: Value) -> Value | None:
             is_near = absolute(x) < radius
             small = where(is_near, x, 0.0)
             near: Any = reduce(lambda total, c: small * total + c, series[-2::-1], series[-1])
+            if series[1] == 0:
+                near = _with_slope_at_edges(near, x, series[2])
             near = reduce(operator.truediv, rest[1], reduce(operator.mul, rest[0], near))
             far = root.args[0] / where(is_near, 1.0, root.args[1])
             return where(is_near, only_where(is_near, near), only_where(~is_near, far))
+    _check_within_reach(root)
     return None
+
+
+def _check_within_reach(quotient: Value) -> None:
+    """Refuses a quotient that is a formula in one tensor, and too deep to have been expanded."""
+
+    def is_analytic(value: Value) -> bool:
+        return value.op in _FUNCTIONS or value.op in _ARITHMETIC
+
+    def operands(values: Iterable[Value]) -> set[Value]:
+        return {arg.core for value in values if is_analytic(value) for arg in value.args}
+
+    variables, has_a_function = 0, False
+    for value in quotient.cone(is_analytic):
+        has_a_function |= value.op in _FUNCTIONS
+        if not is_analytic(value) and not is_constant(value):
+            variables += 1
+        if variables > 1:
+            return
+    level = operands([quotient])
+    for _ in range(_DEEPEST):
+        level = operands(level)
+    if has_a_function and any(map(is_analytic, level)) and _is_zero_over_zero(quotient):
+        raise LimitReached(
+            f"this quotient is 0 / 0 at 0, and more than {_DEEPEST} operations deep, too many to "
+            "expand as a series",
+            "simplify the formula, or use its series near 0",
+        )
+
+
+def _is_zero_over_zero(quotient: Value) -> bool:
+    """At the point where its one variable is 0."""
+
+    @cache
+    def at_zero(value: Value) -> float:
+        value = value.core
+        function = _FUNCTIONS.get(value.op) or _ARITHMETIC.get(value.op)
+        if function is None:
+            return float(value.number or 0)
+        return float(function(*(sympy.Float(at_zero(arg)) for arg in value.args)))
+
+    try:
+        return all(at_zero(side) == 0 for side in quotient.args)
+    except (TypeError, ArithmeticError, RecursionError):  # it is undefined there, or far too deep
+        return False

@@ -10,7 +10,6 @@ guards. A node is repeated for a bounded number of exits, so the graph grows by 
 """
 
 from collections import Counter, defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -18,7 +17,7 @@ from torch.fx import Node
 from fusepass.graph import table
 from fusepass.graph.bounds import Risk, is_singular, risk_of
 from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import ABSORBING, DISCARDING, ORIGIN, SEALED, Refusal
+from fusepass.graph.editor import ABSORBING, DISCARDING, ORIGIN, SEALED, LimitReached, Refusal
 from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import name_of, op_of, tensor_of
 from fusepass.graph.table import Op
@@ -69,10 +68,15 @@ class _Facts:
 
 
 def guard_branches(context: Context) -> None:
-    if context.allows(BRANCH):
+    """The selects that other repairs wrote are guarded even if the rules here are excluded."""
+    if any(map(context.allows, (BRANCH, DISCARD, RETURNED))) or _has_repairs(context):
         gates = _Pass(context)
         has_grown = context.allows(DISCARD) and gates.expose_discards()
         (_Pass(context) if has_grown else gates).run()
+
+
+def _has_repairs(context: Context) -> bool:
+    return any(rewrite.effect == REPAIR for rewrite in context.findings.rewrites)
 
 
 class _Pass:
@@ -104,12 +108,14 @@ class _Pass:
                 )
                 if found and behind.reached >= found[0]:
                     view.cursor, first_new = node, len(view.inserted)
-                    with suppress(Refusal):  # it was only a precaution
+                    try:
                         gate = gated(view, node, operand, found[1]())
-                        if not found[0]:
-                            self.context.rewrote(
-                                DISCARD, node, gate, view.inserted[first_new:], False
-                            )
+                    except Refusal as refusal:  # it was only a precaution
+                        if isinstance(refusal, LimitReached):
+                            self.context.missed(DISCARD, node, refusal)
+                        continue
+                    if not found[0]:
+                        self.context.rewrote(DISCARD, node, gate, view.inserted[first_new:], False)
         return bool(view.inserted)
 
     def run(self) -> None:
@@ -175,8 +181,8 @@ class _Pass:
         if origin == SEALED and index == 1:
             return mask
         least = {ABSORBING: Risk.INFINITE, DISCARDING: Risk.INPUT}.get(origin or "", Risk.SINGULAR)
-        if origin == DISCARDING and not self.context.allows(DISCARD):
-            least = Risk.SINGULAR
+        if not origin and not self.context.allows(BRANCH):
+            return mask
         if origin and (behind is None or behind.reached < least):
             return mask
         literal = self._literal(node, call, index)
@@ -192,12 +198,12 @@ class _Pass:
             masks = {exit: liveness.union(m) for exit, m in offers.pop(node, {}).items()}
             if len(masks) > _MOST_EXITS and facts:
                 reason = f"more than {_MOST_EXITS} separate guards share this value"
-                self.context.missed(BRANCH, node, Refusal(reason, "guard its operand instead"))
+                self._missed(node, Refusal(reason, "guard its operand instead"))
             if len(masks) > _MOST_EXITS or None in masks.values():
                 fully_live.add(node)
             if facts is None or facts.call is None or not facts.reached:
                 if masks and node not in fully_live and facts and facts.reached:
-                    self.context.missed(BRANCH, node, _obstacle(node))
+                    self._missed(node, _obstacle(node))
                 if self._takes_gradient(node) or writes:
                     call = parse(node)  # type_as(x) and the like read only x's metadata
                     fully_live.update(nodes_in(call.operands) if call else node.all_input_nodes)
@@ -215,6 +221,9 @@ class _Pass:
                     elif behind.reached:
                         onward = liveness.at_operand(onward, node, facts.call, index)
                         offers[operand][exit].append(onward)
+
+    def _missed(self, node: Node, refusal: Refusal) -> None:
+        self.context.missed(BRANCH if self.context.allows(BRANCH) else DISCARD, node, refusal)
 
     def _takes_gradient(self, node: Node) -> bool:
         if node.op == "output":
@@ -247,6 +256,8 @@ class _Pass:
             new = view.conform(copies[exit], exit)
             rule = DISCARD if exit.meta.get(ORIGIN) == DISCARDING else BRANCH
             self.context.rewrote(rule, exit, new, view.inserted[first_new:])
+            if not self.context.allows(rule):  # the guard is part of the repair that needs it
+                self.context.findings.rewrites.pop()
             view.replace(exit, new)
             self.facts[new] = self.facts[exit]
             view.alias(new, exit)

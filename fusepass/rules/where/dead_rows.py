@@ -19,13 +19,12 @@ from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
 from fusepass.graph.calls import Call, parse
 from fusepass.graph.editor import Refusal, inverse
-from fusepass.graph.names import example_of, name_of, op_of, tensor_of
+from fusepass.graph.names import by_position, example_of, first_argument, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
 from fusepass.rules.where import liveness
 from fusepass.rules.where.liveness import Live
 
-_DEEPEST_MASK = 24
 TAKE_A_LIKENESS = (Op.EXPAND, Op.RESHAPE, Op.CAST)  # of a tensor that may not exist yet
 _MAKES_MASKS = {"arange", "tril", "triu", "repeat_interleave", "eye", "pad", "roll"}
 _ATTENTION = "query key value attn_mask dropout_p is_causal scale enable_gqa".split()
@@ -54,23 +53,33 @@ class Carrier:
         self._is_data: dict[Node, bool] = {}
         self._early: dict[Node, Node] = {}
 
-    def is_data(self, node: Node, depth: int = _DEEPEST_MASK) -> bool:
+    def is_data(self, node: Node) -> bool:
         """Whether the node can be computed from the graph's inputs by cheap, pure operations."""
-        if node not in self._is_data:
-            effects, is_size = self.view.effects, tensor_of(node) is None
-            is_cheap = parse(node) or op_of(node) is Op.QUERY or name_of(node) in _MAKES_MASKS
-            is_intact = not effects.is_written_after(node, 0) and not effects.obstacle(node)
-            if is_size and isinstance(example_of(node), (int, torch.SymInt)):
-                is_cheap, is_intact = True, not fakes.data_dependent_symbols(example_of(node))
-                sources = []
+        pending = [node]
+        while node not in self._is_data:
+            sources = self._computed_from(pending[-1])
+            unknown = [n for n in sources or () if n not in self._is_data]
+            if unknown:
+                pending.append(unknown[0])
             else:
-                sources = [] if self.view[node].op is Op.CONST else node.all_input_nodes
-                sources = sources[:1] if op_of(node) in TAKE_A_LIKENESS else sources
-            self._is_data[node] = is_intact and (
-                node.op == "placeholder"
-                or bool(is_cheap and depth and all(self.is_data(n, depth - 1) for n in sources))
-            )
+                is_data = sources is not None and all(self._is_data[n] for n in sources)
+                self._is_data[pending.pop()] = is_data
         return self._is_data[node]
+
+    def _computed_from(self, node: Node) -> list[Node] | None:
+        """What it takes to compute the node again, or None if that is costly or impossible."""
+        effects, example = self.view.effects, example_of(node)
+        if isinstance(example, (int, torch.SymInt)):
+            return None if fakes.data_dependent_symbols(example) else []
+        if effects.is_written_after(node, 0) or effects.obstacle(node):
+            return None
+        if node.op == "placeholder":
+            return []
+        if not (parse(node) or op_of(node) is Op.QUERY or name_of(node) in _MAKES_MASKS):
+            return None
+        if self.view[node].op is Op.CONST:
+            return []
+        return [first_argument(node)] if op_of(node) in TAKE_A_LIKENESS else node.all_input_nodes
 
     def early(self, node: Node) -> Any:
         """A node of plain data, at the cursor."""
@@ -84,7 +93,7 @@ class Carrier:
                 self._early[node] = self.filled(example.shape, view[node].number, example)
             elif op_of(node) in TAKE_A_LIKENESS:
                 source = self.insert(
-                    "to", self.early(node.all_input_nodes[0]), example.device, example.dtype
+                    "to", self.early(first_argument(node)), example.device, example.dtype
                 )
                 sizes = list(map(view.size_from_inputs, example.shape))
                 self._early[node] = self.insert(
@@ -248,9 +257,8 @@ class Carrier:
 
     def _through_a_layer(self, node: Node, mask: Live | None, operand: Node, then: Any) -> Edge:
         op, rank = op_of(node), example_of(operand).ndim
-        args: Any = node.args
-        kwargs: Any = node.kwargs
-        is_first = args[:1] == (operand,) and operand not in args[1:]
+        args, kwargs = by_position(node)
+        is_first = args[:1] == (operand,) and operand not in (*args[1:], *kwargs.values())
         if op is Op.RANDOM and name_of(node) == "dropout":
             return Edge(mask)
         if is_first and op in (Op.LINEAR, Op.LAYER_NORM):
@@ -358,7 +366,7 @@ class Carrier:
 
     def attention_mask(self, node: Any) -> tuple[Node, bool] | None:
         while name_of(node) == "dropout" or op_of(node) is Op.CAST:
-            node = node.args[0]
+            node = first_argument(node)
         call = parse(node)
         if call is None or call.op is not Op.SOFTMAX or call.params["dims"] != (-1,):
             return None

@@ -12,17 +12,17 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import Risk, is_singular
 from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import DISCARDING, ORIGIN
+from fusepass.graph.editor import DISCARDING, ORIGIN, LimitReached
 from fusepass.graph.functional import OVERWRITES
-from fusepass.graph.names import example_of, name_of, op_of, tensor_of
+from fusepass.graph.names import by_position, example_of, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
-from fusepass.graph.values import Value
+from fusepass.graph.values import Doubt, Value
 from fusepass.graph.view import View
 from fusepass.rules.where import liveness
 
 # The risk from which a gate is needed, and what emits the mask of the elements that are kept.
 Discard = tuple[Risk, Callable[[], Node]]
-_MOST_PARTS = 8
+_MOST_SLICES = 8  # each is guarded by a mask as large as the whole
 _CARRIES_AN_OVERFLOW = {Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.POW, Op.SQRT, Op.SUM, Op.MEAN, Op.WHERE}
 _CARRIES_AN_OVERFLOW |= table.REARRANGEMENTS
 
@@ -38,6 +38,8 @@ def discard(view: View, node: Node, operand: Node) -> Discard | None:
     if op in (Op.SLICE, Op.INDEX, Op.GATHER):
         if "item" in call.params or name_of(node) in ("repeat", "tile") or _is_covered(operand):
             return None
+        if len(_slices_of(operand)) > _MOST_SLICES:
+            return Risk.SINGULAR, _too_many_slices
         return Risk.INPUT, lambda: liveness.read_by(view, None, node, call)
     if op is Op.TUPLE and "spelled" not in call.params:
         return _unused_parts(view, node, operand)
@@ -97,27 +99,42 @@ def _within(view: View, x: Node, low: Any, high: Any) -> Node:
     )
 
 
+def _slices_of(operand: Node) -> list[Node]:
+    return [u for u in operand.users if (call := parse(u)) and call.op is Op.SLICE and u.users]
+
+
 def _is_covered(operand: Node) -> bool:
-    """Whether its slices may well read all of it between them, or are too many to guard each."""
-    slices = [u for u in operand.users if (call := parse(u)) and call.op is Op.SLICE and u.users]
-    read = sum(fakes.size_hint(example_of(user).numel()) for user in slices)
-    return len(slices) > _MOST_PARTS or read >= max(1, fakes.size_hint(example_of(operand).numel()))
+    """Whether its slices may well read all of it between them."""
+    read = sum(fakes.size_hint(example_of(user).numel()) for user in _slices_of(operand))
+    return read >= max(1, fakes.size_hint(example_of(operand).numel()))
+
+
+def _too_many_slices() -> Node:
+    raise LimitReached(
+        f"more than {_MOST_SLICES} slices of one tensor are taken, too many to guard each, so a "
+        "NaN or an infinite slope in what they leave out still reaches the gradient",
+        "take one slice first, and cut that into its parts",
+    )
 
 
 def _unused_parts(view: View, node: Node, operand: Node) -> Discard | None:
-    items = [user.args[-1] for user in node.users if user.users]
+    items: list[Any] = [user.args[-1] for user in node.users if user.users]
     parts = example_of(node)
-    if not parts or not all(isinstance(i, int) for i in items) or len(items) > _MOST_PARTS:
+    if not parts or not all(isinstance(i, int) for i in items):
         return None
+    used = {item % len(parts) for item in items}
+    unused = set(range(len(parts))) - used
 
     def read() -> Node:
-        nowhere = view.insert(torch.zeros_like, operand, dtype=torch.bool)
-        pieces = view.repeat(node, {operand: nowhere})
-        for item in items:
-            view.insert("fill_", view.insert(operator.getitem, pieces, item), True)
-        return nowhere
+        marks_used = len(used) <= len(unused)
+        blank = torch.zeros_like if marks_used else torch.ones_like
+        mask = view.insert(blank, operand, dtype=torch.bool)
+        pieces = view.repeat(node, {operand: mask})
+        for item in sorted(used if marks_used else unused):
+            view.insert("fill_", view.insert(operator.getitem, pieces, item), marks_used)
+        return mask
 
-    return (Risk.INPUT, read) if len(set(items)) < len(parts) else None
+    return (Risk.INPUT, read) if unused else None
 
 
 def _by_label(view: View, call: Call) -> Discard | None:
@@ -142,26 +159,27 @@ def _by_label(view: View, call: Call) -> Discard | None:
 
 def _by_name(view: View, node: Node, operand: Node) -> Discard | None:
     name, insert = name_of(node), view.insert
-    if node.args[:1] != (operand,) or node in view.effects.writers:
+    args, kwargs = by_position(node)
+    if args[:1] != (operand,) or node in view.effects.writers:
         return None
     if name in ("tril", "triu"):
         return Risk.INPUT, lambda: view.repeat(
             node, {operand: insert(torch.ones_like, operand, dtype=torch.bool)}
         )
-    is_plain = not node.kwargs and len(node.args) == OVERWRITES.get(name or "")
-    if is_plain and operand not in node.args[1:]:
+    is_plain = not kwargs and len(args) == OVERWRITES.get(name or "")
+    if is_plain and operand not in args[1:]:
 
         def kept() -> Node:
-            everywhere, source = insert(torch.ones_like, operand, dtype=torch.bool), node.args[-1]
+            everywhere, source = insert(torch.ones_like, operand, dtype=torch.bool), args[-1]
             lost = (
                 False
                 if tensor_of(source) is None
                 else insert(torch.zeros_like, source, dtype=torch.bool)
             )
-            return insert(node.target, everywhere, *node.args[1:-1], lost)
+            return insert(node.target, everywhere, *args[1:-1], lost)
 
         return Risk.INPUT, kept
-    dim = node.args[2] if node.args[2:] else node.kwargs.get("dim", -1)
+    dim = args[2] if args[2:] else kwargs.get("dim", -1)
 
     def largest() -> Node:
         index = insert(operator.getitem, view.repeat(node, {operand: insert("detach", operand)}), 1)
@@ -185,9 +203,8 @@ def _levels_off(result: Value, operand: Value) -> bool:
 _BOUNDED = (Op.EXP, Op.SIGMOID, Op.TANH, Op.ERF, Op.ERFC, Op.NDTR, Op.ATAN)
 
 
-def _overflows(value: Value, depth: int = 5) -> bool:
-    value = value.core
-    if value.op in table.OVERFLOWING:
-        return is_singular(value)
-    is_carried = depth > 0 and value.op in _CARRIES_AN_OVERFLOW
-    return is_carried and any(_overflows(arg, depth - 1) for arg in value.args)
+def _overflows(value: Value) -> bool:
+    def carries(each: Value) -> bool:
+        return each.op in _CARRIES_AN_OVERFLOW and each.bounds.doubt is Doubt.ANY
+
+    return any(each.op in table.OVERFLOWING and is_singular(each) for each in value.cone(carries))
