@@ -15,6 +15,8 @@ from torch import nn
 
 import fusepass
 from fusepass import rules
+from fusepass._torch import inductor
+from fusepass.diagnostics.comparison import compare
 from fusepass.reporting.findings import Miss, Rewrite
 
 P, Q = torch.tensor([[0.0, 0, 0.25, 0.75], [0, 0.5, 0.25, 0.25]]).repeat(1, 10)
@@ -229,6 +231,22 @@ def test_verify_objects_to_a_half_repair():
     assert not result.ok and "although the output was repaired" in result.checks[1].breach
 
 
+@pytest.mark.parametrize("factor", [1.01, torch.nan])
+def test_verify_objects_to_what_stock_gets_wrong_too(factor, monkeypatch):
+    def wrong(gm, *_):
+        return lambda *inputs: [x * factor for x in gm(*inputs)]
+
+    monkeypatch.setattr(inductor, "compile_graph", wrong)
+    result = fusepass.verify(lambda p, q: (p * q).sin().sum())(*leaves())
+    assert all(check.stock_agrees for check in result.checks) and not result.ok
+    assert "stock Inductor gives the same" in str(result)
+
+
+def test_a_result_does_not_set_its_own_tolerance():
+    eager = torch.tensor([1.0, torch.nan, torch.nan])
+    assert compare("output", eager, torch.tensor([2.0, 1e9, 1e9]), eager.double(), False).breach
+
+
 def test_verify_accepts_what_stock_does_to_halves():
     def model(x, w):
         return (nn.functional.silu(x @ w) * 0.7 @ w).float().softmax(-1).log()
@@ -288,3 +306,10 @@ def test_a_hazard_is_named_if_and_only_if_it_is_one(rule, fn):
     report = fusepass.explain(fn)(x)
     is_reported = rule in {entry.rule for entry in (*report.misses, *report.rewrites)}
     assert is_reported != is_finite(evaluate(fn, [x]))
+
+
+@uncompiled
+def test_explain_names_the_origin_of_a_nan_result():
+    report = fusepass.explain(lambda x: ((x - x.mean()) / x.std()).sum())(torch.ones(3))
+    assert [origin.op for origin in report.origins] == ["div"]
+    assert "nothing found" not in str(report)
