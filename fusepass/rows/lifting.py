@@ -25,7 +25,7 @@ from fusepass.rows.frames import Frame, Rows, source_dim
 from fusepass.rows.program import Shape
 from fusepass.rules.algebra import formulas, products
 from fusepass.rules.context import Context
-from fusepass.rules.singular.edges import EDGE
+from fusepass.rules.singular.edges import edge_rule_for
 
 FLOATS = (torch.float32, *HALVES)
 ROW_REDUCTIONS = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
@@ -74,6 +74,7 @@ class Lifter:
         # For each pick or loss by label, the label and the mask of the rows that count.
         self.labels: dict[Value, Expr] = {}
         self.counted: dict[Value, Expr] = {}
+        self.flattened: dict[Expr, Value] = {}  # the results that have `edges`
         # A node that a rule wrote has the position of the one that it replaced.
         self._position = context.shared_view.effects.position
         self._tested = {self._position[n] for n in context.downstream[0] if n in self._position}
@@ -392,13 +393,17 @@ class Lifter:
         given = {n: x for n, x in zip(found.operands, args, strict=True) if isinstance(n, Node)}
         live = ex.every(~equal(args[0].expr, point) for point in self.edges(value))
         try:
-            return pointwise.applied(value.node, given, value.differentiable, self.guards, live)
+            result = pointwise.applied(value.node, given, value.differentiable, self.guards, live)
         except pointwise.Unsupported:
             return None
+        if live is not TRUE:
+            self.flattened[result.expr] = value
+        return result
 
     def edges(self, value: Value) -> tuple[float, ...]:
         """The points of its first operand at which an infinite slope counts as 0."""
-        if not self.guards or not self.context.allows(EDGE) or not is_singular(value):
+        has_an_edge = value.differentiable and value.op.row.steep_at and is_singular(value)
+        if not (self.guards and has_an_edge and self.context.allows(edge_rule_for(value))):
             return ()
         if value.op is Op.POW and not 0 < (value.args[1].number or 0) < 1:
             return ()

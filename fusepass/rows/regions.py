@@ -25,6 +25,7 @@ from fusepass.rows.results import Result, result_of
 from fusepass.rows.twin import Twin
 from fusepass.rules.context import Context
 from fusepass.rules.rows import DISCARDED, PROGRAM, is_possible, row_length
+from fusepass.rules.singular.edges import edge_rule_for
 from fusepass.rules.where.branches import BRANCH
 
 _LARGEST_PROGRAM = 1500  # operations
@@ -326,6 +327,10 @@ class _Search:
         )
         if program.live is not TRUE and self.lifter.guards:
             self.context.rewrote(DISCARDED, old, new, [], is_spelled=False)
+        parts = ex.ordered(r.traced.expr for r in results if r.traced.is_differentiable)
+        for value in filter(None, map(self.lifter.flattened.get, parts)):
+            assert value.node is not None
+            self.context.rewrote(edge_rule_for(value), value.node, new, [], is_spelled=False)
 
     def _report_misses(self, live: set[Node]) -> None:
         for node in self.softmaxes:

@@ -231,3 +231,10 @@ def test_excluding_the_guards_of_branches_leaves_those_of_rows():
     z, _, y, _ = given()
     z[0], y[0] = NAN, -100
     assert is_finite(fused(lambda z, y: F.cross_entropy(z, y), [z, y], exclude=["where.branch"]))
+
+
+def test_a_slope_that_counts_as_zero_is_reported_as_a_convention():
+    fn, record = rewritten(lambda z, t: (z.softmax(-1) * t.abs().sqrt()).sum(-1))
+    assert is_finite(evaluate(fn, [given()[0], torch.zeros(N, V)]))
+    (edge,) = (r for r in record.rewrites if r.rule == "where.edge")
+    assert "convention" in edge.summary and "rows.program" in record.rules

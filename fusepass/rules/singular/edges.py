@@ -57,7 +57,7 @@ def flatten_edges(context: Context) -> None:
             continue
         view.move_to(node)
         first_new = len(view.inserted)
-        if context.allows(rule := _rule_for(value)):
+        if context.allows(rule := edge_rule_for(value)):
             with context.attempt(rule, node):
                 new = view.substitute(node, _flattened(view, node, value))
                 context.rewrote(rule, node, new, view.inserted[first_new:])
@@ -139,7 +139,7 @@ def _without_absent_terms(
     return result
 
 
-def _rule_for(value: Value) -> Rule:
+def edge_rule_for(value: Value) -> Rule:
     is_root = value.op is Op.SQRT or (value.op is Op.POW and value.args[1].number == 0.5)
     if is_root and _is_a_sum_of_squares(value.args[0].core):
         return NORM_AT_ZERO
