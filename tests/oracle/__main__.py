@@ -1,41 +1,77 @@
-"""The long run: python -m oracle [--inductor | --rows] FIRST_SEED COUNT, from tests/."""
+"""The long run: python -m oracle [--rows cpp|unfused] [--inductor] FIRST_SEED COUNT, from tests/."""
 
 import argparse
+import gc
+import time
 import warnings
+from collections import Counter
 
 import torch
 from helpers import unfused
 
 from fusepass.kernels.rows import launching
-from oracle import rows, shards
+from oracle import losses, rows, shards, stock
 from oracle.programs import generate, in_one_graph
 
 BATCH = 25
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("first", type=int)
-parser.add_argument("count", type=int)
-parser.add_argument("--inductor", action="store_true")
-parser.add_argument("--rows", choices=["cpp", "unfused"], help="losses over long rows")
-options = parser.parse_args()
-make = rows.generate if options.rows else in_one_graph if options.inductor else generate
-if options.rows == "unfused":
-    launching.built = unfused
-warnings.filterwarnings("error", "fusepass")
-torch.set_num_threads(1)
-failures, end = 0, options.first + options.count
-for start in range(options.first, end, BATCH):
-    torch.compiler.reset()
-    programs = [make(seed) for seed in range(start, min(start + BATCH, end))]
+
+def failures_of_losses(seeds, options, fired):
+    for loss in map(rows.generate, seeds):
+        rules = set()
+        if options.backend:
+            found = losses.through(loss, options.backend)
+        else:
+            found = (losses.through_inductor if options.inductor else losses.as_graph)(loss, rules)
+        fired.update(rules)
+        if found:
+            yield f"{loss}\n{found[0]} {sorted(rules)}"
+
+
+def failures_of_programs(seeds, options, fired):
+    programs = list(map(in_one_graph if options.inductor else generate, seeds))
     for batch in [programs] if options.inductor else [[program] for program in programs]:
         try:
-            found = list(
-                shards.through_inductor(batch) if options.inductor else shards.as_graphs(*batch)
-            )
+            if options.inductor:
+                yield from shards.through_inductor(batch)
+            else:
+                yield from list(shards.as_graphs(*batch))[:1]
         except Exception as error:
-            found = [f"{batch[0]}\nthis program or its batch raised {error!r:.600}"]
-        failures += bool(found)
-        for breach in found if options.inductor else found[:1]:
-            print(f"{breach}\n", flush=True)
-print(f"{options.count} programs from seed {options.first}: {failures} failures")
-raise SystemExit(bool(failures))
+            yield f"{batch[0]}\nthis program or its batch raised {error!r:.600}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--rows", choices=["cpp", "unfused"], help="whole losses, on these kernels")
+    parser.add_argument("--inductor", action="store_true", help="through the real backend")
+    parser.add_argument("--backend", help="with --rows: tests the judge on another backend")
+    options = parser.parse_args()
+    if options.rows == "unfused":
+        launching.built = unfused
+    warnings.filterwarnings("error", "fusepass")
+    torch.set_num_threads(1)
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+    find = failures_of_losses if options.rows else failures_of_programs
+    failures, fired, began = 0, Counter(), time.perf_counter()
+    end = options.first + options.count
+    for start in range(options.first, end, BATCH):
+        torch.compiler.reset()
+        for failure in find(range(start, min(start + BATCH, end)), options, fired):
+            failures += 1
+            print(f"{failure}\n", flush=True)
+    for name, count in stock.counts.most_common():
+        print(f"excused {count} times, as a known difference of stock Inductor: {name}")
+    fused = "".join(f"{fired[rule]} {rule}, " for rule in ("rows.program", "rows.head"))
+    print(
+        f"{options.count} programs from seed {options.first}, "
+        f"{(time.perf_counter() - began) / options.count:.2f} s each: "
+        f"{fused if options.rows else ''}{failures} failures"
+    )
+    return 1 if failures else 0
+
+
+raise SystemExit(main())

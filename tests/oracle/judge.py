@@ -11,7 +11,9 @@ from functools import cached_property
 
 import torch
 
-from oracle.programs import backward
+from oracle import stock
+from oracle.programs import backward, weights_for
+from oracle.promises import Promises, are_finite
 from oracle.references import (
     EmptyMaxima,
     FaintMasks,
@@ -25,6 +27,7 @@ from oracle.references import (
     Wide,
     pace,
 )
+from oracle.tape import Tape
 
 JITTERS = 12
 F32, F64 = torch.float32, torch.float64
@@ -61,11 +64,30 @@ class Judge:
     def __init__(self, program):
         self.program, self.fn = program, program.function()
         self.eager = self.run(self.fn, program.arguments())
-        self.narrowest = torch.finfo(torch.bfloat16 if "bfloat16" in program.source else F32)
+        self._noises = {}
 
     def run(self, fn, arguments, forward=(), backward_modes=()):
         quirks = [VectorLogit()] * ("torch.logit" in self.program.source)
         return run(fn, arguments, forward, [*quirks, *backward_modes])
+
+    @cached_property
+    def tape(self):
+        tape, arguments = Tape(), self.program.arguments()
+        with tape, warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            outputs = self.fn(*arguments)
+            roots = [out for out in outputs if out.requires_grad]
+            tape.is_backward = True
+            weights = [weights_for(root) for root in roots]
+            found = torch.autograd.grad(roots, arguments[:2], weights, allow_unused=True)
+        tape.results = {f"output {i}": out for i, out in enumerate(outputs)}
+        tape.results |= {n: x for n, x in zip(("dx", "dy"), found, strict=True) if x is not None}
+        return tape
+
+    def epsilon(self, name):
+        """That of the narrowest dtype that flows into this result."""
+        result = self.tape.results.get(name)
+        return max(torch.finfo(F32).eps, 0 if result is None else self.tape.epsilon(result))
 
     def _wide(self, forward=(), backward_modes=()):
         return self.run(self.fn, self.program.arguments(F64), [Wide(), *forward], backward_modes)
@@ -127,8 +149,13 @@ class Judge:
             outputs = self.fn(*(t.detach() for t in self.program.arguments()))
         return {f"output {i}": out.isnan() for i, out in enumerate(outputs)}
 
-    @cached_property
-    def noise(self):
+    def noise(self, name):
+        epsilon = self.epsilon(name)
+        if epsilon not in self._noises:
+            self._noises[epsilon] = self._spread(epsilon)
+        return self._noises[epsilon][name]
+
+    def _spread(self, epsilon):
         variants = [{}]
         variants += [{"afar": True}] * any(x.isinf().any() for x in self.program.inputs)
         variants += [{"modes": [FrozenMaxima()]}] * ("amax" in self.program.source)
@@ -136,15 +163,15 @@ class Judge:
         for variant in variants:
             centre = self._limit(**variant)
             for seed in range(JITTERS):
-                moved = self._limit(jitter=[Jitter(self.narrowest.eps, seed)], **variant)
+                moved = self._limit(jitter=[Jitter(epsilon, seed)], **variant)
                 for name, t in centre.items():
                     distance = (moved[name].double() - t.double()).abs().nan_to_num(0, 0)
                     distance = distance.where(same_kind(moved[name], t), torch.inf)
                     spread[name] = spread[name].max(distance)
         return spread
 
-    def breaches(self, got, strict=False, stock=None):
-        """`stock` gives stock Inductor's results, which conform wherever they differ from eager."""
+    def breaches(self, got, strict=False, theirs=None, misses=None):
+        """`theirs` gives stock Inductor's results. With `misses`, a missing repair is a breach."""
         for name, eager in self.eager.items():
             ours = got[name]
             if (ours.dtype, ours.shape) != (eager.dtype, eager.shape):
@@ -154,19 +181,32 @@ class Judge:
             if _identical(ours, eager).all():
                 continue
             for problem, wrong in self._faults(name, ours, eager, strict):
-                if stock and wrong.any():
-                    theirs = stock()[name].double()
-                    is_near = (ours - theirs).abs() <= 4 * self.noise[name] + self._rounding(theirs)
-                    wrong = wrong & ~_identical(ours, theirs) & ~(is_near & (ours != 0))
+                if theirs and wrong.any():
+                    is_shared = self._is_shared(name, ours, theirs()[name].double())
+                    if (wrong & ~is_shared).any():
+                        wrong = wrong & ~is_shared
+                    elif stock.excuses(f"{name} {problem}", self.program.source):
+                        continue
+                    else:
+                        problem += " (so does stock Inductor)"
                 if wrong.any():
                     i = tuple(wrong.nonzero()[0].tolist())
                     numbers = f"eager {eager[i]:.8g}, float64 {self.exact[name][i]:.8g}"
                     yield f"{name}{list(i)} = {ours[i]:.8g} {problem}; {numbers}"
         if self.program.has_one_hazard and not strict:
             yield from self._half_repairs(got)
+        if not are_finite(self.eager):
+            promises = Promises(self.tape)
+            yield from promises.lost_nans(got)
+            if not strict and misses is not None:
+                yield from promises.missing_repairs(got, self.program.source, misses)
 
-    def _rounding(self, x):
-        return 4 * self.narrowest.eps * x.abs() + self.narrowest.tiny
+    def _is_shared(self, name, ours, theirs):
+        is_near = (ours - theirs).abs() <= 4 * self.noise(name) + self._rounding(name, theirs)
+        return _identical(ours, theirs) | (is_near & (ours != 0))
+
+    def _rounding(self, name, x):
+        return 4 * self.epsilon(name) * x.abs() + torch.finfo(F32).tiny
 
     def _faults(self, name, ours, eager, strict):
         was, now, exact = eager.isfinite(), ours.isfinite(), self.exact[name].double()
@@ -178,17 +218,19 @@ class Judge:
         def is_right(noise):
             noise = noise + is_moot * 1e-4 * ours.abs()
             slack = (2 * (eager - exact).abs()).nan_to_num(0, 0)
-            near = [(ours - t).abs() <= self._rounding(ours) + noise for t in (eager, *truths)]
+            near = [
+                (ours - t).abs() <= self._rounding(name, ours) + noise for t in (eager, *truths)
+            ]
             return torch.stack([*near, (ours - exact).abs() <= slack]).any(0)
 
         has_digits = torch.ones_like(now)
         right = is_right(0)
         if (now & ~right).any() or (was & ~now).any():
-            right, has_digits = is_right(4 * self.noise[name]), self.noise[name].isfinite()
+            right, has_digits = is_right(4 * self.noise(name)), self.noise(name).isfinite()
         yield "is further from the truth than eager", was & now & ~right & has_digits
         wrong = ~was & now & ~right & has_digits
         for limit in self.approached if wrong.any() else ():
-            wrong &= ~((ours - limit[name]).abs() <= 4 * self._rounding(ours))
+            wrong &= ~((ours - limit[name]).abs() <= 4 * self._rounding(name, ours))
         if is_moot:  # a logit of -inf is absent even from a row that is NaN
             is_absent = self.program.inputs[name == "dy"] == -torch.inf
             wrong &= (ours != 0) | ~(is_absent | (self.without_nans[name] == 0))

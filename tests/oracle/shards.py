@@ -9,34 +9,41 @@ import fusepass
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.options import Options
 from fusepass.rules.context import Surroundings
+from oracle import losses, stock
 from oracle.judge import Judge, collect
 from oracle.programs import backward
+from oracle.rows import Loss
 
 
 class BothNumerics:
     """A Dynamo backend that rewrites one trace both ways, since tracing takes most of the time."""
 
     def __init__(self):
-        self.numerics, self.rules = "stable", set()
+        self.numerics, self.rules, self.misses = "stable", set(), []
 
     def __call__(self, gm, inputs):
         variants = {}
         for numerics in ("stable", "strict"):
             outcome = rewrite_module(gm, Options(numerics), Surroundings(runs_kernels=True))
             self.rules |= {rewrite.rule for rewrite in outcome.findings.rewrites}
+            self.misses += outcome.findings.misses if numerics == "stable" else []
             variants[numerics] = torch.fx.GraphModule(gm, gm.graph).forward
             outcome.undo()
         return lambda *args: variants[self.numerics](*args)
 
 
 def as_graphs(program, backend=None):
-    """The rewritten graph runs eagerly, in both numerics."""
-    judge, backend = Judge(program), backend or BothNumerics()
+    """The rewritten graph runs eagerly, in both numerics. A loss names its own numerics."""
+    backend = backend or BothNumerics()
+    if isinstance(program, Loss):
+        yield from (f"{program}\n{found}" for found in losses.as_graph(program, backend.rules))
+        return
+    judge = Judge(program)
     compiled = torch.compile(judge.fn, backend=backend.__call__, dynamic=program.seed % 8 == 0)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         for backend.numerics in ("stable", "strict"):
             got = judge.run(compiled, program.arguments())
-            for breach in judge.breaches(got, strict=backend.numerics == "strict"):
+            for breach in judge.breaches(got, backend.numerics == "strict", misses=backend.misses):
                 yield f"{program}\n{backend.numerics}: {breach} {sorted(backend.rules)}"
 
 
@@ -83,12 +90,17 @@ def through_inductor(programs, backend=fusepass.backend):
     for judge, (got, seen), (_, expected) in zip(judges, ours, eager, strict=True):
 
         @cache
-        def stock(judge=judge):
+        def theirs(judge=judge):
             torch.compiler.reset()
             return next(_observed([judge.fn], [judge.program], torch.compile))
 
-        for breach in judge.breaches(got, stock=lambda stock=stock: stock()[0]):
+        for breach in judge.breaches(got, theirs=lambda theirs=theirs: theirs()[0]):
             yield f"{judge.program}\nInductor: {breach}"
         for fact, want in expected.items():
-            if seen[fact] != want and seen[fact] != stock()[1][fact]:
-                yield f"{judge.program}\nInductor: {fact} is {seen[fact]}, not {want}"
+            if seen[fact] == want:
+                continue
+            objection = f"{fact} is {seen[fact]}, not {want}"
+            if seen[fact] != theirs()[1][fact]:
+                yield f"{judge.program}\nInductor: {objection}"
+            elif not stock.excuses(objection, judge.program.source):
+                yield f"{judge.program}\nInductor: {objection} (so does stock Inductor)"

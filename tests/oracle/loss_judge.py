@@ -1,0 +1,193 @@
+"""Holds a loss's results to the contract. The costly references are made only when one is needed."""
+
+from contextlib import nullcontext
+from functools import cached_property
+
+import torch
+
+from oracle import arithmetics
+from oracle.judge import same_kind
+from oracle.programs import weights_for
+from oracle.promises import Promises, afar, is_gradient
+from oracle.tape import Tape
+
+SHAKES = (2, 6, 24)  # more are drawn only while an element is still in doubt
+F32 = torch.finfo(torch.float32)
+
+
+def run(fn, arguments, tape=None):
+    """By name: the outputs, the inputs as they are left, and the gradients that exist."""
+    leaves = {name: x for name, x in arguments.items() if x.requires_grad}
+    with tape or nullcontext():
+        outputs = fn(*arguments.values())
+        roots = [out for out in outputs if out.requires_grad]
+        if tape:
+            tape.is_backward = True
+        weights = [weights_for(root) for root in roots]
+        found = roots and torch.autograd.grad(roots, [*leaves.values()], weights, allow_unused=True)
+    results = {f"output {i}": out for i, out in enumerate(outputs)}
+    results |= {f"input {name}": x for name, x in arguments.items()}
+    return results | {f"d {n}": x for n, x in zip(leaves, found, strict=False) if x is not None}
+
+
+class LossJudge:
+    def __init__(self, loss):
+        self.program, self.fn, self.run = loss, loss.function(), run
+        self.tape = Tape()
+        self.eager = self.tape.results = run(self.fn, loss.arguments(), self.tape)
+        self.promises, self._shaken = Promises(self.tape), {}
+
+    @cached_property
+    def _exact(self):
+        watch = arithmetics.Range()
+        return self.tape.replay(watch), watch
+
+    @property
+    def exact(self):
+        return self._exact[0]
+
+    @cached_property
+    def limit(self):
+        return self.tape.replay(arithmetics.limit)
+
+    @cached_property
+    def approached(self):
+        """With each -inf and each 0 of an input approached, which finds a removable pole."""
+
+        def near(distance):
+            return lambda x: afar(x).masked_fill(x == 0, distance) if x.ndim else x
+
+        return [self.tape.replay(arithmetics.limit, near(d)) for d in (0, 1e-7, 1e-20)]
+
+    def shaken(self, seed, is_repair):
+        """The results with every operation disturbed by a rounding error."""
+        if (seed, is_repair) not in self._shaken:
+            rounding = arithmetics.Rounding(seed)
+
+            def repaired(call, *args):
+                return rounding(_Limited(call), *args)
+
+            self._shaken[seed, is_repair] = self.tape.replay(repaired if is_repair else rounding)
+        return self._shaken[seed, is_repair]
+
+    def breaches(self, got, strict=False, misses=()):
+        for name in self.eager.keys() ^ got.keys():
+            yield f"{name} {'is missing' if name in self.eager else 'exists, and not in eager'}"
+        for name in (name for name in self.eager if name in got):
+            ours, eager = got[name], self.eager[name]
+            facts = [(x.dtype, x.shape, x.requires_grad) for x in (ours, eager)]
+            if facts[0] != facts[1]:
+                yield f"{name} is {facts[0]}, not {facts[1]}"
+                continue
+            ours, eager = ours.detach().double(), eager.detach().double()
+            if ((ours == eager) | (ours.isnan() & eager.isnan())).all():
+                continue
+            for problem, wrong in self._faults(name, ours, eager, strict):
+                if wrong.any():
+                    i = tuple(wrong.nonzero()[0].tolist())
+                    numbers = f"eager {eager[i]:.8g}, float64 {self.exact[name][i]:.8g}"
+                    yield f"{name}{list(i)} = {ours[i]:.8g} {problem}; {numbers}"
+        yield from self.promises.lost_nans(got)
+        if not strict:
+            loss = self.program
+            yield from self.promises.missing_repairs(got, loss.source, misses, loss.is_plain)
+
+    def _rounding(self, name, x):
+        """That of the result's own dtype. A gradient also has that of the sums over its row."""
+        dtype = self.eager[name].dtype
+        own = torch.finfo(dtype) if dtype.is_floating_point else F32
+        size = x.abs().nan_to_num(0, 0)
+        error = max(own.eps, 4 * F32.eps) * size + max(own.tiny * own.eps, F32.tiny)
+        return error + 4 * F32.eps * _largest(size) if is_gradient(name) else error
+
+    def _unexplained(self, name, ours, doubted, centres, is_repair=False):
+        """The doubted elements that no centre explains, with the spread that rounding gives."""
+        spread, seen = torch.zeros_like(ours), 0
+        base = (self.limit if is_repair else self.exact)[name]
+        for count in (0, *SHAKES):
+            for seed in range(seen, count):
+                moved = self.shaken(seed, is_repair)[name]
+                spread = spread.max((moved - base).abs().nan_to_num(0, 0))
+                # Rounding alone can make this element NaN or inf, or finite, so it has no digits.
+                is_flipped = ~same_kind(moved, base) & (moved.isfinite() == ours.isfinite())
+                doubted = doubted & ~is_flipped
+            seen = count
+            for centre in centres:
+                is_near = (ours - centre).abs() <= self._rounding(name, centre) + 3 * spread
+                doubted = doubted & ~is_near
+            if not doubted.any():
+                break
+        return doubted
+
+    def _faults(self, name, ours, eager, strict):
+        was, now, exact = eager.isfinite(), ours.isfinite(), self.exact[name]
+        is_closer = (ours - exact).abs() <= 2 * (eager - exact).abs()
+        wrong = self._unexplained(name, ours, was & now & ~is_closer, [eager, exact])
+        if wrong.any() and not strict:
+            wrong = self._wrong_repairs(name, ours, wrong, is_required=True)
+        yield "is further from the truth than eager", wrong
+        if (wrong := was & ~now & ~same_kind(ours, exact)).any():
+            wrong &= strict or ~same_kind(ours, self.limit[name])
+            yield "was finite", self._unexplained(name, ours, wrong, [])
+        if (repaired := ~was & now).any():
+            yield from self._repairs(name, ours, repaired, strict)
+        changed = ~was & ~now & ~same_kind(ours, eager) & same_kind(eager, exact)
+        if is_gradient(name):
+            changed &= ours == -eager
+        if changed.any():
+            for other in () if strict else (self.limit, self.promises.real):
+                changed &= ~same_kind(ours, other[name])
+            changed &= strict or not self._exact[1].is_left
+            yield "is another of NaN, inf and -inf", changed
+
+    def _repairs(self, name, ours, repaired, strict):
+        exact = self.exact[name]
+        if strict:
+            # A compiler computes halves in float32, where they stay in range.
+            if self.tape.epsilon(self.eager[name]) > F32.eps or self._exact[1].has_a_huge_sum:
+                repaired = self._unexplained(name, ours, repaired, [exact])
+            yield "is repaired although numerics is strict", repaired
+            return
+        if not is_gradient(name):
+            is_real = repaired & exact.isnan() & self.promises.real[name].isnan()
+            yield "hides a real NaN", self._unexplained(name, ours, is_real, [])
+        wrong = repaired & ~((ours - exact).abs() <= self._rounding(name, exact))
+        if wrong.any() and not (is_gradient(name) and self._has_no_slope):
+            yield "is a repair to the wrong number", self._wrong_repairs(name, ours, wrong)
+
+    @cached_property
+    def _has_no_slope(self):
+        """The gradient of a loss that stays NaN or inf means nothing."""
+        roots = [n for n, x in self.eager.items() if n.startswith("output") and x.requires_grad]
+        return self.promises.has_a_live_nan or not any(
+            all(results[name].isfinite().all() for name in roots)
+            for results in (self.limit, *self.approached[1:])
+        )
+
+    def _wrong_repairs(self, name, ours, wrong, is_required=False):
+        """With `is_required` eager is finite, and a repair further up may have changed it."""
+        is_whole = all(x.isfinite().all() for n, x in self.limit.items() if n.startswith("output"))
+        if is_whole or not is_gradient(name) or is_required:
+            wrong = self._unexplained(name, ours, wrong, [self.limit[name]], is_repair=True)
+        for near in (each[name] for each in self.approached) if wrong.any() else ():
+            slack = max(1e-4, 4 * self.tape.epsilon(self.eager[name]))
+            size = near.abs().nan_to_num(0, 0)
+            size = _largest(size) if is_gradient(name) else size
+            wrong = wrong & ~((ours - near).abs() <= slack * size + 1e-6)
+        if self._exact[1].is_left and not is_required:
+            wrong = wrong & self.exact[name].isfinite()
+        return wrong
+
+
+def _largest(x):
+    return x.amax(-1, keepdim=True) if x.numel() else x
+
+
+class _Limited:
+    """A call that keeps the contract's conventions."""
+
+    def __init__(self, call):
+        self.call, self.name, self.dtype, self.func = call, call.name, call.dtype, call.func
+
+    def __call__(self, *args):
+        return arithmetics.limit(self.call, *args)

@@ -1,0 +1,283 @@
+# ruff: noqa: E501
+"""The grammar of losses. A line is a weight, a theme, and Python source.
+
+{name} is a value of that kind, and {name1} is the same value wherever the line repeats it. $ is the
+line's own result, and ; separates statements. A kind's first lines, up to a blank, end a recursion.
+The theme `plain` is for the spellings in which the contract promises that a logit of -inf is absent.
+"""
+
+GRAMMAR = {
+    # As wide as the vocabulary.
+    "logits": """
+        9 plain student
+        6 plain teacher
+
+        3 plain {logits} / {number}
+        2 masks {logits} / {temperature}
+        1 other {logits} / {temperature}
+        1 plain {logits}.detach()
+        1 plain {logits}.float()
+        1 plain {logits} + bias
+        1 other ({logits} / 30).tanh() * 30
+        1 signs {logits} * {signed}
+        1 differences {logits} - {logits}
+        1 halves {logits}.to({half})
+        2 predicates {logits}.masked_fill({predicate}, {fill})
+        1 halves {logits}.masked_fill({predicate}, {fill})
+        1 predicates {coefficient}
+        1 writes $ = {logits}.clone(); $[..., 3:9] = {fill}
+        """,
+    "probability": """
+        8 plain {logits}.softmax(-1)
+        1 plain F.softmax(input={logits}, dim=-1)
+
+        2 plain {log}.exp()
+        1 plain {probability}.detach()
+        1 other {mixture}
+        1 halves F.softmax({logits}, -1, dtype=torch.float32)
+        1 poles (e := {logits}.exp()) / e.sum(-1, keepdim=True)
+        1 predicates (kept := {probability} * {predicate}) / kept.sum(-1, keepdim=True)
+        """,
+    "mixture": """
+        1 other 0.5 * {probability} + 0.5 * {probability}
+        1 other ({probability} + {probability}) / 2
+        """,
+    "log": """
+        9 plain {logits}.log_softmax(-1)
+        1 plain {logits1} - {logits1}.logsumexp(-1, keepdim=True)
+
+        1 plain {probability}.log()
+        1 other ({probability} + 1e-8).log()
+        4 signs torch.log({mixture})
+        2 signs torch.log({offset} - {number} * {probability})
+        1 poles torch.log1p(-{probability})
+        1 other torch.logaddexp({log}, {log})
+        1 other {log}.clamp(min=-6.25)
+        1 differences {log} - {log}
+        3 halves {log}.nan_to_num()
+        1 tests torch.nan_to_num({log}, neginf=-20.0)
+        1 halves {log}.float()
+        """,
+    "predicate": """
+        2 plain allowed
+        3 predicates {logits} {order} {threshold}
+        3 halves {logits} {order} {threshold}
+
+        1 predicates {probability} > 0.01
+        1 predicates {logits} > {logits}
+        4 predicates {share} {reaches} 1
+        1 predicates ~{predicate}
+        1 predicates {predicate} & {predicate}
+        1 tests {logits}.isfinite()
+        """,
+    "share": """
+        2 other {logits1} / {logits1}.amax(-1, keepdim=True)
+        1 other {probability1} / {probability1}.amax(dim=-1, keepdim=True)
+        1 other {logits1}.abs() / {logits1}.abs().mean(-1, keepdim=True)
+        """,
+    "hot": """
+        2 plain F.one_hot(ids, V)
+
+        2 writes $ = {hot}; $[..., :5] = {bit}
+        2 writes $ = {hot}; $.view(-1, V)[torch.arange(ids.numel()), others.flatten()] = 1
+        1 writes $ = {hot}; $.scatter_(-1, others[..., None], 1)
+        """,
+    "coefficient": """
+        4 plain {probability}
+        1 plain {hot}.float()
+        1 other soft
+
+        1 other {hot}
+        4 writes {hot}.float()
+        3 signs {signed} * {probability}
+        4 signs {coefficient}.detach()
+        2 signs soft
+        1 other {coefficient} * classes
+        1 other 0.9 * {coefficient} + 0.1 / V
+        1 other {small}
+        5 predicates {predicate}.float()
+        1 predicates {predicate}
+        2 halves torch.full_like({logits}, {small})
+        1 differences {difference}
+        1 writes with torch.no_grad(): $ = {coefficient} * 2
+        """,
+    "difference": """
+        3 other {probability} - {probability}
+        2 other {logits}.softmax(-1) - {logits}.softmax(-1)
+        1 other {log} - {log}
+
+        1 other {term} - {row}[..., None]
+        1 other {coefficient} - {probability}
+        """,
+    "term": """
+        9 plain {coefficient} * {log}
+        2 other {log}
+        1 other {probability}
+
+        2 plain {probability} * ({log} - {log})
+        1 plain F.kl_div({log}, {probability}, reduction="none")
+        1 plain F.kl_div(input={log}, target={log}, reduction="none", log_target=True)
+        1 other torch.xlogy({coefficient}, {probability})
+        1 other {small} * {term}
+        3 halves {log}
+        2 differences {difference} * {difference}
+        4 differences {difference1} * {difference1}
+        2 differences {difference} ** 2
+        1 differences {difference}.abs()
+        1 differences {term} - {term}
+        1 other {term} + 0.5 * {term}
+        1 signs {signed} * {term}
+        1 poles ({probability} * {probability}).sqrt()
+        1 poles {term} / ({probability} + {small})
+        1 poles {probability} * ({probability} / {probability}).log()
+        1 other (1 - {probability}) ** 2 * {log}
+        1 other {function}({term})
+        1 other torch.minimum({term}, {term})
+        1 predicates {coefficient}
+        2 predicates torch.where({predicate}, {term}, 0)
+        1 masks torch.where({mask}[..., None], {term}, 0)
+        1 halves {term}.to({half})
+        1 writes $ = {term} * 2; $[..., 1::2] = 0
+        1 writes $ = {term} + 1; $.mul_(classes)
+        """,
+    # A number for each row.
+    "row": """
+        9 plain {term}.sum(-1)
+        4 plain F.cross_entropy({logits}.flatten(0, -2), labels.flatten(), reduction="none").view_as(labels)
+        1 plain {logits}.logsumexp(-1)
+        1 plain -{log}.gather(-1, ids[..., None]).squeeze(-1)
+
+        2 other {term}.mean(dim=-1)
+        1 other {term}.amax(-1)
+        1 selections {term}.max(-1).values
+        1 other F.cross_entropy({logits}.movedim(-1, 1), target=labels, {options}, reduction="none")
+        1 plain F.cross_entropy({logits}.movedim(-1, 1), {probability}.movedim(-1, 1), reduction="none")
+        1 other F.nll_loss({log}.flatten(0, -2), labels.flatten(), reduction="none").view_as(labels)
+        1 other {function}({row})
+        1 other {row} + {number} * {row}
+        1 differences {row}.sqrt()
+        1 differences {row} - {row}
+        1 other {row} * {row}.detach()
+        4 masks {row} / {row}
+        2 signs {row} * advantage
+        2 masks {row} * advantage
+        1 masks torch.where({mask}, {row}, 0)
+        1 masks {row}.masked_fill(~{mask}, 0)
+        1 other torch.minimum({row1} * advantage, {row1}.clamp(0.8, 6.5) * advantage)
+        4 poles {row} + {side}
+        1 other F.binary_cross_entropy_with_logits({row}, target=fraction, reduction="none")
+        1 halves {row}.float()
+        1 tests {row}.nan_to_num(0.0, 0.0, 0.0)
+        1 writes with torch.no_grad(): $ = {row}.float()
+        1 writes with torch.no_grad(): $ = {row} * 2
+        1 writes $ = {row} * 2; $[0] = 0
+        1 writes $ = {row} + 1; $ *= {mask}
+        """,
+    # Pointwise maths of other inputs, with a number for each row.
+    "side": """
+        3 other {positive}.log()
+        2 other {odd}({argument1}) / {argument1}
+        1 other (1 - {argument1}.cos()) / {argument1} ** 2
+        1 other F.binary_cross_entropy_with_logits(target=fraction, input=upper, reduction="none")
+        1 other torch.xlogy(input=fraction, other={positive})
+        """,
+    "positive": """
+        2 other {cdf1}(upper) - {cdf1}(lower)
+        2 other torch.det(matrix)
+        1 other 1 + upper.exp()
+
+        1 other {number} * {positive}
+        1 signs -{positive}
+        3 other $ = {positive}; $[1:].mul_({number})
+        """,
+    "argument": """
+        1 other angle
+
+        2 other {argument}.sqrt()
+        1 other {number} * {argument}
+        """,
+    # A few numbers, from several rows each.
+    "groups": """
+        3 plain {row}.reshape(-1, 3).sum(-1)
+        1 plain {row}.reshape(-1, 2).mean(1)
+        1 plain {row}.flatten()
+
+        1 masks ({row} * {mask}).reshape(-1, 3).sum(-1)
+        1 masks {groups}[1:]
+        4 selections {groups}.reshape(-1, 2).{extreme}(1).values
+        1 selections {groups}.reshape(2, -1).a{extreme}(0)
+        2 selections first, second = {groups}.chunk(2); $ = first - {number} * second
+        1 selections {groups}.split(2)[1]
+        1 selections {groups}.topk(2).values
+        1 selections {groups}.sort().values[:3]
+        1 selections {groups}.cumsum(0)
+        1 other {function}({groups})
+        1 other {groups}.softmax(0) * {groups}
+        """,
+    "scalar": """
+        3 plain {row}.mean()
+        1 plain {row}.sum()
+        2 plain F.cross_entropy({logits}.flatten(0, -2), labels.flatten())
+        2 plain ({row} * {mask}).sum()
+
+        2 plain {groups}.mean()
+        8 selections {groups}.{total}()
+        1 selections {groups}.{extreme}()
+        1 selections {groups}.logsumexp(0)
+        1 selections {groups}.std()
+        1 other F.cross_entropy({logits}.flatten(0, -2), target=labels.flatten(), {options})
+        1 plain F.kl_div({log}, {probability}, reduction="batchmean")
+        1 plain {term}.{total}()
+        3 masks ({row} * {mask1}).sum() / {mask1}.sum()
+        1 masks ({row} * {mask1}.float()).sum() / {mask1}.sum().clamp(min=1)
+        1 masks {row}[{mask}].{total}()
+        1 masks {term}[{mask}].sum()
+        1 signs ({row} * advantage).sum()
+        2 plain {scalar} + {number} * {scalar}
+        3 masks {scalar} + {scalar}
+        1 other {scalar} / {scalar}
+        1 other {function}({scalar})
+        1 tests {row}.nansum()
+        1 tests torch.where({scalar1}.isfinite(), {scalar1}, 0)
+        """,
+    "result": """
+        8 plain {scalar}
+        2 plain {row}
+        1 plain {groups}
+        """,
+    # What a step returns beside its loss.
+    "metric": """
+        2 plain {result}
+        1 plain {scalar}.detach()
+        1 plain with torch.no_grad(): $ = {term}.sum(-1).mean()
+        1 other ({logits}.argmax(-1) == ids).float().mean()
+        2 tests {result}.isfinite()
+        1 tests {row}.isnan().any()
+        1 tests {logits}.amax(-1).isnan()
+        """,
+}
+
+# Words that are written in place.
+WORDS = {
+    "number": ["2", "0.7", "0.5", "3"],
+    "small": ["0.1", "1e-3", "(0.1 / V)"],
+    "offset": ["1", "0.5", "4"],
+    "bit": ["0", "1"],
+    "temperature": ["temperature", "temperature", "temperatures[..., None]"],
+    "signed": ["advantage[..., None]", "advantage[..., None]", "-0.5", "bias"],
+    "half": ["torch.bfloat16", "torch.float16"],
+    "fill": ["-torch.inf", "-torch.inf", "-1e4", "0.1"],
+    "order": ["<=", "<=", ">", ">", "=="],
+    "reaches": ["==", ">=", "<"],
+    "threshold": ["-1e4", "-1e4", "0.1", "1"],
+    "mask": ["mask", "mask", "(labels != -100)"],
+    "options": ["weight=classes", "label_smoothing=0.125", "ignore_index=-100"],
+    "function": "torch.tanh torch.sigmoid torch.square F.softplus F.logsigmoid F.relu".split(),
+    "odd": ["torch.sin", "torch.tanh", "torch.expm1", "torch.sinh"],
+    "cdf": ["torch.sigmoid", "torch.sigmoid", "torch.special.ndtr"],
+    "extreme": ["min", "max"],
+    "total": ["sum", "mean"],
+}
+
+# h, w and b are the hidden states, the weight and the bias.
+LAYERS = ["F.linear(h, w)", "F.linear(h, w, b)", "(h @ w.T)", "F.linear(h, weight=w)"]
