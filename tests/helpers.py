@@ -57,7 +57,10 @@ def unfused(schedule, phase, is_on_cpu):
 
 
 def evaluate(fn, inputs, dtype=None, device=None):
-    """The outputs, then the gradient of a fixed weighting of them for each floating input."""
+    """The outputs, then the gradient of a fixed weighting of them for each floating input.
+
+    An input that gets no gradient gives zeros, which `assert_matches` knows from real ones.
+    """
     inputs = [x.detach().to(device).clone() for x in inputs]
     inputs = [x.to(dtype).requires_grad_() if x.is_floating_point() else x for x in inputs]
     outputs = fn(*inputs)
@@ -66,15 +69,23 @@ def evaluate(fn, inputs, dtype=None, device=None):
     weights = [(torch.arange(out.numel()) % 5 / 4 + 0.5).view(out.shape).to(out) for out in roots]
     torch.autograd.backward(roots, weights)
     leaves = [x for x in inputs if x.requires_grad]
-    gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
-    return [result.detach().cpu() for result in outputs + gradients]
+    gradients = [_absent(x) if x.grad is None else x.grad.detach().cpu() for x in leaves]
+    return [out.detach().cpu() for out in outputs] + gradients
+
+
+def _absent(leaf):
+    zeros = torch.zeros_like(leaf, device="cpu")
+    zeros.is_absent = True
+    return zeros
 
 
 def assert_matches(got, want, rtol=2e-5, atol=1e-6):
-    """Close where `want` is finite, and not finite where it is not."""
+    """Close where `want` is finite, and the same one of NaN, inf and -inf where it is not."""
     assert len(got) == len(want)
     for index, (g, w) in enumerate(zip(got, want, strict=True)):
-        g, w = (torch.where(t.isfinite(), t.double(), NAN) for t in (g, w))
+        is_lost = hasattr(g, "is_absent") and not hasattr(w, "is_absent")
+        assert not is_lost, f"result {index}: the gradient is missing"
+        g, w = g.double(), w.double()
         torch.testing.assert_close(
             g, w, rtol=rtol, atol=atol, equal_nan=True, msg=lambda m, i=index: f"result {i}: {m}"
         )

@@ -1,5 +1,7 @@
 """Whole models and optimisers."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -67,7 +69,7 @@ class Residual(nn.Module):
             else self.body(x)
         )
         out += x
-        p = self.head(out.relu().mean((2, 3))).float().softmax(-1)
+        p = self.head(out.relu().mean((2, 3))).to(x.dtype).softmax(-1)
         return -(p * p.log()).sum(-1).mean()
 
 
@@ -76,7 +78,7 @@ class Residual(nn.Module):
     [pytest.param(False, marks=pytest.mark.long), True],
     ids=["plain", "autocast-checkpoint-dynamic"],
 )
-def test_a_residual_network_matches_stock_inductor(everything):
+def test_a_residual_network_matches_float64_and_stock_inductor(everything):
     model, x = Residual(), torch.randn(4, 8, 6, 6)
     results, breaks = [], []
     for backend in ("inductor", "fusepass"):
@@ -89,3 +91,14 @@ def test_a_residual_network_matches_stock_inductor(everything):
     for stock, ours in zip(*results, strict=True):
         assert (ours - stock).abs().max() <= unit * stock.abs().max()
     assert breaks[1] <= breaks[0]
+
+    # Stock may be wrong too. Eager's distance from float64 says what rounding can explain.
+    def uncompiled(model, x):
+        with torch.autocast("cpu", torch.bfloat16, enabled=everything):
+            loss = model(x, False)
+        return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
+
+    exact = uncompiled(copy.deepcopy(model).double(), x.double())
+    for ours, eager, truth in zip(results[1], uncompiled(model, x), exact, strict=True):
+        allowed = 2 * (eager - truth).abs().max() + unit * truth.abs().max()
+        assert (ours - truth).abs().max() <= allowed

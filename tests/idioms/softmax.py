@@ -1,16 +1,22 @@
 import torch
 import torch.nn.functional as F
+from helpers import INF
 from torch import exp, log
 
 from idioms.catalogue import idioms, noise
 
 FAR = [noise(4, 37) + torch.tensor([[0.0], [96], [-112], [4]])]
 SPREAD = [noise(4, 37).index_fill(1, torch.tensor([2]), -128)]
+EMPTY_ROW = [FAR[0].index_fill(0, torch.tensor([3]), -INF)]
 KEEP = noise(4, 37, seed=3) > -0.5
 
 
 def normalised(e, dim=-1):
     return e / e.sum(dim, keepdim=True)
+
+
+def shifted_logsumexp(z):
+    return z.amax(1) + log(exp(z - z.amax(1, keepdim=True)).sum(1))
 
 
 idioms(
@@ -48,12 +54,13 @@ idioms(
 idioms(
     "softmax.log_softmax", FAR, by_hand=lambda z: z - log(exp(z).sum(-1, keepdim=True)), atol=3e-6
 )
+idioms("softmax.shifted_logsumexp", FAR, breaks=False, atol=1e-5, plain=shifted_logsumexp)
 idioms(
     "softmax.shifted_logsumexp",
-    FAR,
-    breaks=False,
+    EMPTY_ROW,
+    lambda z: z.where(z.isfinite(), 0).logsumexp(1).where(z.isfinite().any(1), -INF),
     atol=1e-5,
-    plain=lambda z: z.amax(1) + log(exp(z - z.amax(1, keepdim=True)).sum(1)),
+    empty_row=shifted_logsumexp,
 )
 idioms(
     "softmax.log_of_softmax",

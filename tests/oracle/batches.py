@@ -3,7 +3,8 @@
 import torch
 
 HIDDEN = 8
-F32, HALVES = torch.float32, (torch.bfloat16, torch.float16)
+HALVES = torch.bfloat16, torch.float16
+LOWEST = torch.finfo(torch.float32).min
 _ALWAYS_LEARNED = {"x", "h", "w", "b"}
 _MAY_BE_LEARNED = "y", "g", "u", "bias", "temperature", "temperatures", "upper", "lower", "angle"
 
@@ -55,10 +56,10 @@ def batch(draw, themes, rows, unsliced, width):
     }
     t["upper"] = t["lower"] + uniform(*rows) + 0.25
     t["labels"] = ids.masked_fill(~t["mask"], -100)
-    if happens("edges far out", 0.4):
+    if draw.random() < 0.4:  # both edges of each bin are far out
         t["lower"] += 20
         t["upper"] += 20
-    if happens("edges swapped", 0.3):
+    if draw.random() < 0.3:
         t["lower"], t["upper"] = t["upper"], t["lower"]
     if happens("near-equal rows", 0.15, "differences"):
         distance = draw.choice([1e-2, 1e-3, 1e-4, 0])
@@ -75,13 +76,10 @@ def batch(draw, themes, rows, unsliced, width):
         for name in draw.choice(["xyhgwub", "xyhgwub", "xhwb", "ygu"]):
             t[name] = t[name].to(half)
     if happens("filled columns", 0.25, "halves"):
-        fill = draw.choice([-torch.inf, -torch.inf, -torch.inf, "lowest", -1e9, -1e4, -1e4])
+        fill = draw.choice([-torch.inf, -torch.inf, -torch.inf, LOWEST, LOWEST, -1e9, -1e4, -1e4])
         for x in (t[name] for name in draw.choice(["xy", "xy", "xy", "x", "y"])):
-            lowest = torch.finfo(x.dtype).min
-            x[..., 8:40] = (
-                fill if fill == -torch.inf else lowest if fill == "lowest" else max(fill, lowest)
-            )
-        notes[-1] += f" of {fill}"
+            x[..., 8:40] = fill if fill == -torch.inf else max(fill, torch.finfo(x.dtype).min)
+        notes[-1] += f" of {fill:.3g}"
     learned = _ALWAYS_LEARNED | {name for name in _MAY_BE_LEARNED if draw.random() < 0.5}
     return t, learned, notes
 

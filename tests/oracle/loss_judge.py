@@ -12,6 +12,7 @@ from oracle.promises import Promises, afar, is_gradient
 from oracle.tape import Tape
 
 SHAKES = (2, 6, 24)  # more are drawn only while an element is still in doubt
+DISTANCES = (0, 1e-3, 1e-5, 1e-7, 1e-20)  # from a pole, where the nearest have the fewest digits
 F32 = torch.finfo(torch.float32)
 
 
@@ -57,7 +58,7 @@ class LossJudge:
         def near(distance):
             return lambda x: afar(x).masked_fill(x == 0, distance) if x.ndim else x
 
-        return [self.tape.replay(arithmetics.limit, near(d)) for d in (0, 1e-7, 1e-20)]
+        return [self.tape.replay(arithmetics.limit, near(d)) for d in DISTANCES]
 
     def shaken(self, seed, is_repair):
         """The results with every operation disturbed by a rounding error."""
@@ -71,6 +72,9 @@ class LossJudge:
         return self._shaken[seed, is_repair]
 
     def breaches(self, got, strict=False, misses=()):
+        # The gradient of a loss that stays NaN or inf means nothing.
+        roots = [x for name, x in got.items() if name.startswith("output") and x.requires_grad]
+        is_moot = not all(x.isfinite().all() for x in roots)
         for name in self.eager.keys() ^ got.keys():
             yield f"{name} {'is missing' if name in self.eager else 'exists, and not in eager'}"
         for name in (name for name in self.eager if name in got):
@@ -82,7 +86,7 @@ class LossJudge:
             ours, eager = ours.detach().double(), eager.detach().double()
             if ((ours == eager) | (ours.isnan() & eager.isnan())).all():
                 continue
-            for problem, wrong in self._faults(name, ours, eager, strict):
+            for problem, wrong in self._faults(name, ours, eager, strict, is_moot):
                 if wrong.any():
                     i = tuple(wrong.nonzero()[0].tolist())
                     numbers = f"eager {eager[i]:.8g}, float64 {self.exact[name][i]:.8g}"
@@ -112,6 +116,8 @@ class LossJudge:
                 is_flipped = ~same_kind(moved, base) & (moved.isfinite() == ours.isfinite())
                 doubted = doubted & ~is_flipped
             seen = count
+            is_noise = (base.abs() > 1e3) & (2 * spread > base.abs())  # as a quotient by it is
+            doubted = doubted & ~(is_noise & ~ours.isfinite())
             for centre in centres:
                 is_near = (ours - centre).abs() <= self._rounding(name, centre) + 3 * spread
                 doubted = doubted & ~is_near
@@ -119,7 +125,7 @@ class LossJudge:
                 break
         return doubted
 
-    def _faults(self, name, ours, eager, strict):
+    def _faults(self, name, ours, eager, strict, is_moot):
         was, now, exact = eager.isfinite(), ours.isfinite(), self.exact[name]
         is_closer = (ours - exact).abs() <= 2 * (eager - exact).abs()
         wrong = self._unexplained(name, ours, was & now & ~is_closer, [eager, exact])
@@ -130,7 +136,7 @@ class LossJudge:
             wrong &= strict or ~same_kind(ours, self.limit[name])
             yield "was finite", self._unexplained(name, ours, wrong, [])
         if (repaired := ~was & now).any():
-            yield from self._repairs(name, ours, repaired, strict)
+            yield from self._repairs(name, ours, repaired, strict, is_moot)
         changed = ~was & ~now & ~same_kind(ours, eager) & same_kind(eager, exact)
         if is_gradient(name):
             changed &= ours == -eager
@@ -140,7 +146,7 @@ class LossJudge:
             changed &= strict or not self._exact[1].is_left
             yield "is another of NaN, inf and -inf", changed
 
-    def _repairs(self, name, ours, repaired, strict):
+    def _repairs(self, name, ours, repaired, strict, is_moot):
         exact = self.exact[name]
         if strict:
             # A compiler computes halves in float32, where they stay in range.
@@ -152,28 +158,24 @@ class LossJudge:
             is_real = repaired & exact.isnan() & self.promises.real[name].isnan()
             yield "hides a real NaN", self._unexplained(name, ours, is_real, [])
         wrong = repaired & ~((ours - exact).abs() <= self._rounding(name, exact))
-        if wrong.any() and not (is_gradient(name) and self._has_no_slope):
+        if wrong.any() and not (is_gradient(name) and is_moot):
             yield "is a repair to the wrong number", self._wrong_repairs(name, ours, wrong)
-
-    @cached_property
-    def _has_no_slope(self):
-        """The gradient of a loss that stays NaN or inf means nothing."""
-        roots = [n for n, x in self.eager.items() if n.startswith("output") and x.requires_grad]
-        return self.promises.has_a_live_nan or not any(
-            all(results[name].isfinite().all() for name in roots)
-            for results in (self.limit, *self.approached[1:])
-        )
 
     def _wrong_repairs(self, name, ours, wrong, is_required=False):
         """With `is_required` eager is finite, and a repair further up may have changed it."""
         is_whole = all(x.isfinite().all() for n, x in self.limit.items() if n.startswith("output"))
         if is_whole or not is_gradient(name) or is_required:
             wrong = self._unexplained(name, ours, wrong, [self.limit[name]], is_repair=True)
-        for near in (each[name] for each in self.approached) if wrong.any() else ():
-            slack = max(1e-4, 4 * self.tape.epsilon(self.eager[name]))
-            size = near.abs().nan_to_num(0, 0)
+        if not wrong.any():
+            return wrong
+        near = [each[name] for each in self.approached]
+        for distance, x in zip(DISTANCES, near, strict=True):
+            slack = max(1e-4, 5 * distance, 4 * self.tape.epsilon(self.eager[name]))
+            size = x.abs().nan_to_num(0, 0)
             size = _largest(size) if is_gradient(name) else size
-            wrong = wrong & ~((ours - near).abs() <= slack * size + 1e-6)
+            wrong = wrong & ~((ours - x).abs() <= slack * size + distance + 1e-6)
+        if is_gradient(name) and not is_required:  # an infinite slope counts as 0
+            wrong = wrong & ~(near[3].abs() > 3 * near[1].abs())
         if self._exact[1].is_left and not is_required:
             wrong = wrong & self.exact[name].isfinite()
         return wrong

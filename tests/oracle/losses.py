@@ -9,9 +9,11 @@ from fusepass import log
 from oracle import stock
 from oracle.loss_judge import LossJudge
 
+CHUNK_MB = 0.004  # a few rows
+
 
 def _options(loss):
-    return {"fusepass.numerics": loss.numerics, "fusepass.chunk_mb": loss.chunk_mb}
+    return {"fusepass.numerics": loss.numerics, "fusepass.chunk_mb": CHUNK_MB}
 
 
 def _objections(loss, misses, **settings):

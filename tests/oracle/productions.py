@@ -119,6 +119,7 @@ GRAMMAR = {
         1 plain F.kl_div(input={log}, target={log}, reduction="none", log_target=True)
         1 other torch.xlogy({coefficient}, {probability})
         1 other {small} * {term}
+        2 halves {small} * {log}
         3 halves {log}
         2 differences {difference} * {difference}
         4 differences {difference1} * {difference1}
@@ -164,7 +165,7 @@ GRAMMAR = {
         1 masks torch.where({mask}, {row}, 0)
         1 masks {row}.masked_fill(~{mask}, 0)
         1 other torch.minimum({row1} * advantage, {row1}.clamp(0.8, 6.5) * advantage)
-        4 poles {row} + {side}
+        9 poles {row} + {side}
         1 other F.binary_cross_entropy_with_logits({row}, target=fraction, reduction="none")
         1 halves {row}.float()
         1 tests {row}.nan_to_num(0.0, 0.0, 0.0)
@@ -236,6 +237,7 @@ GRAMMAR = {
         2 plain {scalar} + {number} * {scalar}
         3 masks {scalar} + {scalar}
         1 other {scalar} / {scalar}
+        4 poles {scalar} + {side}.mean()
         1 other {function}({scalar})
         1 tests {row}.nansum()
         1 tests torch.where({scalar1}.isfinite(), {scalar1}, 0)

@@ -29,7 +29,6 @@ class Loss:
     learned: set[str]
     notes: list[str]
     numerics: str = "stable"
-    chunk_mb: float = 0.004
     is_dynamic: bool = False
     is_plain: bool = False  # so a logit of -inf is promised to be absent
 
@@ -135,9 +134,7 @@ def _drawn(seed, draw):
     source = f"def loss({', '.join(inputs)}):\n    " + re.sub(r"\bV\b", str(width), body)
     numerics = draw.choice(["stable", "stable", "stable", "strict"])
     is_plain = writer.used == {"plain"}
-    return Loss(
-        seed, source, inputs, learned, notes, numerics, 0.004, draw.random() < 0.05, is_plain
-    )
+    return Loss(seed, source, inputs, learned, notes, numerics, draw.random() < 0.05, is_plain)
 
 
 def generate(seed):

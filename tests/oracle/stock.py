@@ -6,6 +6,7 @@ from collections import Counter
 # A name, the objections that it explains, and what the program must hold for that.
 DIFFERENCES = [
     ("the sign of a zero", "has the wrong sign", ""),
+    ("the strides of a returned view", "strides is", r"return .*(\[:|\.t\(\))"),
     ("a gradient of zeros in place of none", "exists, and not in eager", ""),
 ]
 counts = Counter()

@@ -5,6 +5,7 @@ OPINFO_SAMPLES is the most samples of each operation. Without it, every other op
 
 import os
 import warnings
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from helpers import assert_matches, evaluate
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fusepass.graph.editor import ORIGIN
 from fusepass.graph.names import is_modelled
 
 SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 1))
@@ -58,17 +60,21 @@ def uses(op, sample):
     return guarded, between, selected
 
 
-def disagreement(fn, x):
+def in_eager(fn, x):
     try:
-        want = evaluate(fn, [x])
+        return evaluate(fn, [x])
     except (RuntimeError, TypeError, IndexError, ValueError, AttributeError):
         return None  # this use makes no sense for this sample
+
+
+def disagreement(fn, x, want):
     torch.compiler.reset()
     got = evaluate(torch.compile(fn, backend="fusepass"), [x])
     try:
         assert [(t.shape, t.dtype) for t in got] == [(t.shape, t.dtype) for t in want]
         # What eager leaves not finite may be repaired.
-        got = [g.where(w.isfinite(), w) for g, w in zip(got, want, strict=True)]
+        pairs = zip(got, want, strict=True)
+        got = [g if w.isfinite().all() else g.where(w.isfinite(), w) for g, w in pairs]
         assert_matches(got, want, rtol=1e-3, atol=1e-4)
     except AssertionError as error:
         return " ".join(str(error).split())
@@ -78,20 +84,28 @@ def disagreement(fn, x):
     "shard", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, SHARDS))]
 )
 def test_opinfo_samples_agree_with_eager(shard, monkeypatch):
-    monkeypatch.setattr("fusepass._torch.inductor.compile_graph", lambda gm, *_: gm.forward)
-    found, tried = [], 0
+    found, tried, fired = [], Counter(), Counter()
+
+    def run_eagerly(gm, *_):
+        fired[fn.__name__] += 1 if any(ORIGIN in node.meta for node in gm.graph.nodes) else 0
+        return gm.forward
+
+    monkeypatch.setattr("fusepass._torch.inductor.compile_graph", run_eagerly)
     for op in operations()[shard::SHARDS][::STRIDE]:
         torch.manual_seed(0)
         samples = list(op.sample_inputs("cpu", torch.float32))
         samples = [s for s in samples if any(map(torch.is_tensor, tree_leaves(s.input)[:1]))]
         # Later samples have the rarer arguments.
         for sample in samples[::-1][:SAMPLES]:
+            x = tree_leaves(sample.input)[0]
             for fn in uses(op, sample):
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", UserWarning)
-                    problem = disagreement(fn, tree_leaves(sample.input)[0])
-                found += (
-                    [f"{op.name}, {fn.__name__}, {sample.summary()}: {problem}"] if problem else []
-                )
-                tried += 1
-    assert tried > 100 // STRIDE and not found, "\n".join(found)
+                    if (want := in_eager(fn, x)) is None:
+                        continue
+                    if problem := disagreement(fn, x, want):
+                        found.append(f"{op.name}, {fn.__name__}, {sample.summary()}: {problem}")
+                tried[fn.__name__] += 1
+    assert not found, "\n".join(found)
+    assert tried.total() > 100 // STRIDE
+    assert all(fired[use] >= count / 3 for use, count in tried.items()), (fired, tried)
