@@ -1,4 +1,4 @@
-"""The long run: python -m oracle [--rows cpp|unfused] [--inductor] FIRST_SEED COUNT, from tests/."""
+"""The long run, from tests/: python -m oracle [--rows cpp|unfused] [--inductor] FIRST COUNT"""
 
 import argparse
 import gc

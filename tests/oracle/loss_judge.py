@@ -1,4 +1,4 @@
-"""Holds a loss's results to the contract. The costly references are made only when one is needed."""
+"""Holds a loss's results to the contract. The costly references are made only when needed."""
 
 from contextlib import nullcontext
 from functools import cached_property
@@ -141,9 +141,10 @@ class LossJudge:
         if is_gradient(name):
             changed &= ours == -eager
         if changed.any():
-            for other in () if strict else (self.limit, self.promises.real):
-                changed &= ~same_kind(ours, other[name])
-            changed &= strict or not self._exact[1].is_left
+            if not strict:
+                # A NaN that was an artefact may have covered an infinity.
+                changed &= ~(eager.isnan() & ~self.promises.real[name].isnan())
+                changed &= ~same_kind(ours, self.limit[name]) & (not self._exact[1].is_left)
             yield "is another of NaN, inf and -inf", changed
 
     def _repairs(self, name, ours, repaired, strict, is_moot):
