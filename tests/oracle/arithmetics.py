@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, where
 
 INF = torch.inf
-_EPSILON = torch.finfo(torch.float32).eps
+_EPSILON, _LARGEST = torch.finfo(torch.float32).eps, torch.finfo(torch.float32).max
 _SUMS = ("sum", "mean", "cumsum", "mm", "bmm", "addmm")
 _ROW_FUNCTIONS = ("_softmax", "_log_softmax", "logsumexp")
 _SELECTIONS = """where clone neg abs sgn sign clamp clamp_min clamp_max maximum minimum masked_fill
@@ -139,13 +139,15 @@ class Range:
     """Notices when float64 itself underflows, overflows or saturates, and so knows no better."""
 
     is_left = False
-    has_a_huge_sum = False  # which overflows or not, by the order of its terms
+    depends_on_order = False  # whether a sum, or a product of slopes, overflows in float32
 
     def __call__(self, call, *args):
         result = call(*args)
         if call.name in ("sum", "mean") and call.dtype.is_floating_point:
             total = args[0].double().abs().nan_to_num(0, 0).sum()
-            self.has_a_huge_sum |= bool(total > torch.finfo(torch.float32).max)
+            self.depends_on_order |= bool(total > _LARGEST)
+        if call.name == "mul" and call.is_backward:
+            self.depends_on_order |= bool((result.isfinite() & (result.abs() > _LARGEST)).any())
         if call.name in ("exp", "_softmax", "sigmoid", "erf", "erfc", "tanh"):
             is_lost = result.isinf() | ((result.abs() < 1e-300) & (args[0] != 0))
             if call.name not in ("exp", "_softmax"):

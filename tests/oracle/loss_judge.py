@@ -12,7 +12,7 @@ from oracle.promises import Promises, afar, is_gradient
 from oracle.tape import Tape
 
 SHAKES = (2, 6, 24)  # more are drawn only while an element is still in doubt
-DISTANCES = (0, 1e-3, 1e-5, 1e-7, 1e-20)  # from a pole, where the nearest have the fewest digits
+DISTANCES = (0, 1e-3, 1e-5, 1e-7, 1e-20)  # from a pole
 F32 = torch.finfo(torch.float32)
 
 
@@ -151,7 +151,7 @@ class LossJudge:
         exact = self.exact[name]
         if strict:
             # A compiler computes halves in float32, where they stay in range.
-            if self.tape.epsilon(self.eager[name]) > F32.eps or self._exact[1].has_a_huge_sum:
+            if self.tape.epsilon(self.eager[name]) > F32.eps or self._exact[1].depends_on_order:
                 repaired = self._unexplained(name, ours, repaired, [exact])
             yield "is repaired although numerics is strict", repaired
             return
@@ -171,6 +171,8 @@ class LossJudge:
             return wrong
         near = [each[name] for each in self.approached]
         for distance, x in zip(DISTANCES, near, strict=True):
+            if is_gradient(name) and distance == DISTANCES[-1]:
+                continue  # so near, the terms of a slope cancel to nothing
             slack = max(1e-4, 5 * distance, 4 * self.tape.epsilon(self.eager[name]))
             size = x.abs().nan_to_num(0, 0)
             size = _largest(size) if is_gradient(name) else size
