@@ -54,6 +54,7 @@ def batch(draw, themes, rows, unsliced, width):
         "angle": (uniform(*rows) + 0.25) * (uniform(*rows) > 0.25),
         "matrix": 0.1 * normal(*rows, 3, 3) + 0.7 * torch.eye(3),
     }
+    t["matrix"] *= torch.logspace(0, -4, ids.numel()).view(*rows, 1, 1)
     t["upper"] = t["lower"] + uniform(*rows) + 0.25
     t["labels"] = ids.masked_fill(~t["mask"], -100)
     if draw.random() < 0.4:  # both edges of each bin are far out
