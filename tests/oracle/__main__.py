@@ -19,10 +19,11 @@ BATCH = 25
 def failures_of_losses(seeds, options, fired):
     for loss in map(rows.generate, seeds):
         rules = set()
-        if options.backend:
-            found = losses.through(loss, options.backend)
-        else:
-            found = (losses.through_inductor if options.inductor else losses.as_graph)(loss, rules)
+        run = losses.through_inductor if options.inductor else losses.as_graph
+        try:
+            found = losses.through(loss, options.backend) if options.backend else run(loss, rules)
+        except Exception as error:
+            found = [f"the judge raised {error!r:.300}"]
         fired.update(rules)
         if found:
             yield f"{loss}\n{found[0]} {sorted(rules)}"

@@ -146,7 +146,7 @@ class Range:
         if call.name in ("sum", "mean") and call.dtype.is_floating_point:
             total = args[0].double().abs().nan_to_num(0, 0).sum()
             self.depends_on_order |= bool(total > _LARGEST)
-        if call.name == "mul" and call.is_backward:
+        if call.name == "mul" and call.is_backward and result.is_floating_point():
             self.depends_on_order |= bool((result.isfinite() & (result.abs() > _LARGEST)).any())
         if call.name in ("exp", "_softmax", "sigmoid", "erf", "erfc", "tanh"):
             is_lost = result.isinf() | ((result.abs() < 1e-300) & (args[0] != 0))

@@ -178,7 +178,7 @@ class LossJudge:
             size = _largest(size) if is_gradient(name) else size
             wrong = wrong & ~((ours - x).abs() <= slack * size + distance + 1e-6)
         if is_gradient(name) and not is_required:  # an infinite slope counts as 0
-            wrong = wrong & ~(near[3].abs() > 3 * near[1].abs())
+            wrong = wrong & ~(near[2].abs() > 2 * near[1].abs())
         if self._exact[1].is_left and not is_required:
             wrong = wrong & self.exact[name].isfinite()
         return wrong
