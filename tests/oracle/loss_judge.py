@@ -164,8 +164,9 @@ class LossJudge:
 
     def _wrong_repairs(self, name, ours, wrong, is_required=False):
         """With `is_required` eager is finite, and a repair further up may have changed it."""
-        is_whole = all(x.isfinite().all() for n, x in self.limit.items() if n.startswith("output"))
-        if is_whole or not is_gradient(name) or is_required:
+        # A reference has no slope to offer unless it has a value.
+        is_usable = is_required or not is_gradient(name) or _has_finite_outputs(self.limit)
+        if is_usable:
             wrong = self._unexplained(name, ours, wrong, [self.limit[name]], is_repair=True)
         if not wrong.any():
             return wrong
@@ -173,6 +174,8 @@ class LossJudge:
         for distance, x in zip(DISTANCES, near, strict=True):
             if is_gradient(name) and distance == DISTANCES[-1]:
                 continue  # so near, the terms of a slope cancel to nothing
+            if distance == 0 and not (is_usable or _has_finite_outputs(self.approached[0])):
+                continue
             slack = max(1e-4, 5 * distance, 4 * self.tape.epsilon(self.eager[name]))
             size = x.abs().nan_to_num(0, 0)
             size = _largest(size) if is_gradient(name) else size
@@ -182,6 +185,10 @@ class LossJudge:
         if self._exact[1].is_left and not is_required:
             wrong = wrong & self.exact[name].isfinite()
         return wrong
+
+
+def _has_finite_outputs(results):
+    return all(x.isfinite().all() for name, x in results.items() if name.startswith("output"))
 
 
 def _largest(x):
