@@ -54,11 +54,7 @@ class LossJudge:
     @cached_property
     def approached(self):
         """With each -inf and each 0 of an input approached, which finds a removable pole."""
-
-        def near(distance):
-            return lambda x: afar(x).masked_fill(x == 0, distance) if x.ndim else x
-
-        return [self.tape.replay(arithmetics.limit, near(d)) for d in DISTANCES]
+        return [self.tape.replay(arithmetics.limit, _near(d)) for d in DISTANCES]
 
     def shaken(self, seed, is_repair):
         """The results with every operation disturbed by a rounding error."""
@@ -145,6 +141,9 @@ class LossJudge:
                 # A NaN that was an artefact may have covered an infinity.
                 changed &= ~(eager.isnan() & ~self.promises.real[name].isnan())
                 changed &= ~same_kind(ours, self.limit[name]) & (not self._exact[1].is_left)
+                # The logarithm of a tiny negative number is -inf once that has rounded to 0.
+                for moved in (_near(0), _near(1e-3)):
+                    changed &= ~same_kind(ours, self.tape.replay(_narrow_limit, moved)[name])
             yield "is another of NaN, inf and -inf", changed
 
     def _repairs(self, name, ours, repaired, strict, is_moot):
@@ -189,6 +188,15 @@ class LossJudge:
 
 def _has_finite_outputs(results):
     return all(x.isfinite().all() for name, x in results.items() if name.startswith("output"))
+
+
+def _near(distance):
+    return lambda x: afar(x).masked_fill(x == 0, distance) if x.ndim else x
+
+
+def _narrow_limit(call, *args):
+    result = arithmetics.limit(call, *args)
+    return result.to(call.dtype) if isinstance(result, torch.Tensor) else result
 
 
 def _largest(x):
