@@ -382,6 +382,12 @@ def _permute(node: Node, name: str) -> Call:
     if name == "permute":
         order = node.kwargs.get("dims", node.args[1:])
         order = _literal(order[0] if isinstance(order[0], (list, tuple)) else order)
+    elif name in ("movedim", "moveaxis"):
+        _, *given = _bind(node, "input source destination").values()
+        sources, targets = ([d] if isinstance(d, int) else d for d in _literal(given))
+        moved = {t % tensor.ndim: s % tensor.ndim for s, t in zip(sources, targets, strict=True)}
+        others = (d for d in range(tensor.ndim) if d not in moved.values())
+        order = [moved[d] if d in moved else next(others) for d in order]
     elif name in ("t", "numpy_T"):
         order.reverse()
     else:

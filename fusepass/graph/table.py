@@ -105,8 +105,6 @@ class Op(Enum):
     TANH = levelling(range=SIGNED_UNIT)
     ERF = levelling(range=SIGNED_UNIT)
     ATAN = levelling("arctan")
-    # The identity, whose slope is NaN where its operand is. Row programs write it.
-    NAN_SLOPE = levelling("fusepass._nan_slope")
     ERFC = levelling(range=(0, 2))
     NDTR = levelling(range=UNIT)
     SINH = unary(domain=(-10, 10))
@@ -127,6 +125,9 @@ class Op(Enum):
     XLOGY = binary(poles=None)
     XLOG1PY = binary(poles=None)
     LOGADDEXP = binary("logaddexp2", steep_at=(-INF,))
+    # The identity, on a row program's result. Like a curved function, it needs a gate where a NaN
+    # or inf is discarded.
+    KEEP_LIVE = unary("fusepass._keep_live")
     SMOOTH = pointwise("""sinc erfcx log_ndtr i0e i1e gelu silu mish elu selu celu
         softsign hardswish hardsigmoid lerp addcmul""")  # fmt: skip
     SINGULAR = pointwise("""atan2 arctan2 lgamma gammaln digamma psi polygamma ndtri
@@ -169,7 +170,7 @@ class Op(Enum):
     NORMALIZE = rowwise()
 
     RESHAPE = view("view view_as reshape_as _unsafe_view flatten unflatten ravel squeeze unsqueeze")
-    PERMUTE = view("transpose swapaxes swapdims t numpy_T mT")
+    PERMUTE = view("transpose swapaxes swapdims movedim moveaxis t numpy_T mT")
     EXPAND = view("expand_as broadcast_to")
     SLICE = view("select narrow diagonal")
     GATHER = view()

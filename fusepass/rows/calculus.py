@@ -19,6 +19,8 @@ from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import FALSE, ONE, TRUE, ZERO, Expr, Fn, call, equal, node, where
 from fusepass.rows.sums import anywhere, is_present, row_sum, scaled, shifted
 
+# A tangent of 0 that does not mean "discarded" arrives as this, or as the sum of a few of these.
+LIVE_ZERO = 2.0**-126
 _MOST_TERMS = 64
 _serials = itertools.count()
 
@@ -30,26 +32,37 @@ class Term:
     scale: Expr
     wide: Expr = ONE
     live: Expr = TRUE
+    # The elements that selects have let through. Even a scale of NaN does not reach the others.
+    selected: Expr = TRUE
 
     def times(self, slope: Expr, live: Expr = TRUE) -> "Term":
-        slope, live = ex.as_number(slope), self.live & live
-        if not slope.is_wide:
-            return Term(_times(self.scale, slope), self.wide, live)
-        scale, wide = scaled(slope)
-        return Term(self.scale * scale, _times(self.wide, wide), live)
+        slope, term = ex.as_number(slope), replace(self, live=self.live & live)
+        if slope.fn is Fn.NEG:
+            slope, term = slope.args[0], replace(term, scale=-term.scale)
+        if slope.is_wide:
+            return replace(term, wide=_times(term.wide, slope))
+        return replace(term, scale=_times(term.scale, slope))
 
     def where(self, condition: Expr, guards: bool) -> "Term":
+        term = replace(self, selected=self.selected & condition) if condition.is_wide else self
         if guards:
-            return replace(self, live=self.live & condition)
+            return replace(term, live=self.live & condition)
         if condition.is_wide:
-            return replace(self, wide=where(condition, self.wide, 0))
+            return replace(term, wide=where(condition, self.wide, 0))
         wide = ONE if self.wide is ONE else where(condition, self.wide, 0)
-        return Term(where(condition, self.scale, 0), wide, self.live)
+        return replace(term, scale=where(condition, self.scale, 0), wide=wide)
 
-    def summed(self) -> "Term":
+    def summed(self, guards: bool) -> "Term":
         conditions = ex.parts(Fn.AND, self.live)
         total = row_sum(where(ex.every(c for c in conditions if c.is_wide), self.wide, 0))
-        return Term(self.scale * total, ONE, ex.every(c for c in conditions if not c.is_wide))
+        term = Term(self.scale, live=ex.every(c for c in conditions if not c.is_wide))
+        return term.where(anywhere(self.selected), guards).times(total)
+
+    @property
+    def elements(self) -> Expr:
+        """Where it is live."""
+        is_guarded = set(ex.parts(Fn.AND, self.selected)) <= {TRUE, *ex.parts(Fn.AND, self.live)}
+        return (self.scale if is_guarded else where(self.selected, self.scale, 0)) * self.wide
 
 
 def _times(gradient: Expr, slope: Expr) -> Expr:
@@ -119,7 +132,7 @@ def _combined(result: Expr, *sources: tuple[Traced, Sends], is_wide: bool = Fals
     def spread(operand: Traced, sends: Sends) -> tuple[Traced, Sends]:
         if operand.is_wide or not is_wide:
             return operand, sends
-        return operand, lambda term: [each.summed() for each in sends(term)]
+        return operand, lambda term: [each.summed(guards=False) for each in sends(term)]
 
     passes = ex.some(operand.passes_gradient for operand, _ in sources)
     return Traced(result, is_wide, [spread(*source) for source in sources], passes_gradient=passes)
@@ -155,22 +168,36 @@ def select(condition: Expr, a: Traced, b: Traced, guards: bool) -> Traced:
     return result
 
 
+def where_live(live: Expr, x: Traced) -> Traced:
+    """x, or 0 where a factor of 0 makes it irrelevant. That discards nothing: if the rest of the
+    row is NaN, so is the gradient.
+    """
+    return pointwise(where(live, x.expr, 0), (x, ONE), live=live)
+
+
+def kept_live(x: Traced) -> Traced:
+    """What the operator of that name does to a tangent."""
+
+    def sends(term: Term) -> list[Term]:
+        is_marked = ~ex.is_finite(x.expr) & equal(term.scale, 0)
+        return [replace(term, scale=where(is_marked, LIVE_ZERO, term.scale))]
+
+    return _combined(x.expr, (x, sends))
+
+
 def rounded(x: Traced, rounding: Expr) -> Traced:
     """`rounding` is x in a narrower dtype. Its gradient stays in float32."""
     return x if rounding is x.expr else pointwise(rounding, (x, ONE))
 
 
-def total(x: Traced, guards: bool) -> Traced:
+def total(x: Traced) -> Traced:
     passes = anywhere(x.passes_gradient)
-    sources: list[tuple[Traced, Sends]] = [(x, lambda term: [term.where(passes, guards)])]
-    return Traced(row_sum(x.expr), False, sources, passes_gradient=passes)
+    return Traced(row_sum(x.expr), False, [(x, lambda term: [term])], passes_gradient=passes)
 
 
 def pick(x: Traced, label: Expr, guards: bool) -> Traced:
     is_label, passes = node(Fn.IS_LABEL, label), ex.at(x.passes_gradient, label)
-    sources: list[tuple[Traced, Sends]] = [
-        (x, lambda term: [term.where(passes, guards).where(is_label, guards)])
-    ]
+    sources: list[tuple[Traced, Sends]] = [(x, lambda term: [term.where(is_label, guards)])]
     return Traced(ex.at(x.expr, label), False, sources, passes_gradient=passes)
 
 
@@ -201,7 +228,7 @@ class Softmax:
         counted = ~equal(x.expr, -math.inf) if guards and has_slopes(x) else TRUE
 
         def through_normaliser(term: Term) -> Term:
-            return term.summed().times(-p, counted)
+            return term.summed(guards).times(-p, counted)
 
         def of_probabilities(term: Term) -> list[Term]:
             own = term.times(p, present)
@@ -246,7 +273,8 @@ def gradients(results: list[Traced], guards: bool) -> dict[Traced, Expr]:
     for index, result in enumerate(results):
         if result.is_differentiable:
             tangent = node(Fn.TANGENT, value=index)
-            first = Term(tangent, live=ex.as_boolean(tangent) if guards else TRUE)
+            unmarked = where(call(Fn.ABS, tangent) < 64 * LIVE_ZERO, 0, tangent)
+            first = Term(unmarked, live=ex.as_boolean(tangent)) if guards else Term(tangent)
             pending.setdefault(result, []).append(first)
     found = {}
     while pending:
@@ -254,7 +282,7 @@ def gradients(results: list[Traced], guards: bool) -> dict[Traced, Expr]:
         terms = _gathered(pending.pop(value))
         terms = terms if value.meets_a_sum else _collapsed(terms)
         if value.is_input:
-            found[value] = sum((where(t.live, t.scale * t.wide, 0) for t in terms), ZERO)
+            found[value] = sum((where(t.live, t.elements, 0) for t in terms), ZERO)
         for source, sends in value.sources:
             pending.setdefault(source, []).extend(new for term in terms for new in sends(term))
     return found
@@ -262,20 +290,20 @@ def gradients(results: list[Traced], guards: bool) -> dict[Traced, Expr]:
 
 def _gathered(terms: list[Term]) -> list[Term]:
     """Terms that differ only in their per-row factor, as one."""
-    scales: dict[tuple[Expr, Expr], Expr] = {}
+    scales: dict[Term, Expr] = {}
     for term in terms:
-        key = (term.wide, term.live)
+        key = replace(term, scale=ONE)
         scales[key] = scales.get(key, ZERO) + term.scale
     if len(scales) > _MOST_TERMS:
         raise Refusal("its gradient has too many terms for one kernel")
-    return [Term(scale, wide, live) for (wide, live), scale in scales.items()]
+    return [replace(key, scale=scale) for key, scale in scales.items()]
 
 
 def _collapsed(terms: list[Term]) -> list[Term]:
     """No sum lies ahead, so the tangents can go inside: one term for each condition."""
     sums: dict[Expr, Expr] = {}
     for term in terms:
-        sums[term.live] = sums.get(term.live, ZERO) + term.scale * term.wide
+        sums[term.live] = sums.get(term.live, ZERO) + term.elements
     return [
         Term(ONE, each, live) if each.is_wide else Term(each, live=live)
         for live, each in sums.items()

@@ -329,7 +329,7 @@ class Lifter:
         elif value.op is Op.AMIN:
             result = -calculus.largest(-elements, guards)
         else:
-            result = calculus.total(elements, guards)
+            result = calculus.total(elements)
             result = result / constant(ex.LENGTH) if value.op is Op.MEAN else result
         return _like(value, Lifted(result, x.frame))
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusepass.rows.calculus import LIVE_ZERO
 from fusepass.rows.program import Schedule, Shape, scheduled
 
 library = torch.library.Library("fusepass", "FRAGMENT")
@@ -16,9 +17,9 @@ library.define(
     "_row_backward(str program, int[] wanted, Tensor[] inputs, Tensor saved, Tensor[] tangents)"
     " -> Tensor[]"
 )
-library.define("_nan_slope(Tensor x) -> Tensor")
+library.define("_keep_live(Tensor x) -> Tensor")
 ROW_PROGRAM = torch.ops.fusepass._row_program.default
-NAN_SLOPE = torch.ops.fusepass._nan_slope.default
+KEEP_LIVE = torch.ops.fusepass._keep_live.default
 
 
 def empty_results(schedule: Schedule, logits: Tensor) -> list[Tensor]:
@@ -66,17 +67,26 @@ def _row_program(program: str, inputs: list[Tensor]) -> list[Tensor]:
     return torch.ops.fusepass._row_forward.default(program, [], [x.detach() for x in inputs])[:-1]
 
 
-def _nan_slope(x: Tensor) -> Tensor:
-    """x itself, with a slope of NaN where it is NaN.
+class _KeepLive(torch.autograd.Function):
+    """The identity, on a row program's result.
 
     A program takes a tangent of 0 to mean that its result was discarded. A float weight of 0 gives
-    that tangent too, but leaves the loss NaN. With this slope the tangent is NaN, unless a select
-    really does discard the row, and has been given a gate here like any other at risk.
+    that tangent too, but leaves a NaN in the loss, which must reach the gradient as it does in
+    eager. So here the 0 becomes a mark where the result is not finite. A select that really does
+    discard the row puts a gate before this call, as before any at risk, which clears the mark.
     """
-    return x * torch.where(x.isnan(), x.detach(), 1)
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, tangent: Tensor) -> Tensor:
+        return torch.where(ctx.saved_tensors[0].isfinite() | (tangent != 0), tangent, LIVE_ZERO)
 
 
-library.impl("_nan_slope", _nan_slope, "CompositeImplicitAutograd")
+library.impl("_keep_live", lambda x: _KeepLive.apply(x), "CompositeImplicitAutograd")
 library.impl("_row_program", _row_program, "CompositeImplicitAutograd")
 torch.library.register_fake(
     "fusepass::_row_forward",

@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     is_checked: bool = False
     guards: bool = False  # what is discarded sends no gradient back, even from a NaN
     huge_pages: bool = True
+    tail_weights: int = 0  # this many of the last inputs are the rows' weights in the loss
     has_half_tail: bool = False  # the graph's own tangents are rounded more than the early ones
 
 

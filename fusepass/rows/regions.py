@@ -19,7 +19,7 @@ from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import TRUE, Expr, Fn
 from fusepass.rows.frames import Rows
 from fusepass.rows.lifting import Lifter, Misaligned, Operand
-from fusepass.rows.operators import NAN_SLOPE, ROW_PROGRAM
+from fusepass.rows.operators import KEEP_LIVE, ROW_PROGRAM
 from fusepass.rows.program import Input, RowProgram, Schedule, Settings, Shape, support
 from fusepass.rows.results import Result, result_of
 from fusepass.rows.twin import Twin
@@ -199,7 +199,7 @@ class _Search:
             for index, result in enumerate(results):
                 flat = rows.gathered(view.insert(operator.getitem, call, index), result.frame)
                 if self.lifter.guards and result.traced.is_differentiable:
-                    flat = view.insert(NAN_SLOPE, flat)
+                    flat = view.insert(KEEP_LIVE, flat)
                 shaped = view.insert("reshape", flat, rows.shape(result.like, result.dim))
                 new.append(
                     view.conform(view.insert("clone", result.finish(rows, shaped)), result.node)

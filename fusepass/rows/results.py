@@ -64,7 +64,7 @@ class Result:
 
 def result_of(lifter: Lifter, node: Node, value: Value, lengths: set[str]) -> Result | None:
     """`lengths` are those of the rows that are worth a program."""
-    original = lifter.written(value)
+    original, has_gradient = lifter.written(value), value.differentiable
     vanishes = original is not None and original.op is Op.LOSS
     value = original if original and vanishes else value.core
     if value.dtype not in FLOATS or not value.args or not value.args[0].shape:
@@ -83,19 +83,21 @@ def result_of(lifter: Lifter, node: Node, value: Value, lengths: set[str]) -> Re
     if not found:
         return None
     dim, lifted_rows, finish = found[0]
-    traced = lifted_rows.traced if _gets_a_gradient(value, node) else lifted_rows.traced.detached()
+    has_gradient = has_gradient and _gets_a_gradient(value, node)
+    traced = lifted_rows.traced if has_gradient else lifted_rows.traced.detached()
     assert lifted_rows.frame is not None
     return Result(node, traced, lifted_rows.frame, value.args[0], dim, finish, value)
 
 
 def _gets_a_gradient(value: Value, node: Node) -> bool:
     """A result that is only used detached would get zeros, and 0 times a NaN slope is NaN."""
-    view, cone = value.view, [node] * value.differentiable
+    view, cone = value.view, [node]
     for source in cone:
         for user in source.users:
             if user.op == "output" or user in view.effects.writers or len(cone) > _FURTHEST:
                 return True
-            cone += [user] * (user not in cone and view[user].differentiable)
+            if user not in cone and view[user].differentiable:
+                cone.append(user)
     return False
 
 
@@ -116,7 +118,7 @@ def _lifted(lifter: Lifter, value: Value, dim: int, vanishes: bool) -> tuple[Lif
         elements = lifter.kl_div(value, value.args[0], dim, vanishes) if is_alike else None
         if elements is None:
             return None
-        rows = calculus.total(elements.traced, lifter.guards)
+        rows = calculus.total(elements.traced)
         is_mean = value.params["reduction"] == "mean"
         return Lifted(rows / constant(ex.LENGTH) if is_mean else rows, elements.frame), _reducing(
             value, dim
@@ -181,7 +183,7 @@ def _classification(
         if not found or finite is None:
             return None
         elements = p * finite * lifter.per_column(weight) if weight else p * finite
-        return Lifted(-calculus.total(elements, lifter.guards), frame), _reducing(loss, dim)
+        return Lifted(-calculus.total(elements), frame), _reducing(loss, dim)
     if target.dtype != torch.int64:
         return None
     ignored = options.get("ignore_index", -100)
@@ -204,7 +206,7 @@ def _classification(
     label = lifter.per_row((target,), frame, labels, ignored, Shape.LABEL).expr
     result = calculus.pick(weighted, label, lifter.guards)
     if smoothing:
-        spread = calculus.total(weighted, lifter.guards)
+        spread = calculus.total(weighted)
         spread = spread * constant(ex.const(smoothing) / ex.LENGTH)
         result = result * constant(1 - smoothing) + spread
     live = lifter.per_row((target,), frame, counted, ("counted", ignored)).expr

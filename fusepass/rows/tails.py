@@ -175,6 +175,8 @@ class _Analysis:
                 self.operands.append((source, node))
             else:
                 given[source] = self.local[source]
+        if call.op is Op.KEEP_LIVE:
+            return calculus.kept_live(given[call.operands[0]])
         # The guards are in the graph by now, so this differentiates it as autograd does.
         if call.op is Op.WHERE:
             mask, a, b = (given[n] if n in given else calculus.constant(n) for n in call.operands)
@@ -219,7 +221,9 @@ class _Analysis:
             inputs=self.program.inputs + (Input(Shape.ROW, torch.float32),) * added,
             gradients=self.program.gradients + (None,) * added,
             early_tangents=tuple(tangents),
-            settings=self.program.settings._replace(has_half_tail=has_halves),
+            settings=self.program.settings._replace(
+                tail_weights=len(self.ends), has_half_tail=has_halves
+            ),
         )
 
     def _emit(self, steps: list[Node]) -> list[Node]:
@@ -256,8 +260,8 @@ class _Analysis:
                 x, positions = x.to(zeros).expand_as(values[node]).flatten(), self.positions[node]
                 return x if positions is None else zeros.scatter(0, values[positions], x)
 
-            found = torch.autograd.grad(values[steps[-1]], list(leaves.values()))
-            own = [flat(x, node) for x, node in zip(found, leaves, strict=True)]
+            found = torch.autograd.grad(values[steps[-1]], [leaves[end] for end in self.ends])
+            own = [flat(x, node) for x, node in zip(found, self.ends, strict=True)]
             return [*(flat(values[n], user) for n, user in self.operands), *own]
 
         graph = fakes.traced_on(weights, [example_of(n) for n in sources])

@@ -39,8 +39,7 @@ def without_poles(logarithm: Traced, weights: list[Traced]) -> Traced | None:
             live &= ~(e < _SUBNORMAL) | ex.is_finite(logarithm.expr)
     nans = [_where_undefined(term, exponentials) for term in _terms(logarithm.expr)]
     live |= ex.some(nan for nan in nans if nan.is_wide)
-    finite = calculus.select(live, logarithm, constant(0), guards=True)
-    finite.passes_gradient = logarithm.passes_gradient  # a weight of 0 discards nothing
+    finite = calculus.where_live(live, logarithm)
     return finite * constant(ex.where(ex.some(n for n in nans if not n.is_wide), math.nan, 1))
 
 

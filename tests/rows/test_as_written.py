@@ -218,6 +218,16 @@ def test_a_nan_row_that_is_discarded_sends_no_gradient(loss):
     assert is_finite(found) and not found[-1][0].any()
 
 
+def test_a_nan_loss_whose_gradient_is_finite_in_eager_keeps_that_gradient():
+    def loss(z):
+        return (z.softmax(-1) - 0.01).log().sum(-1)
+
+    z = given()[0]
+    got, want = fused(loss, [z]), evaluate(loss, [z])
+    assert want[0].isnan().all() and is_finite(want[1:])
+    assert_matches(got, want, rtol=1e-2, atol=1e-3)
+
+
 def test_a_masked_product_that_is_tested_keeps_its_nan():
     def loss(z, y, keep):
         return (each_token(z, y) * keep).sum().isnan()

@@ -6,6 +6,7 @@ compare. Where it is not finite, a repair may differ, and nothing is compared.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -113,7 +114,7 @@ def _difference(sample: Sample, found: list[Tensor]) -> str | None:
         return None
     tests: dict[Node, Tensor] = {}
 
-    def remember_tests(node: Node | None, x: Tensor, _: object) -> Tensor:
+    def remember_tests(node: Node | None, x: Tensor, *_: object) -> Tensor:
         if node is not None and x.dtype == torch.bool:
             tests[node] = x
         return x
@@ -146,19 +147,26 @@ def _jitter(seed: int, tests: dict[Node, Tensor]) -> Arithmetic:
     """
     steps = iter(range(1000 * seed, 1 << 30, 2))
 
-    def adjust(node: Node | None, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    def adjust(node: Node | None, x: Tensor, dtype: torch.dtype | None, args: Any) -> Tensor:
         if node in tests:
             return tests[node]
         if dtype is None or not dtype.is_floating_point or not x.ndim:
             return x
         step = next(steps)
         noise = _noise(*x.shape, seed=step) + _noise(*x.shape[:-1], 1, seed=step + 1)
-        return x * (1 + torch.finfo(dtype).eps * noise.to(x.device))
+        noise = torch.finfo(dtype).eps * noise.to(x.device)
+        if node is None or node.target not in ("softmax", "log_softmax"):
+            return x * (1 + noise)
+        # Its backward is a difference, which is rounded to the size of its terms. This adds 0.
+        own_slope = x.detach() if node.target == "softmax" else 1
+        return x * (1 + noise) + noise * own_slope * (args[0] - args[0].detach()).nan_to_num(0)
 
     return Arithmetic(True, adjust)
 
 
-def tail_mismatch(plan: Plan, stored: Tensor, tangents: list[Tensor], scale: Tensor) -> str | None:
+def tail_mismatch(
+    plan: Plan, tensors: list[Tensor], stored: Tensor, tangents: list[Tensor], scale: Tensor
+) -> str | None:
     """Compares the tangents for which a head took its gradients in the forward with those that the
     graph's own backward has now brought. `scale` is the tangent of the loss.
     """
@@ -171,10 +179,13 @@ def tail_mismatch(plan: Plan, stored: Tensor, tangents: list[Tensor], scale: Ten
     if not size:
         raise NothingToCompare
     error = float((assumed - real)[known].abs().sum())
-    relative = (
-        _HALF_TAIL_RELATIVE if plan.schedule.program.settings.has_half_tail else _TAIL_RELATIVE
-    )
-    if error <= relative * size:
+    program = plan.schedule.program
+    is_half, inputs = program.settings.has_half_tail, tensors[: len(program.inputs)]
+    relative = _HALF_TAIL_RELATIVE if is_half else _TAIL_RELATIVE
+    # A row's slopes may cancel, and leave only the rounding of its weight.
+    weights = torch.stack(inputs[-program.settings.tail_weights :]).nan_to_num(0, 0, 0) * scale
+    rounding = _NOISES * torch.finfo(torch.bfloat16 if is_half else torch.float32).eps
+    if error <= relative * size + rounding * float(weights.abs().sum()):
         return None
     return f"the rows' weights in the loss, {size:.3g} in all, were off by {error:.3g}"
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from fusepass._torch import fakes
@@ -11,7 +12,7 @@ from fusepass.kernels.rows.launching import Launcher
 from fusepass.kernels.rows.plan import Chunk, Plan, row_count, slices
 from fusepass.rows import head_operators, operators
 from fusepass.rows.expressions import TRUE
-from fusepass.rows.program import Shape
+from fusepass.rows.program import Schedule, Shape
 
 _ALIGNMENT = 128  # rows: the tile of a GPU's matmul
 
@@ -93,7 +94,8 @@ class _Loop:
         for i, gradient in zip(schedule.wanted, found, strict=True):
             if head := heads.get(i):
                 if head.weight in totals:
-                    matmuls.add_weight_gradient(totals[head.weight], gradient, hidden[i])
+                    used = _where_used(schedule, hidden[i], given[1:])
+                    matmuls.add_weight_gradient(totals[head.weight], gradient, used)
                 if head.bias in totals:
                     totals[head.bias] += gradient.sum(0, dtype=totals[head.bias].dtype)
                 if i in totals:
@@ -103,6 +105,13 @@ class _Loop:
                 totals[i] += gradient
             else:
                 totals[i].view(self.rows, *gradient.shape[1:])[rows] = gradient
+
+
+def _where_used(schedule: Schedule, hidden: Tensor, tangents: list[Tensor]) -> Tensor:
+    """A NaN in a row that was discarded further on must not reach the weights either."""
+    if not schedule.program.settings.guards:
+        return hidden
+    return hidden.where((torch.stack(tangents, 1) != 0).any(1, keepdim=True), 0)
 
 
 def _rows_per_chunk(rows: int, most: int) -> int:

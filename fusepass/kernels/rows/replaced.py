@@ -25,8 +25,8 @@ class Arithmetic:
     """How the twin is evaluated. By default it is as eager would."""
 
     in_float64: bool = False
-    # Gets each step's node, its result and the dtype that it has in eager.
-    adjust: Callable[[Node | None, Tensor, torch.dtype | None], Tensor] = lambda _, x, __: x
+    # Gets each step's node, its result, the dtype that it has in eager, and its arguments.
+    adjust: Callable[[Node | None, Tensor, torch.dtype | None, Any], Tensor] = lambda _, x, *__: x
     # The rows that send a gradient back. If given, a gradient of 0 stays 0 at every slope.
     used_rows: Tensor | None = None
 
@@ -68,7 +68,7 @@ def _inputs(
         if head := plan.heads.get(i):
             x = x if how.used_rows is None else x.where(how.used_rows[:, None], 0)
             x = F.linear(x, leaves[head.weight], leaves[head.bias] if head.bias >= 0 else None)
-            x = how.adjust(None, x, tensors[i].dtype)
+            x = how.adjust(None, x, tensors[i].dtype, ())
         inputs.append(x if kind.shape is Shape.COLUMN else gated(x))
     return inputs
 
@@ -91,7 +91,7 @@ def _results(twin: Graph, inputs: list[Tensor], how: Arithmetic) -> list[Tensor]
             result = _call_with_guard(function, args, kwargs)
         else:
             result = function(*args, **kwargs)
-        values[node] = how.adjust(node, how.typed(result, dtype), dtype)
+        values[node] = how.adjust(node, how.typed(result, dtype), dtype, args)
     widest = torch.float64 if how.in_float64 else torch.float32
     return [x.to(widest).expand(rows, 1)[:, 0] for x in args[0]]
 

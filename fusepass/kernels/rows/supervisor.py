@@ -97,7 +97,9 @@ class Supervisor:
     ) -> bool:
         """Whether the gradients that were taken early have had to be written again."""
         problem = self._attempt(
-            "tail", tensors, lambda: checking.tail_mismatch(self.plan, stored, tangents, scale)
+            "tail",
+            tensors,
+            lambda: checking.tail_mismatch(self.plan, tensors, stored, tangents, scale),
         )
         if problem:
             self.recomputes = True

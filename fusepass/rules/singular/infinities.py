@@ -41,7 +41,8 @@ def mask_product(x: Value, y: Value) -> Value | None:
     """
     if not x.bounds.doubt or y.differentiable or is_constant(x) or is_constant(y) or is_nonzero(y):
         return None
-    if y.node is None or y.node.meta.get(ORIGIN) == INSERTED:
+    given = y.behind(Op.CAST).node
+    if given is None or given.meta.get(ORIGIN) == INSERTED:
         return None  # a factor that a rule wrote
     if (source := x.behind(Op.CAST, *table.REARRANGEMENTS).node) and is_state(source):
         return None
