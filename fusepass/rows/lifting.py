@@ -510,7 +510,10 @@ def _as_read_by(user: Value, operand: Value, x: Traced) -> Traced:
         dtype, is_exact = user.dtype, operand.dtype in (user.dtype, torch.bool)
     else:
         return x
-    return x if is_exact else calculus.rounded(x, ex.rounded(x.expr, dtype))
+    rounding = x.expr if is_exact else ex.rounded(x.expr, dtype)
+    if user.op.row.tests_nan:  # it must see an overflow, and passes any other number on as it is
+        rounding = ex.where(ex.is_finite(rounding), x.expr, rounding)
+    return calculus.rounded(x, rounding)
 
 
 def _cast(cast: Value, x: Traced) -> Traced:

@@ -15,7 +15,8 @@ from fusepass.rows import expressions as ex
 
 pytestmark = pytest.mark.usefixtures("no_row_kernels")
 DIFFERS = "differed from the code that it replaced"
-CHUNKS = {"fusepass.chunk_mb": 0.005}
+# Under stable numerics the guard of a minimum keeps its tail from counting as linear as well.
+CHUNKS = {"fusepass.chunk_mb": 0.005, "fusepass.numerics": "strict"}
 
 
 def layer():
@@ -62,7 +63,8 @@ def test_a_tail_that_is_not_linear_is_caught_through_inductor(a_minimum_counts_a
 
 def test_without_the_check_the_fault_shows(a_minimum_counts_as_linear):
     given = layer()
-    got = evaluate(rewritten(best_of_three, chunk_mb=0.005, check=False)[0], given)
+    fn, _ = rewritten(best_of_three, chunk_mb=0.005, numerics="strict", check=False)
+    got = evaluate(fn, given)
     assert not torch.allclose(got[1], evaluate(best_of_three, given)[1], atol=1e-2)
 
 
