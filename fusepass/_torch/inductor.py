@@ -27,10 +27,14 @@ def contracts(example: torch.Tensor) -> bool:
 def forward_write(source: Node) -> tuple[Node, int] | None:
     """The node of a joint graph that takes an input's new elements, and their position in it.
 
-    That is a copy_, or the output if autograd must see the write and so applies it afterwards.
+    That is a call in place, such as copy_ or what `x.data = y` becomes. It is the output if
+    autograd must see the write, and so applies it afterwards.
     """
     for user in source.users:
-        is_write = user.target is torch.ops.aten.copy_.default and user.args[0] is source
+        is_in_place = isinstance(user.target, fakes.OPERATORS) and fakes.written_arguments(
+            user.target
+        )
+        is_write = is_in_place and user.args[0] is source
         if is_write and user.meta.get("partitioner_tag") != "must_be_in_backward":
             return user, 1
     output = source.graph.output_node()

@@ -28,7 +28,9 @@ def snapshot_overwritten_inputs(graph: Graph) -> None:
         is_dense = isinstance(example, torch.Tensor) and example.layout == torch.strided
         if is_dense and (write := inductor.forward_write(source)):
             copy = _snapshot(source, after=inputs[-1])
-            _require_in_forward(copy, *write)
+            # Other writes, such as set_, may give the input their operand's own memory.
+            if write[0].op == "output" or write[0].target is aten.copy_.default:
+                _require_in_forward(copy, *write)
 
 
 def _snapshot(source: Node, after: Node) -> Node:

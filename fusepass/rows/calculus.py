@@ -138,6 +138,11 @@ def _combined(result: Expr, *sources: tuple[Traced, Sends], is_wide: bool = Fals
     return Traced(result, is_wide, [spread(*source) for source in sources], passes_gradient=passes)
 
 
+def along_the_row(x: Traced) -> Traced:
+    """A value such as t ** 0 folds to a constant, and still counts once for each column."""
+    return x if x.is_wide else _combined(x.expr, (x, lambda term: [term]), is_wide=True)
+
+
 def pointwise(result: Expr, *slopes: tuple[Traced, Expr], live: Expr = TRUE) -> Traced:
     def times(slope: Expr) -> Sends:
         return lambda term: [term.times(slope, live)]

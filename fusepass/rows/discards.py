@@ -27,8 +27,12 @@ class Discard:
     keeps_nonzero: bool
 
 
-def discards_of(view: View, result: Node, live: set[Node]) -> list[Discard]:
-    """Nothing, unless every use of the result ends at the same mask."""
+def discards_of(
+    view: View, result: Node, live: set[Node], read_by_programs: set[Node]
+) -> list[Discard]:
+    """Nothing, unless every use of the result ends at the same mask. A call that a row program has
+    taken in is no longer live, and yet the program reads its operands.
+    """
     cone, found = [result], []
     for node in cone:
         for user in (user for user in node.users if user in live and op_of(user) is not Op.QUERY):
@@ -47,6 +51,7 @@ def discards_of(view: View, result: Node, live: set[Node]) -> list[Discard]:
     is_observed = any(
         n in view.effects.watched or view.effects.is_written_after(n, 0) for n in cone
     )
+    is_observed |= not read_by_programs.isdisjoint(cone)
     return found if len(sources) == 1 and not is_observed else []
 
 

@@ -17,7 +17,7 @@ from fusepass.graph.names import name_of
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.rows import calculus, pointwise, vanishing
+from fusepass.rows import agreement, calculus, pointwise, vanishing
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Softmax, Traced, constant
 from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, equal, node
@@ -68,6 +68,7 @@ class Lifter:
     def __init__(self, context: Context, guards: bool, sees_through_slices: bool) -> None:
         self.context, self.guards, self.sees_through_slices = context, guards, sees_through_slices
         self.operands: list[Operand] = []
+        self.operand_values: set[Value] = set()  # what they are made from
         self.softmaxes: dict[Traced, Softmax] = {}
         self.wide_values: dict[Expr, list[Value]] = {}  # the softmaxes that each top belongs to
         self.inputs: set[tuple[Value, int]] = set()  # wide values that are computed outside
@@ -101,6 +102,7 @@ class Lifter:
             needs = any(value.differentiable for value in values)
             traced = Traced(node(fn, value=len(self.operands)), fn is Fn.LOAD, is_input=needs)
             self.operands.append(Operand(shape, traced, values, build))
+            self.operand_values.update(value.core for value in values)
             self._known[shape, key] = Lifted(traced)
         return self._known[shape, key].traced
 
@@ -166,6 +168,8 @@ class Lifter:
                 self._depth -= 1
             if found is None:
                 self.inputs.add((value, dim))
+            else:
+                found = replace(found, traced=calculus.along_the_row(found.traced))
             self._known[value, dim] = _like(value, found or self._as_input(value, dim))
         return self._known[value, dim]
 
@@ -314,6 +318,8 @@ class Lifter:
             ]
             if not fakes.same_sizes(value.shape or (), shape):
                 return None
+        elif value.op is Op.SUM and value.dtype not in (*FLOATS, torch.int64):
+            return None  # it wraps around, or is a logical or
         elif value.op in (Op.AMAX, Op.AMIN) and "item" in value.params and value.differentiable:
             return None  # it gives the gradient to one of several ties
         x = self.wide(source, dim)
@@ -339,6 +345,10 @@ class Lifter:
         if value.op is Op.KL_DIV:
             return self.kl_div(value, value, dim, vanishes=False)
         found = self.operands_of(list(value.args), value, dim)
+        if value.op in table.PREDICATES and agreement.compares_two_copies(
+            value, self.operand_values
+        ):
+            return None
         result = found and self._applied(value, found[0])
         return Lifted(result, found[1]) if found and result else None
 

@@ -14,7 +14,7 @@ from fusepass.graph.editor import Refusal
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
-from fusepass.rows import calculus, discards, placing, sites
+from fusepass.rows import agreement, calculus, discards, placing, sites
 from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import TRUE, Expr, Fn
 from fusepass.rows.frames import Rows
@@ -64,6 +64,17 @@ def _check_it_fills_the_device(result: Result) -> None:
         raise Refusal("its rows are too few to fill a GPU, and Inductor can split each of them")
 
 
+def _check_sizes(program: RowProgram, inputs: list[torch.Tensor]) -> None:
+    """A kernel trusts these, and would read past the end of an input that is too short."""
+    rows, length = (
+        fakes.size_hint(n) for n in (math.prod(inputs[0].shape[:-1]), inputs[0].size(-1))
+    )
+    counts = {Shape.WIDE: rows * length, Shape.COLUMN: length, Shape.ROW: rows, Shape.LABEL: rows}
+    for kind, x in zip(program.inputs, inputs, strict=True):
+        if fakes.size_hint(x.numel()) != counts[kind.shape]:
+            raise Refusal("its operands do not have the same rows")
+
+
 class _Search:
     def __init__(
         self,
@@ -81,8 +92,14 @@ class _Search:
     def run(self) -> None:
         found: dict[Node, Result] = {}
         self._live(found, search=True)
-        groups = [g for g in self._grouped(list(found.values())[::-1]) if self._tops(g.results)]
-        live = self._live({r.node: r for group in groups for r in group.results})
+        while True:
+            groups = [g for g in self._grouped(list(found.values())[::-1]) if self._tops(g.results)]
+            chosen = {r.node: r for group in groups for r in group.results}
+            live = self._live(chosen)
+            left_out = [node for node, r in chosen.items() if self._picks_from_a_copy(r, live)]
+            if not left_out:
+                break
+            found = {node: r for node, r in found.items() if node not in left_out}
         for group in groups:
             if self._is_as_fast_in_inductor(group) or self._is_needed_whole(group, live):
                 continue
@@ -152,6 +169,13 @@ class _Search:
             groups += [own] if own.wide else []
         return groups
 
+    def _picks_from_a_copy(self, result: Result, live: set[Node]) -> bool:
+        """Whether it is an element of a value that the graph has too, and may compare it with."""
+        if result.value.op not in (Op.AMAX, Op.AMIN, Op.GATHER, Op.INDEX):
+            return False
+        inside = agreement.rounded_inside([result.like], self.lifter.operand_values)
+        return not inside.isdisjoint(live)
+
     def _is_as_fast_in_inductor(self, group: _Group) -> bool:
         """A bare logsumexp with no gradient, over rows that stay in the first cache."""
         return all(
@@ -191,6 +215,7 @@ class _Search:
                 Input(o.shape, example_of(n).dtype) for o, n in zip(operands, inputs, strict=True)
             )
             program = replace(program, inputs=tuple(kinds))
+            _check_sizes(program, list(map(example_of, inputs)))
             place = source.location(results[-1].node)
             site = sites.site_for(program.to_text(), twin, place)
             program = replace(program, settings=program.settings._replace(site=site.name))
@@ -226,7 +251,8 @@ class _Search:
         is_per_row = fakes.known(math.prod(own) * shape[result.dim] == math.prod(shape))
         if not (is_per_row and self.lifter.guards and self.context.allows(BRANCH)):
             return []
-        found = discards.discards_of(self.view, result.node, live)
+        read_by_programs = {n for value in self.lifter.operand_values for n, _ in value.holders}
+        found = discards.discards_of(self.view, result.node, live, read_by_programs)
         # A select gives the same value whatever it discards. A product with a NaN does not.
         products = (each.user for each in found if op_of(each.user) is Op.MUL)
         return [] if any(map(self.lifter.is_tested, products)) else found

@@ -223,7 +223,9 @@ def _indexed(lifter: Lifter, value: Value) -> tuple[Lifted, Finish] | None:
     index: Any = node.args[1]
     if name_of(node) == "take_along_dim":
         along = node.args[2] if node.args[2:] else node.kwargs.get("dim")
-        is_one_a_row = along in (-1, len(shape) - 1) and fits(value, (*shape[:-1], 1))
+        shapes = (value.shape or (), example_of(index).shape)  # either may be broadcast
+        is_one_a_row = along in (-1, len(shape) - 1)
+        is_one_a_row &= all(fakes.same_sizes(own, (*shape[:-1], 1)) for own in shapes)
         source = index if is_one_a_row else None
     else:
         is_pair = isinstance(index, (tuple, list)) and len(index) == len(shape) == 2

@@ -55,14 +55,16 @@ def test_the_backward_reads_a_buffer_as_it_was():
 
 
 def test_the_backward_reads_every_overwritten_input_as_it_was():
-    def fn(x, bias, scale, keep, columns, hidden):
+    def fn(x, bias, scale, keep, columns, hidden, average):
         results = [
             (Y.softmax(-1) * (x + bias).log_softmax(-1)).sum(-1),  # no rule is needed for this
             (x * scale.clone()).sin()[:, :4],
             torch.where(keep.clone(), x.log(), x.log().detach()).nan_to_num(),  # backward alone
             (x + columns.t()[1]).cos(),
             (hidden + 1).sin(),
+            x * (average * 2).sin(),
         ]
+        average.data = average.data * 2
         bias.add_(Y[0]), scale[:100].neg_(), keep.logical_not_(), columns.mul_(3)
         hidden.mul_(2)  # autograd must see this write, so it is applied after the graph
         return [*results, columns.t()]
@@ -70,7 +72,7 @@ def test_the_backward_reads_every_overwritten_input_as_it_was():
     def with_buffers(f):
         def call(x):
             gapped = Y.t().contiguous()[:, 2:5]
-            return f(x, Y[1].clone(), Y[2].clone(), Y > 0, gapped, x * 1)
+            return f(x, Y[1].clone(), Y[2].clone(), Y > 0, gapped, x * 1, Y[3].clone())
 
         return call
 

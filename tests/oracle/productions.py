@@ -4,6 +4,7 @@
 {name} is a value of that kind, and {name1} is the same value wherever the line repeats it. $ is the
 line's own result, and ; separates statements. A kind's first lines, up to a blank, end a recursion.
 The theme `plain` is for the spellings in which the contract promises that a logit of -inf is absent.
+The theme `reuse`, of every tenth loss, feeds a value back or needs it both in and outside a kernel.
 """
 
 GRAMMAR = {
@@ -25,6 +26,9 @@ GRAMMAR = {
         2 predicates {logits}.masked_fill({predicate}, {fill})
         1 halves {logits}.masked_fill({predicate}, {fill})
         1 predicates {coefficient}
+        1 reuse {logits} / (1 + {row}.abs()[..., None])
+        1 reuse {logits1}.masked_fill({logits1} < {logits1}.topk(2).values[..., 1:], -torch.inf)
+        1 reuse torch.tanh({logits}) * 3
         1 writes $ = {logits}.clone(); $[..., 3:9] = {fill}
         """,
     "probability": """
@@ -69,6 +73,7 @@ GRAMMAR = {
         1 predicates ~{predicate}
         1 predicates {predicate} & {predicate}
         1 tests {logits}.isfinite()
+        3 reuse {logits1} >= {logits1}.kthvalue(9, keepdim=True).values
         """,
     "share": """
         2 other {logits1} / {logits1}.amax(-1, keepdim=True)
@@ -100,6 +105,9 @@ GRAMMAR = {
         2 halves torch.full_like({logits}, {small})
         1 differences {difference}
         1 writes with torch.no_grad(): $ = {coefficient} * 2
+        1 reuse {logits} ** 0 * {row}[..., None]
+        1 reuse {coefficient} * {predicate}.sum(-1, keepdim=True, dtype=torch.bool)
+        2 reuse {predicate}.float()
         """,
     "difference": """
         3 other {probability} - {probability}
@@ -171,6 +179,10 @@ GRAMMAR = {
         1 tests {row}.nan_to_num(0.0, 0.0, 0.0)
         1 writes with torch.no_grad(): $ = {row}.float()
         1 writes with torch.no_grad(): $ = {row} * 2
+        1 reuse {log}.take_along_dim(ids[:1, ..., None], -1)[..., 0]
+        1 reuse {row} + ({logits1} > {logits1}.gather(-1, ids[..., None])).sum(-1)
+        2 reuse {row} * {mask} + {row}
+        1 reuse {row} + {side}
         1 writes $ = {row} * 2; $[0] = 0
         1 writes $ = {row} + 1; $ *= {mask}
         """,
@@ -186,6 +198,7 @@ GRAMMAR = {
         2 other {cdf1}(upper) - {cdf1}(lower)
         2 other torch.det(matrix)
         1 other 1 + upper.exp()
+        1 reuse (upper * 1e-6).tanh() - (lower * 1e-6).tanh()
 
         1 other {number} * {positive}
         1 signs -{positive}
@@ -196,6 +209,7 @@ GRAMMAR = {
 
         2 other {argument}.sqrt()
         1 other {number} * {argument}
+        1 reuse fraction * {argument}
         """,
     # A few numbers, from several rows each.
     "groups": """
@@ -212,6 +226,7 @@ GRAMMAR = {
         1 selections {groups}.topk(2).values
         1 selections {groups}.sort().values[:3]
         1 selections {groups}.cumsum(0)
+        1 reuse {groups}.topk(2, largest=False).values
         1 other {function}({groups})
         1 other {groups}.softmax(0) * {groups}
         """,

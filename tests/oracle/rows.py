@@ -66,10 +66,11 @@ class _Writer:
     were equally likely.
     """
 
-    def __init__(self, draw, themes):
+    def __init__(self, draw, themes, reuses):
         self.draw, self.lines, self.known, self.used = draw, [], defaultdict(list), set()
         self.favour = dict.fromkeys(THEMES, 0.08) | dict.fromkeys(themes, 2)
         self.favour |= {"plain": 1, "other": 0.6 if themes else 0.05}
+        self.favour["reuse"] = 2 if reuses else 0
 
     def value(self, kind, depth, taken=()):
         if kind in WORDS:
@@ -113,7 +114,7 @@ def _drawn(seed, draw):
     themes = draw.sample(THEMES, draw.choice([0, 1, 1, 1, 1, 2, 2, 2, 2, 3]))
     rows, unsliced, shift = _EMPTY if draw.random() < 0.015 else draw.choice(_LAYOUTS)
     width = draw.choice([256, 259, 259, 272, 300, 300, 300, 300, 1031])
-    writer = _Writer(draw, themes)
+    writer = _Writer(draw, themes, reuses=seed % 10 == 5)
     returned = [writer.value("result", draw.randint(4, 8))]
     while len(returned) < 3 and draw.random() < (0.6 if "tests" in themes else 0.25):
         returned.append(writer.value("metric", 4))

@@ -75,6 +75,11 @@ exp({a}) / exp({b})
 {a} + ({b} ** 2 + 2).sqrt()
 ({a} + 2**-12).sin() / ({a} + 2**-12)
 {a}.cos() / {a}
+({a} * {b}).sin() / ({a} * {b})
+log(({a} / 2**20).tanh() - ({b} / 2**20).tanh())
+log(sum(exp({a} + i) for i in range(12)))
+torch.logaddexp({a}, {b}.detach())
+(s := {a} @ {b}.t()).sub(s.diagonal()[:, None]).relu().square() + s.sub(s.diagonal()).relu().square()
 {a} / exp({b})
 exp({a}) * {m}
 log({a}) * k
@@ -112,6 +117,7 @@ sigmoid({a})
 {a}.abs()
 {a}.t()
 {a}.view_as({a})
+{a}.movedim(0, 1)
 {a}.detach()
 {a}.double()
 {a}.float()
@@ -120,6 +126,7 @@ sigmoid({a})
 where({m}, {a}, {a}.detach())
 {a} - buffer
 {v} = {a} * 2; buffer.mul_(0.5).add_(1)
+{v} = ({a} + buffer).sin(); buffer.add_(1)
 {v} = {a}.clone(); {v}[{m}] = 0
 {v} = log({a}) * 1.5; {v}.masked_fill_({m}, 1.0)
 {v} = {a} * 2; t = log({v}.detach()); {v}.add_(1); {v} = {v} * t

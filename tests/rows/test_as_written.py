@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from helpers import INF, NAN, assert_matches, evaluate, is_finite, rewritten
 
 from fusepass.graph.rounding import rounded_to
+from fusepass.kernels.rows import aten
 
 pytestmark = pytest.mark.usefixtures("no_row_kernels")
 N, V = 6, 300
@@ -75,6 +76,27 @@ def a_shift_and_then_a_temperature(z, t, y, a):
     return F.cross_entropy(z[:-1] / (1 + a[0].abs()) + t[0], y[1:])
 
 
+def a_masked_result_that_another_program_reads(z, t, y, a):
+    each = each_token(z, y)
+    return (each * (y % 2 == 0)).sum() + F.cross_entropy(t / (1 + each[:, None]), y)
+
+
+def a_threshold_from_outside_the_kernel(z, t, y, a):
+    capped = 30 * torch.tanh(t / 30) + t.erf()
+    best = capped.masked_fill(capped < capped.topk(1).values, -INF)
+    return (best.softmax(-1) * z.log_softmax(-1)).sum(-1)
+
+
+def one_label_for_several_rows(z, t, y, a):
+    picked = z.view(2, 3, V).take_along_dim(y[:2].view(2, 1, 1), -1)
+    return picked.flatten() - z.logsumexp(-1)
+
+
+def operands_that_fold_or_saturate(z, t, y, a):
+    any_high = (t > 0).sum(-1, keepdim=True, dtype=torch.bool)
+    return (t.detach() ** 0 * z.logsumexp(-1, keepdim=True) + any_high * z).mean(-1)
+
+
 def other_bases(z, t, y, a):
     p = z.softmax(-1)
     return ((p + 2).log2() * (p + 3).log10() + t.exp2() * p + (p + 1) ** -3).sum(-1)
@@ -92,6 +114,10 @@ def other_bases(z, t, y, a):
         (rows_counted_from_the_end, "stable"),
         (a_masked_ratio_beside_an_unmasked_result, "stable"),
         (a_shift_and_then_a_temperature, "strict"),
+        (a_masked_result_that_another_program_reads, "stable"),
+        (a_threshold_from_outside_the_kernel, "stable"),
+        (one_label_for_several_rows, "stable"),
+        (operands_that_fold_or_saturate, "stable"),
         (other_bases, "strict"),
     ],
 )
@@ -248,3 +274,28 @@ def test_a_slope_that_counts_as_zero_is_reported_as_a_convention():
     assert is_finite(evaluate(fn, [given()[0], torch.zeros(N, V)]))
     (edge,) = (r for r in record.rewrites if r.rule == "where.edge")
     assert "convention" in edge.summary and "rows.program" in record.rules
+
+
+@pytest.mark.parametrize(
+    "compared",
+    [
+        lambda u, y: (u > u.gather(-1, y[:, None])).sum(-1),
+        lambda u, y: (u == u.amax(-1, keepdim=True)).sum(-1),
+        lambda u, y: (u.softmax(-1) * (u >= u.kthvalue(9, keepdim=True).values)).sum(-1),
+    ],
+)
+def test_an_element_is_never_compared_with_a_kernels_copy_of_itself(compared, monkeypatch):
+    """The kernel's tanh is made a rounding error smaller than the graph's, as it may well be."""
+    monkeypatch.setattr(aten, "torch", Disturbed())
+
+    def loss(z, y):
+        u = torch.tanh(z / 8) + 1
+        return u.logsumexp(-1), compared(u, y)
+
+    z, _, y, _ = given()
+    assert_matches(fused(loss, [z, y]), evaluate(loss, [z, y]))
+
+
+class Disturbed:
+    def __getattr__(self, name):
+        return (lambda x: x.tanh() - 2e-7) if name == "tanh" else getattr(torch, name)

@@ -285,3 +285,29 @@ def test_lowest_finite_logits_leave_a_row_loss_finite():
     s, t = noise(2, 400), noise(2, 400, seed=1)
     s[1, 100:] = torch.finfo(s.dtype).min
     assert_matches([rewritten(loss)[0](s, t)], [loss(s.double(), t.double())])
+
+
+@pytest.mark.parametrize("odd", [torch.tanh, torch.erf])
+def test_the_log_of_a_difference_near_zero_keeps_its_digits(odd):
+    def fn(x, y):
+        return log(odd(x) - odd(y))
+
+    given = [tensor([1e-7, 1e-4, 0.3, 2.5]), tensor([0.0, -1e-5, 0.29, 2.0])]
+    assert_matches(evaluate(rewritten(fn)[0], given), evaluate(fn, given, torch.float64))
+
+
+def test_a_removable_pole_in_a_product_of_tensors():
+    given = [tensor([0.0, 1e-10, 2.0, 0.5]), tensor([0.3, 0.3, 0.0, 2.0])]
+    got = evaluate(rewritten(lambda x, y: (x * y).sin() / (x * y))[0], given)
+    assert_matches(got, evaluate(lambda x, y: (x * y / math.pi).sinc(), given, torch.float64))
+
+
+@pytest.mark.parametrize("source, destination", [(0, -1), (-1, 1), ((0, 2), (1, 0))])
+def test_a_mask_is_carried_through_movedim(source, destination):
+    def fn(x, log=log):
+        moved = log(x).movedim(source, destination)
+        return where((x > 0).movedim(source, destination), moved, 0)
+
+    given = [X.view(2, 3, 5).relu()]
+    want = evaluate(lambda x: fn(x, lambda x: only(x > 0, log, x)), given)
+    assert_matches(evaluate(rewritten(fn)[0], given), want)

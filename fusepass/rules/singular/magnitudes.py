@@ -107,7 +107,13 @@ def _tails(value: Value) -> Magnitude | None:
         a, b = (v.args[0] * scale for v, _ in calls)
         is_upper = a + b > 0  # the lower tail has the digits
         a, b = (log_cdf(where(is_upper, -x, x)) for x in (a, b))
-        return where(a > b, a, b) + formulas.log1mexp(-absolute(a - b)) + size
+        in_a_tail = where(a > b, a, b) + formulas.log1mexp(-absolute(a - b)) + size
+        if not offset:
+            return in_a_tail
+        # Near 0 an odd function has digits that a distribution function near 1/2 lacks.
+        is_central = reduce(operator.and_, (absolute(v) < 0.5 for v, _ in calls))
+        as_written = log(absolute(where(is_central, value, 1.0)))
+        return where(is_central, as_written, formulas.only_where(~is_central, in_a_tail))
 
     def sign_of_difference() -> Value:
         a, b = (v.args[0] for v, _ in calls)

@@ -141,13 +141,14 @@ def removable(b: Value, root: Value) -> Value | None:
         rest = [[f for f in side if f not in own] for side in (above, [*below, *top.divisors])]
         rest[1] += [f for f in top.divisors if f in own]
         tops, bottoms = (sympy.Mul(*(own[f] for f in side if f in own)) for side in (above, below))
-        # In expm1(a * t) / a, the divisor is one factor of x.
+        # In expm1(a * t) / a, the divisor is some of the factors of x.
         parts = product(x)
-        shared = [f for f in parts.factors if f in below and f in rest[1]][:1]
+        shared = [f for f in dict.fromkeys(parts.factors) if f in below and f in rest[1]]
         if shared and bottoms.is_number and not parts.divisors:
             bottoms, others = bottoms * _X * parts.sign, [*parts.factors, *parts.constants]
-            rest[1].remove(shared[0])
-            others.remove(shared[0])
+            for factor in shared:
+                rest[1].remove(factor)
+                others.remove(factor)
             rest[0] += others
         series = _series(tops * top.sign * bottom.sign, bottoms)
         if series and (radius := _radius(series, root.view.precision)):

@@ -1,0 +1,46 @@
+"""Keeps a row program's copy of a value from being compared with the graph's own copy of it.
+
+In u >= u.topk(k).values[:, -1:], the k-th element passes because it is compared with itself. A
+kernel that computes u again rounds it in its own way, and then that element may fail.
+"""
+
+from collections.abc import Container, Iterable
+
+from torch.fx import Node
+
+from fusepass.graph import table
+from fusepass.graph.table import Op
+from fusepass.graph.values import Value
+
+# Each element of these results is an element of an operand, or exactly its negation.
+_EXACT = {Op.OPAQUE, Op.CONST, Op.SCALAR, Op.DETACH, Op.NEG, Op.ABS, Op.WHERE, Op.AMAX, Op.AMIN}
+_EXACT |= {Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU, *table.REARRANGEMENTS, *table.PREDICATES}
+
+
+def rounded_inside(values: Iterable[Value], inputs: Container[Value]) -> set[Node]:
+    """The nodes that a kernel computes again, with roundings of its own, to get these values."""
+    parts = (part for value in values for part in value.cone(lambda x: x not in inputs))
+    rounded = (part for part in parts if part not in inputs and _rounds(part))
+    return {node for part in rounded for node, _ in part.holders}
+
+
+def _rounds(value: Value) -> bool:
+    is_of_a_mask = value.op is Op.CAST and value.bounds.is_mask
+    return value.op not in _EXACT and not is_of_a_mask
+
+
+def compares_two_copies(comparison: Value, inputs: Container[Value]) -> bool:
+    """Whether an input of the comparison was made, outside, from a value that is rounded inside."""
+    inside = rounded_inside(comparison.args, inputs)
+    if not inside:
+        return False
+    given = (x for x in comparison.cone(lambda x: x not in inputs) if x in inputs)
+    pending, first = [node for value in given for node, _ in value.holders], min(inside)
+    seen = set(pending)
+    for node in pending:
+        if node in inside:
+            return True
+        sources = [n for n in node.all_input_nodes if n >= first and n not in seen]
+        seen.update(sources)
+        pending += sources
+    return False
