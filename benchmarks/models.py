@@ -1,10 +1,11 @@
-"""Whole models under fusepass and under stock Inductor. All but the first download distilgpt2.
+"""Whole models under fusepass and stock Inductor. All but the first and last download distilgpt2.
 
 python benchmarks/models.py networks  the time of a step of attention, a decoder and a CNN
 python benchmarks/models.py parity    outputs, gradients and graph breaks
 python benchmarks/models.py step      the time of a training step
 python benchmarks/models.py watch     the cost of fusepass.watch, and a NaN planted at step 50
 python benchmarks/models.py compile   cold compile time, also of a graph full of idioms
+python benchmarks/models.py check     what the first-call check adds to that graph's cold compile
 """
 
 import os
@@ -149,9 +150,9 @@ def cold(work, backend):
     print(time.perf_counter() - start)
 
 
-def cold_seconds(work, backend):
+def cold_seconds(work, backend, **variables):
     with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+        env = os.environ | variables | {"TORCHINDUCTOR_CACHE_DIR": cache}
         output = subprocess.check_output([sys.executable, __file__, "cold", work, backend], env=env)
     return float(output.split()[-1])
 
@@ -163,6 +164,14 @@ def compile_times():
             f"cold compile of {work}, s",
             {b: statistics.median(r[b] for r in runs) for b in BACKENDS},
         )
+
+
+def check_cost():
+    runs = [
+        [cold_seconds("idioms", "fusepass", FUSEPASS_CHECK=flag) for flag in "01"] for _ in range(3)
+    ]
+    without, checked = map(statistics.median, zip(*runs, strict=True))
+    print(f"cold compile: {without:.1f} s, with the check {checked / without:.3f}x")
 
 
 def report(title, times):
@@ -177,6 +186,7 @@ if __name__ == "__main__":
         "step": step,
         "watch": watch,
         "compile": compile_times,
+        "check": check_cost,
         "cold": cold,
     }
     if len(sys.argv) < 2 or sys.argv[1] not in commands:

@@ -30,6 +30,7 @@ print(json.dumps(runs))
 """
 
 
+@pytest.mark.long
 def test_processes_share_one_cache_and_options_are_in_its_key(tmp_path):
     script = tmp_path / "cached.py"
     script.write_text(CACHED)
@@ -101,6 +102,7 @@ def test_a_wheel_runs_the_readme_example_outside_the_checkout(tmp_path):
     assert "tensor([" in run.stdout and "nan" not in run.stdout
 
 
+@pytest.mark.long
 def test_ddp_fsdp2_and_dtensor_on_two_ranks(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -34,6 +34,7 @@ class Term:
     live: Expr = TRUE
     # The elements that selects have let through. Even a scale of NaN does not reach the others.
     selected: Expr = TRUE
+    comes_from_nan: Expr = FALSE  # the rows in which the result that sent it is NaN
 
     def times(self, slope: Expr, live: Expr = TRUE) -> "Term":
         slope, term = ex.as_number(slope), replace(self, live=self.live & live)
@@ -52,10 +53,14 @@ class Term:
         wide = ONE if self.wide is ONE else where(condition, self.wide, 0)
         return replace(term, scale=where(condition, self.scale, 0), wide=wide)
 
-    def summed(self, guards: bool) -> "Term":
+    def summed(self, guards: bool, present: Expr = TRUE) -> "Term":
+        """Over the elements that are `present`. A NaN result may owe its NaN to one that is not."""
         conditions = ex.parts(Fn.AND, self.live)
-        total = row_sum(where(ex.every(c for c in conditions if c.is_wide), self.wide, 0))
-        term = Term(self.scale, live=ex.every(c for c in conditions if not c.is_wide))
+        live = ex.every(c for c in conditions if c.is_wide)
+        total, of_present = (row_sum(where(each, self.wide, 0)) for each in (live, live & present))
+        whole_rows = ex.every(c for c in conditions if not c.is_wide)
+        term = replace(self, wide=ONE, live=whole_rows, selected=TRUE)
+        total = where(self.comes_from_nan, total, of_present)
         return term.where(anywhere(self.selected), guards).times(total)
 
     @property
@@ -232,12 +237,11 @@ class Softmax:
         present = is_present(e) if guards else TRUE
         counted = ~equal(x.expr, -math.inf) if guards and has_slopes(x) else TRUE
 
-        def through_normaliser(term: Term) -> Term:
-            return term.summed(guards).times(-p, counted)
+        def through_normaliser(term: Term, present: Expr = TRUE) -> Term:
+            return term.summed(guards, present).times(-p, counted)
 
         def of_probabilities(term: Term) -> list[Term]:
-            own = term.times(p, present)
-            return [own, through_normaliser(own)]
+            return [term.times(p, present), through_normaliser(term.times(p), present)]
 
         # A row of -inf has no softmax, and its logsumexp a gradient of 0.
         share = e * where(equal(normaliser, 0) if guards else FALSE, 0, ONE / normaliser)
@@ -278,8 +282,14 @@ def gradients(results: list[Traced], guards: bool) -> dict[Traced, Expr]:
     for index, result in enumerate(results):
         if result.is_differentiable:
             tangent = node(Fn.TANGENT, value=index)
-            unmarked = where(call(Fn.ABS, tangent) < 64 * LIVE_ZERO, 0, tangent)
-            first = Term(unmarked, live=ex.as_boolean(tangent)) if guards else Term(tangent)
+            is_mark = ~ex.is_finite(result.expr) & (call(Fn.ABS, tangent) < 64 * LIVE_ZERO)
+            first = Term(tangent)
+            if guards:
+                first = Term(
+                    where(is_mark, 0, tangent),
+                    live=ex.as_boolean(tangent),
+                    comes_from_nan=ex.is_nan(result.expr),
+                )
             pending.setdefault(result, []).append(first)
     found = {}
     while pending:

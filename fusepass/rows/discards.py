@@ -13,6 +13,7 @@ from fusepass.graph.calls import parse
 from fusepass.graph.editor import Refusal
 from fusepass.graph.names import op_of, tensor_of
 from fusepass.graph.table import Op
+from fusepass.graph.values import Value
 from fusepass.graph.view import View
 
 _FURTHEST = 64
@@ -43,16 +44,30 @@ def discards_of(
                 found.append(discard)
             elif call.op not in table.POINTWISE and call.op is not Op.RESHAPE:
                 return []
+            elif call.op is Op.BINARY_CROSS_ENTROPY:  # it raises on what an unread row may give
+                return []
             elif user not in cone:
                 cone.append(user)
-    sources = {
-        (view.read(d.mask, d.user).behind(Op.RESHAPE, Op.CAST), d.keeps_nonzero) for d in found
-    }
+    sources = {(_zeros_of(view.read(d.mask, d.user)), d.keeps_nonzero) for d in found}
     is_observed = any(
         n in view.effects.watched or view.effects.is_written_after(n, 0) for n in cone
     )
     is_observed |= not read_by_programs.isdisjoint(cone)
     return found if len(sources) == 1 and not is_observed else []
+
+
+def _zeros_of(mask: Value) -> Value:
+    """What has its zeros in the same places. A narrowing cast may have more: 256 is 0 in uint8."""
+    while mask.op in (Op.RESHAPE, Op.CAST):
+        source, dtype = mask.args[0], mask.dtype
+        is_discrete = source.dtype is not None and not source.dtype.is_floating_point
+        is_wider = (
+            is_discrete and dtype is not None and (dtype.is_floating_point or dtype.itemsize == 8)
+        )
+        if mask.op is Op.CAST and not (source.bounds.is_mask or is_wider):
+            break
+        mask = source
+    return mask
 
 
 def _is_as_large(a: Node, b: Node) -> bool:

@@ -63,9 +63,8 @@ def _layer(node: Node) -> _Layer | None:
     hidden, logits, bias = example_of(found.hidden), example_of(node), tensor_of(found.bias)
     is_plain = bias is None or fakes.same_sizes(bias.shape, logits.shape[-1:])
     width = example_of(found.weight).size(0 if found.is_transposed else 1)
-    return (
-        found if is_plain and hidden.ndim >= 2 and fakes.known(hidden.size(-1) == width) else None
-    )
+    fits = hidden.ndim >= 2 and fakes.known(hidden.size(-1) == width)
+    return found if is_plain and fits and not fakes.known(width == 0) else None
 
 
 def _contraction(equation: str, operands: Any) -> _Layer | None:

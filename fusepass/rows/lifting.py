@@ -534,7 +534,10 @@ def _cast(cast: Value, x: Traced) -> Traced:
 
 
 def _like(value: Value, lifted: Lifted) -> Lifted:
-    """With the value's stop-gradient, if it has one."""
+    """With the value's stop-gradient, if it has one, and as 0 or 1 if it is a bool."""
+    x = lifted.traced
+    if value.dtype == torch.bool and x.expr.fn is not Fn.LOAD:
+        return replace(lifted, traced=Traced(ex.as_boolean(x.expr), x.is_wide))
     is_cut = lifted.traced.is_differentiable and not value.differentiable
     return replace(lifted, traced=lifted.traced.detached()) if is_cut else lifted
 

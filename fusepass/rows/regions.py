@@ -5,7 +5,7 @@ import operator
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import source, table
@@ -14,25 +14,22 @@ from fusepass.graph.editor import Refusal
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
-from fusepass.rows import agreement, calculus, discards, placing, sites
+from fusepass.rows import agreement, assembly, calculus, discards, placing, sites
 from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import TRUE, Expr, Fn
 from fusepass.rows.frames import Rows
 from fusepass.rows.lifting import Lifter, Misaligned, Operand
 from fusepass.rows.operators import KEEP_LIVE, ROW_PROGRAM
-from fusepass.rows.program import Input, RowProgram, Schedule, Settings, Shape, support
+from fusepass.rows.program import Input, RowProgram, Schedule, Shape
 from fusepass.rows.results import Result, result_of
-from fusepass.rows.twin import Twin
 from fusepass.rules.context import Context
 from fusepass.rules.rows import DISCARDED, PROGRAM, is_possible, row_length
 from fusepass.rules.singular.edges import edge_rule_for
 from fusepass.rules.where.branches import BRANCH
 
-_LARGEST_PROGRAM = 1500  # operations
 _CACHED_ROW = 4096
 # A GPU gives each row's forward to one multiprocessor, so few rows of this length leave it idle.
 _LONGEST_LONE_ROW, _FEWEST_LONG_ROWS = 1 << 20, 64
-_SLOTS = (Fn.LOAD, Fn.ROW, Fn.LABEL, Fn.AT)
 
 
 def fuse_rows(context: Context) -> None:
@@ -62,17 +59,6 @@ def _check_it_fills_the_device(result: Result) -> None:
     rows = fakes.size_hint(logits.numel()) // length
     if not fakes.is_on_cpu(logits) and length > _LONGEST_LONE_ROW and rows < _FEWEST_LONG_ROWS:
         raise Refusal("its rows are too few to fill a GPU, and Inductor can split each of them")
-
-
-def _check_sizes(program: RowProgram, inputs: list[torch.Tensor]) -> None:
-    """A kernel trusts these, and would read past the end of an input that is too short."""
-    rows, length = (
-        fakes.size_hint(n) for n in (math.prod(inputs[0].shape[:-1]), inputs[0].size(-1))
-    )
-    counts = {Shape.WIDE: rows * length, Shape.COLUMN: length, Shape.ROW: rows, Shape.LABEL: rows}
-    for kind, x in zip(program.inputs, inputs, strict=True):
-        if fakes.size_hint(x.numel()) != counts[kind.shape]:
-            raise Refusal("its operands do not have the same rows")
 
 
 class _Search:
@@ -138,13 +124,10 @@ class _Search:
             self.refusals[node] = refusal
         return None
 
-    def _slots(self, roots: list[Expr]) -> list[int]:
-        slots = dict.fromkeys(int(x.value) for x in ex.ordered(roots) if x.fn in _SLOTS)
-        return sorted(slots, key=lambda slot: self.lifter.operands[slot].shape is not Shape.WIDE)
-
     def _operands(self, results: list[Result]) -> list[Operand]:
         return [
-            self.lifter.operands[slot] for slot in self._slots([r.traced.expr for r in results])
+            self.lifter.operands[slot]
+            for slot in assembly.slots_of(self.lifter, [r.traced.expr for r in results])
         ]
 
     def _sources(self, results: list[Result]) -> list[Node]:
@@ -157,7 +140,7 @@ class _Search:
     def _grouped(self, results: list[Result]) -> list[_Group]:
         groups: list[_Group] = []
         for result in results:
-            slots = self._slots([result.traced.expr])
+            slots = assembly.slots_of(self.lifter, [result.traced.expr])
             own = _Group(
                 [result], {s for s in slots if self.lifter.operands[s].shape is Shape.WIDE}
             )
@@ -206,7 +189,7 @@ class _Search:
             calculus.select(rows or TRUE, result.traced, calculus.constant(0), guards=True)
             for result, rows in zip(results, kept, strict=True)
         ]
-        program, operands, twin = self._program(results, traced, kept)
+        program, operands, twin = assembly.program_of(self.lifter, results, traced, kept)
         with placing.with_gradients(view, any(each.is_differentiable for each in traced)):
             logits = operands[0].build(None)  # type: ignore[arg-type]
             rows = Rows(view, logits)
@@ -215,7 +198,7 @@ class _Search:
                 Input(o.shape, example_of(n).dtype) for o, n in zip(operands, inputs, strict=True)
             )
             program = replace(program, inputs=tuple(kinds))
-            _check_sizes(program, list(map(example_of, inputs)))
+            assembly.check_sizes(program, list(map(example_of, inputs)))
             place = source.location(results[-1].node)
             site = sites.site_for(program.to_text(), twin, place)
             program = replace(program, settings=program.settings._replace(site=site.name))
@@ -270,64 +253,6 @@ class _Search:
             return None
         mask = found and (self.view.read(found[0].mask, found[0].user), found[0].keeps_nonzero)
         return self.lifter.per_row((), result.frame, kept, mask or None).expr
-
-    def _program(
-        self, results: list[Result], traced: list[calculus.Traced], kept: list[Expr | None]
-    ) -> tuple[RowProgram, list[Operand], Graph | None]:
-        """(the program but for its inputs' dtypes, those inputs, its twin if it is checked)"""
-        guards, options = self.lifter.guards, self.context.options
-        gradients = calculus.gradients(traced, guards)
-        values = [ex.as_number(each.expr) for each in traced]
-        passes = [each.passes_gradient for each in traced]
-        if guards:
-            live = ex.some(map(support, values))
-        else:
-            live = ex.some(ex.as_boolean(rows or TRUE) for rows in kept)
-        twin = Twin(self.lifter)
-        repeated = self._repeated_in(twin, results, kept) if options.check else []
-        roots = [*values, *passes, *gradients.values()]
-        slots = self._slots([*roots, live, *(x.expr for x in gradients)])
-        slots += [slot for slot in dict.fromkeys(twin.slots) if slot not in slots]
-        operands = [self.lifter.operands[slot] for slot in slots]
-        position = {slot: index for index, slot in enumerate(slots)}
-
-        def renumbered(roots: list[Expr]) -> list[Expr]:
-            new: dict[Expr, Expr] = {}
-            for x in ex.ordered(roots):
-                value = position[int(x.value)] if x.fn in _SLOTS else x.value
-                new[x] = ex.node(x.fn, *(new[arg] for arg in x.args), value=value)
-            return [new[root] for root in roots]
-
-        # A row that is read is live, so its kernel need not ask again.
-        certain = {c: TRUE for c in ex.parts(Fn.AND, live)} | {
-            c.args[0]: ex.FALSE for c in ex.parts(Fn.AND, live) if c.fn is Fn.NOT
-        }
-        roots = renumbered(ex.substituted(roots, certain.get))
-        if len(ex.ordered(roots)) > _LARGEST_PROGRAM:
-            raise Refusal("it does too much for one kernel")
-        count = len(results)
-        by_input = dict(zip(gradients, roots[2 * count :], strict=True))
-        program = RowProgram(
-            inputs=(),
-            results=tuple(roots[:count]),
-            gradients=tuple(by_input.get(operand.traced) for operand in operands),
-            passes_gradient=tuple(roots[count : 2 * count]),
-            live=renumbered([live])[0],
-            settings=Settings("", options.check, guards, options.huge_pages),
-        )
-        return program, operands, twin.finished(repeated, position) if options.check else None
-
-    def _repeated_in(
-        self, twin: Twin, results: list[Result], kept: list[Expr | None]
-    ) -> list[Node]:
-        try:
-            each = [twin.kept(r.repeated_in(twin), k) for r, k in zip(results, kept, strict=True)]
-        except Misaligned:
-            raise Refusal("its operands do not have the same rows") from None
-        return [
-            x if result.traced.is_differentiable else twin.call(None, "detach", x)
-            for result, x in zip(results, each, strict=True)
-        ]
 
     def _announce(
         self,

@@ -108,6 +108,8 @@ GRAMMAR = {
         1 reuse {logits} ** 0 * {row}[..., None]
         1 reuse {coefficient} * {predicate}.sum(-1, keepdim=True, dtype=torch.bool)
         2 reuse {predicate}.float()
+        1 reuse {predicate}.masked_fill({predicate}, -1)
+        1 reuse torch.stack([{predicate}, {predicate}]).sum(0, dtype=torch.bool)
         """,
     "difference": """
         3 other {probability} - {probability}
@@ -146,6 +148,7 @@ GRAMMAR = {
         2 predicates torch.where({predicate}, {term}, 0)
         1 masks torch.where({mask}[..., None], {term}, 0)
         1 halves {term}.to({half})
+        2 reuse ({logits} * 40).softmax(-1) * {logits}.detach().sqrt()
         1 writes $ = {term} * 2; $[..., 1::2] = 0
         1 writes $ = {term} + 1; $.mul_(classes)
         """,
@@ -255,6 +258,7 @@ GRAMMAR = {
         4 poles {scalar} + {side}.mean()
         1 other {function}({scalar})
         1 tests {row}.nansum()
+        1 reuse ({row1} * (ids % 2 * 256).to(torch.uint8)).sum() + ({row1} * (ids % 2 * 256)).sum()
         1 tests torch.where({scalar1}.isfinite(), {scalar1}, 0)
         """,
     "result": """

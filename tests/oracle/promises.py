@@ -74,7 +74,8 @@ class Promises:
             return lambda x: x.nan_to_num(number, number, number) if x.ndim else x
 
         spoiled = _computed(self._replay(arithmetics.real, replaced(torch.nan)))
-        if not are_finite(spoiled):
+        # An infinity may choose its own branch, as a NaN or an ordinary number would not.
+        if not are_finite(spoiled) or not are_finite(_outputs(self.real)):
             return False
         twins = [_computed(self._replay(_in_range, replaced(n))) for n in (0.375, -1.25, 5.5)]
         return all(map(are_finite, twins)) and all(_agree(twin, twins[0]) for twin in twins[1:])

@@ -75,7 +75,7 @@ exp({a}) / exp({b})
 {a} + ({b} ** 2 + 2).sqrt()
 ({a} + 2**-12).sin() / ({a} + 2**-12)
 {a}.cos() / {a}
-({a} * {b}).sin() / ({a} * {b})
+(x * y).sin() / (x * y)
 log(({a} / 2**20).tanh() - ({b} / 2**20).tanh())
 log(sum(exp({a} + i) for i in range(12)))
 torch.logaddexp({a}, {b}.detach())

@@ -97,6 +97,16 @@ def operands_that_fold_or_saturate(z, t, y, a):
     return (t.detach() ** 0 * z.logsumexp(-1, keepdim=True) + any_high * z).mean(-1)
 
 
+def masks_that_differ_by_a_cast(z, t, y, a):
+    each, counts = each_token(z, y), y % 2 * 255 + 1
+    return ((each * counts.to(torch.uint8)).sum() + (each * counts).sum()) / 256
+
+
+def numbers_that_become_bools(z, t, y, a):
+    either = torch.stack([t > 0, t > 1]).sum(0, dtype=torch.bool)
+    return ((either * z + (t > 0).masked_fill(t < -1, -1)) * z.softmax(-1)).sum(-1)
+
+
 def other_bases(z, t, y, a):
     p = z.softmax(-1)
     return ((p + 2).log2() * (p + 3).log10() + t.exp2() * p + (p + 1) ** -3).sum(-1)
@@ -118,6 +128,8 @@ def other_bases(z, t, y, a):
         (a_threshold_from_outside_the_kernel, "stable"),
         (one_label_for_several_rows, "stable"),
         (operands_that_fold_or_saturate, "stable"),
+        (masks_that_differ_by_a_cast, "stable"),
+        (numbers_that_become_bools, "stable"),
         (other_bases, "strict"),
     ],
 )
@@ -242,6 +254,14 @@ def test_a_nan_row_that_is_discarded_sends_no_gradient(loss):
     inputs = [z, y, torch.arange(N) > 0]
     found = fused(loss, inputs)
     assert is_finite(found) and not found[-1][0].any()
+
+
+@pytest.mark.parametrize("logit", [-200, -INF])
+def test_a_nan_beside_a_probability_of_zero_reaches_the_gradient(logit):
+    z, t, *_ = given()
+    z[2, 5], t[2, 5] = logit, NAN
+    value, dz, _ = fused(lambda z, t: (z.softmax(-1) - t.detach()).square().sum(), [z, t])
+    assert value.isnan() and dz.isnan().any(1).tolist() == [False] * 2 + [True] + [False] * 3
 
 
 def test_a_nan_loss_whose_gradient_is_finite_in_eager_keeps_that_gradient():

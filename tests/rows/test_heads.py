@@ -83,6 +83,7 @@ def baseline(each):
         lambda each, a: each.chunk(2)[0].mean() - 0.1 * each.split(5)[1].sum(),
         lambda each, a: (each * a.flatten().type_as(each).view_as(each)).sum(),
         lambda each, a: (each * a.flatten()).sum() + 3 * each.mean(),
+        lambda each, a: (each * 2e-37).sum() * 1e35,
         lambda each, a: each.sum() - 0.5 * baseline(each),
     ],
 )
