@@ -178,13 +178,6 @@ def select(condition: Expr, a: Traced, b: Traced, guards: bool) -> Traced:
     return result
 
 
-def where_live(live: Expr, x: Traced) -> Traced:
-    """x, or 0 where a factor of 0 makes it irrelevant. That discards nothing: if the rest of the
-    row is NaN, so is the gradient.
-    """
-    return pointwise(where(live, x.expr, 0), (x, ONE), live=live)
-
-
 def kept_live(x: Traced) -> Traced:
     """What the operator of that name does to a tangent."""
 

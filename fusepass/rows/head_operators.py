@@ -127,7 +127,7 @@ class _Early(torch.autograd.Function):
         gradients, tensors = saved[:count], saved[count:]
         used = [tangents[i] for i in schedule.tangents]
         # A mean over no labels has a tangent of inf, which must not turn a gradient of 0 to NaN.
-        is_reached = ((torch.stack(used, 1) != 0) & schedule.early_parts(stored)[1]).any(1)
+        is_reached = ((torch.stack(used, 1) != 0) & schedule.passes_gradient(stored)).any(1)
         scales = torch.where(is_reached, scale, 0), torch.where(is_reached.any(), scale, 0)
         if tensors:
             # After a mismatch this writes the right gradients over the early ones. A schema that

@@ -212,5 +212,6 @@ def _call(
         heads += [i, len(tensors), len(tensors) + 1 if layer.bias else -1]
         tensors.append(view.insert(torch.t, weight) if layer.is_transposed else weight)
         tensors += [operand(layer.bias, inputs[i])] if layer.bias else []
-    text = (tail.program if tail else program).to_text()
+    program = tail.program if tail else program
+    text = replace(program, settings=program.settings._replace(is_head=True)).to_text()
     return view.insert(HEAD_PROGRAM, text, heads, limit, tensors)

@@ -260,6 +260,8 @@ class Lifter:
         """An operand that is broadcast, and is computed outside the program."""
         if _is_number(value):
             return Lifted(constant(value.number or 0))
+        if like.node is None:  # as for the a == b that the view sees inside a != b
+            like = next(a.behind(Op.DETACH) for a in like.args if fits(a, like.shape or ()))
         shape = value.shape or ()
         if len(shape) >= -dim and not fakes.known(shape[dim] == 1):
             is_deterministic = value.differentiable and torch.are_deterministic_algorithms_enabled()
@@ -392,7 +394,9 @@ class Lifter:
         """A product, from which a bool or integer factor of 0 removes even a NaN."""
         if not self.guards or any(self.is_tested(node) for node, _ in value.holders):
             return result
-        masks = [x.expr for factor, x in factors if is_mask(factor) and not x.is_wide]
+        # Behind a veil the gradient would stay NaN, and only whole rows are cleaned there.
+        is_veiled = any(factor.bounds.is_veiled for factor, _ in factors)
+        masks = [x.expr for f, x in factors if is_mask(f) and not (x.is_wide and is_veiled)]
         live = ex.every(map(ex.as_boolean, masks))
         return result if live is TRUE else calculus.select(live, result, constant(0), True)
 

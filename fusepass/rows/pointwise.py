@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from fusepass._torch import fakes
 from fusepass.graph.editor import HALVES
 from fusepass.graph.names import op_of, tensor_of
-from fusepass.graph.table import Op
+from fusepass.graph.table import PREDICATES, Op
 from fusepass.rows import calculus
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Traced
@@ -25,6 +25,7 @@ from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, const, equal, m
 CHOICES = (Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU)
 # These take a number in the dtype of their tensor, and not in float32.
 _ROUNDS_NUMBERS = "eq ne lt le gt ge clamp hardtanh full full_like scalar_tensor".split()
+_KNOWN_TO_ROUND = {Op.CLAMP, Op.NAN_TO_NUM, *PREDICATES}
 _traces: dict[str, Graph] = {}
 
 
@@ -107,7 +108,7 @@ def applied(
         values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), given, strict=True))
         for step in graph.nodes:
             if step.op == "call_function":
-                values[step] = _evaluated(step, values)
+                values[step] = _evaluated(step, values, op_of(node))
                 if fakes.written_arguments(step.target):
                     values[step.all_input_nodes[0]] = values[step]
         result, *slopes = (values[each] for each in graph.output_node().args[0])  # type: ignore[union-attr, index]
@@ -157,7 +158,7 @@ def working_dtype(node: Node) -> torch.dtype:
     return dtypes.pop() if len(dtypes) == 1 and dtypes <= set(HALVES) else torch.float32
 
 
-def _evaluated(step: Node, values: dict[Node, Expr]) -> Expr:
+def _evaluated(step: Node, values: dict[Node, Expr], op: Op) -> Expr:
     name = fakes.qualified_name(step.target)[1].replace("and_", "and")
     sources = [step] if "full" in name else [*step.all_input_nodes, step]
     dtype = sources[0].meta["val"].dtype if name in _ROUNDS_NUMBERS else None
@@ -165,8 +166,11 @@ def _evaluated(step: Node, values: dict[Node, Expr]) -> Expr:
     def operand(argument: object) -> object:
         if isinstance(argument, Node):
             return values[argument]
-        return (
-            ex.rounded(const(argument), dtype) if isinstance(argument, (int, float)) else argument
-        )
+        if not isinstance(argument, (int, float)):
+            return argument
+        number = ex.rounded(const(argument), dtype)
+        if number is not const(argument) and op not in _KNOWN_TO_ROUND:
+            raise Unsupported  # eager's own kernel may not round it as its decomposition does
+        return number
 
     return _ATEN[name](*map(operand, step.args), **{k: operand(v) for k, v in step.kwargs.items()})

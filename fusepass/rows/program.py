@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     is_checked: bool = False
     guards: bool = False  # what is discarded sends no gradient back, even from a NaN
     huge_pages: bool = True
+    is_head: bool = False
     tail_weights: int = 0  # this many of the last inputs are the rows' weights in the loss
     has_half_tail: bool = False  # the graph's own tangents are rounded more than the early ones
 
@@ -126,18 +127,21 @@ class Schedule:
 
     @cached_property
     def stored(self) -> list[Expr]:
-        """What the forward writes for each row besides its results: the saved values, and for early
-        gradients each tangent and then where each result passes a gradient.
+        """What the forward writes for each row besides its results: the saved values, for a head
+        where each result passes a gradient, and any early tangents.
         """
-        program, early = self.program, self.tangents if self.program.early_tangents else []
-        passes = (ex.as_number(program.passes_gradient[i]) for i in early)
-        return [*self.saved, *(program.early_tangents[i] for i in early), *passes]
+        program = self.program
+        used = self.tangents if program.settings.is_head else []
+        passes = (ex.as_number(program.passes_gradient[i]) for i in used)
+        early = (program.early_tangents[i] for i in used if program.early_tangents)
+        return [*self.saved, *passes, *early]
 
-    def early_parts(self, stored: Tensor) -> tuple[Tensor, Tensor]:
-        """(the early tangents, where the results pass a gradient), with a column for each."""
-        count = len(self.tangents)
-        _, tangents, passes = stored.split([len(self.saved), count, count], 1)
-        return tangents, passes != 0
+    def passes_gradient(self, stored: Tensor) -> Tensor:
+        """With a column for each tangent."""
+        return stored[:, len(self.saved) :][:, : len(self.tangents)] != 0
+
+    def early_tangents(self, stored: Tensor) -> Tensor:
+        return stored[:, len(self.saved) + len(self.tangents) :]
 
     @cached_property
     def passes(self) -> list[list[Expr]]:

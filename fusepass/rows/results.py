@@ -204,7 +204,9 @@ def _classification(
         return rows.insert("sum", rows.insert(torch.where, counted(rows), chosen, 0.0))
 
     label = lifter.per_row((target,), frame, labels, ignored, Shape.LABEL).expr
-    result = calculus.pick(weighted, label, lifter.guards)
+    result = calculus.pick(logs, label, lifter.guards)
+    if weight:  # eager reads no other class's, which may be infinite
+        result = result * calculus.pick(lifter.per_column(weight), label, lifter.guards)
     if smoothing:
         spread = calculus.total(weighted)
         spread = spread * constant(ex.const(smoothing) / ex.LENGTH)

@@ -156,7 +156,9 @@ class _Analysis:
             positions = {node.all_input_nodes[1]}  # the rows of a slice of the logits
         elif len(positions) > 1 or not all(_is_as_large(n, node) for n in inside):
             return False
-        elif call.op not in (Op.RESHAPE, Op.EXPAND, Op.DETACH) and not _is_a_float_cast(node, call):
+        elif _is_a_float_cast(node, call):
+            x = calculus.rounded(x, ex.rounded(x.expr, example_of(node).dtype))
+        elif call.op not in (Op.RESHAPE, Op.EXPAND, Op.DETACH):
             found = self._pointwise(node, call) if call.op in table.POINTWISE else None
             if found is None:
                 return False
@@ -166,6 +168,10 @@ class _Analysis:
         return True
 
     def _pointwise(self, node: Node, call: Call) -> Traced | None:
+        dtype = example_of(node).dtype
+        is_logical = dtype == torch.bool and call.op in table.PREDICATES
+        if not (dtype.is_floating_point or is_logical):  # integers wrap, and have more digits
+            return None
         given: dict[Node, Traced] = {}
         for source in node.all_input_nodes:
             if (tensor := tensor_of(source)) is None or tensor.dtype == torch.float64:

@@ -11,7 +11,7 @@ import torch
 
 from fusepass.rows import calculus
 from fusepass.rows import expressions as ex
-from fusepass.rows.calculus import Softmax, Traced, constant
+from fusepass.rows.calculus import Softmax, Traced
 from fusepass.rows.expressions import FALSE, ONE, TRUE, Expr, Fn, call, equal
 from fusepass.rows.sums import is_exponential, is_present, row_sum, scaled
 from fusepass.rules.algebra.softmax import SMALLEST_MIXED
@@ -39,8 +39,10 @@ def without_poles(logarithm: Traced, weights: list[Traced]) -> Traced | None:
             live &= ~(e < _SUBNORMAL) | ex.is_finite(logarithm.expr)
     nans = [_where_undefined(term, exponentials) for term in _terms(logarithm.expr)]
     live |= ex.some(nan for nan in nans if nan.is_wide)
-    finite = calculus.where_live(live, logarithm)
-    return finite * constant(ex.where(ex.some(n for n in nans if not n.is_wide), math.nan, 1))
+    nan_rows = ex.where(ex.some(nan for nan in nans if not nan.is_wide), math.nan, 1)
+    # This is no select: a weight of 0 discards nothing, so a NaN row still has a NaN gradient.
+    finite = ex.where(live, logarithm.expr, 0) * nan_rows
+    return calculus.pointwise(finite, (logarithm, ONE), live=live)
 
 
 def _takes_a_logarithm(x: Expr) -> bool:

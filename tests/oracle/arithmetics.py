@@ -96,6 +96,9 @@ def limit(call, *args):
         absent = args[1] == (0 if name == "_softmax_backward_data" else -INF)
         is_lost = absent & ~args[0].isfinite()
         args = args[0].masked_fill(is_lost, 0), *args[1:]
+    if name == "binary_cross_entropy_with_logits":  # an infinite logit with its certain outcome
+        is_certain = args[0].isinf() & (args[1] == (args[0] > 0))
+        args = where(is_certain, args[0].sign() * 1e4, args[0]), *args[1:]
     result = call(*args)
     if not isinstance(result, Tensor) or result.isfinite().all():
         return result

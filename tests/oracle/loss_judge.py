@@ -1,5 +1,6 @@
 """Holds a loss's results to the contract. The costly references are made only when needed."""
 
+import re
 from contextlib import nullcontext
 from functools import cached_property
 
@@ -14,6 +15,7 @@ from oracle.tape import Tape
 SHAKES = (2, 6, 24)  # more are drawn only while an element is still in doubt
 DISTANCES = (0, 1e-3, 1e-5, 1e-7, 1e-20)  # from a pole
 F32 = torch.finfo(torch.float32)
+TESTS_FOR_NAN = "isnan|isfinite|nan_to_num|nansum"
 
 
 def run(fn, arguments, tape=None):
@@ -55,6 +57,13 @@ class LossJudge:
     def approached(self):
         """With each -inf and each 0 of an input approached, which finds a removable pole."""
         return [self.tape.replay(arithmetics.limit, _near(d)) for d in DISTANCES]
+
+    @cached_property
+    def discarding(self):
+        """Values keep their NaNs, as tested ones do, and what a test discards sends no gradient."""
+        return self.tape.replay(
+            lambda call, *args: arithmetics.limit(call, *args) if call.is_backward else call(*args)
+        )
 
     def shaken(self, seed, is_repair):
         """The results with every operation disturbed by a rounding error."""
@@ -169,6 +178,13 @@ class LossJudge:
             wrong = self._unexplained(name, ours, wrong, [self.limit[name]], is_repair=True)
         if not wrong.any():
             return wrong
+        if is_gradient(name) and re.search(TESTS_FOR_NAN, self.program.source):
+            if _has_finite_outputs(self.discarding):
+                wrong = self._unexplained(name, ours, wrong, [self.discarding[name]])
+        # Another input's zeros move too, which adds a term in the distance. This cancels it.
+        far, nearer = (self.tape.replay(arithmetics.limit, _near(d))[name] for d in (2e-4, 1e-4))
+        if not is_gradient(name):
+            wrong = wrong & ~((ours - (2 * nearer - far)).abs() <= 1e-5 * nearer.abs())
         near = [each[name] for each in self.approached]
         for distance, x in zip(DISTANCES, near, strict=True):
             if is_gradient(name) and distance == DISTANCES[-1]:

@@ -73,6 +73,7 @@ GRAMMAR = {
         1 predicates ~{predicate}
         1 predicates {predicate} & {predicate}
         1 tests {logits}.isfinite()
+        1 reuse {logits} != {temperature}
         3 reuse {logits1} >= {logits1}.kthvalue(9, keepdim=True).values
         """,
     "share": """
@@ -108,6 +109,7 @@ GRAMMAR = {
         1 reuse {logits} ** 0 * {row}[..., None]
         1 reuse {coefficient} * {predicate}.sum(-1, keepdim=True, dtype=torch.bool)
         2 reuse {predicate}.float()
+        1 reuse F.threshold({logits}, 0.1, 0)
         1 reuse {predicate}.masked_fill({predicate}, -1)
         1 reuse torch.stack([{predicate}, {predicate}]).sum(0, dtype=torch.bool)
         """,
@@ -186,6 +188,8 @@ GRAMMAR = {
         1 reuse {row} + ({logits1} > {logits1}.gather(-1, ids[..., None])).sum(-1)
         2 reuse {row} * {mask} + {row}
         1 reuse {row} + {side}
+        1 reuse {row1} * (({row1} > 6).to(torch.uint8) - 1)
+        1 reuse F.cross_entropy({logits}.movedim(-1, 1), ids, 1 / (torch.arange(V) < V - 1), reduction="none")
         1 writes $ = {row} * 2; $[0] = 0
         1 writes $ = {row} + 1; $ *= {mask}
         """,

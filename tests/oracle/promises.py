@@ -8,7 +8,7 @@ import torch
 from oracle import arithmetics
 
 # A value that is tested keeps its NaN, and a mask is not carried past sorting or a hook.
-_BARRIERS = r"isnan|isinf|isfinite|nan_to_num|nansum|[<=] torch\.(inf|tensor)|sort|topk|hook"
+_BARRIERS = r"isnan|isinf|isfinite|nan_to_num|nansum|[<=] torch\.(inf|tensor)|sort|topk|kth|hook"
 
 
 def is_gradient(name):

@@ -107,6 +107,14 @@ def numbers_that_become_bools(z, t, y, a):
     return ((either * z + (t > 0).masked_fill(t < -1, -1)) * z.softmax(-1)).sum(-1)
 
 
+def an_infinite_weight_for_an_unused_class(z, t, y, a):
+    return F.cross_entropy(z, y, weight=1 / torch.arange(V, dtype=z.dtype))
+
+
+def unequal_to_a_number_for_each_row(z, t, y, a):
+    return (z.log_softmax(-1) * (t.round() != a.round()[:, None])).sum(-1)
+
+
 def other_bases(z, t, y, a):
     p = z.softmax(-1)
     return ((p + 2).log2() * (p + 3).log10() + t.exp2() * p + (p + 1) ** -3).sum(-1)
@@ -130,6 +138,8 @@ def other_bases(z, t, y, a):
         (operands_that_fold_or_saturate, "stable"),
         (masks_that_differ_by_a_cast, "stable"),
         (numbers_that_become_bools, "stable"),
+        (an_infinite_weight_for_an_unused_class, "strict"),
+        (unequal_to_a_number_for_each_row, "stable"),
         (other_bases, "strict"),
     ],
 )
@@ -274,6 +284,15 @@ def test_a_nan_loss_whose_gradient_is_finite_in_eager_keeps_that_gradient():
     assert_matches(got, want, rtol=1e-2, atol=1e-3)
 
 
+def test_a_bool_factor_removes_a_nan_from_within_a_row():
+    def loss(z, t, keep):
+        return (z.softmax(-1) * t * keep).sum(-1)
+
+    z, t, *_ = given()
+    keep = t > 0
+    assert_matches(fused(loss, [z, t.where(keep, NAN), keep]), evaluate(loss, [z, t, keep]))
+
+
 def test_a_masked_product_that_is_tested_keeps_its_nan():
     def loss(z, y, keep):
         return (each_token(z, y) * keep).sum().isnan()
@@ -319,3 +338,14 @@ def test_an_element_is_never_compared_with_a_kernels_copy_of_itself(compared, mo
 class Disturbed:
     def __getattr__(self, name):
         return (lambda x: x.tanh() - 2e-7) if name == "tanh" else getattr(torch, name)
+
+
+@pytest.mark.parametrize(
+    "kink", [lambda t: F.threshold(t, 0.1, 0), lambda t: F.hardtanh(t, -1, 0.1)]
+)
+def test_a_half_at_a_kink_has_eagers_slope(kink):
+    def loss(z, t):
+        return (z.log_softmax(-1) * kink(t)).sum(-1)
+
+    inputs = [given()[0], torch.full((N, V), 0.1).bfloat16()]
+    assert_matches(fused(loss, inputs), evaluate(loss, inputs), rtol=1e-2, atol=1e-4)

@@ -84,6 +84,8 @@ def baseline(each):
         lambda each, a: (each * a.flatten().type_as(each).view_as(each)).sum(),
         lambda each, a: (each * a.flatten()).sum() + 3 * each.mean(),
         lambda each, a: (each * 2e-37).sum() * 1e35,
+        lambda each, a: (each * ((each > 6).to(torch.uint8) - 1)).sum() / 255,
+        lambda each, a: torch.where(each.bfloat16() >= each, each, 0).sum(),
         lambda each, a: each.sum() - 0.5 * baseline(each),
     ],
 )

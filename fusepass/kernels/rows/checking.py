@@ -170,7 +170,7 @@ def tail_mismatch(
     """Compares the tangents for which a head took its gradients in the forward with those that the
     graph's own backward has now brought. `scale` is the tangent of the loss.
     """
-    early, passes = plan.schedule.early_parts(stored)
+    early, passes = plan.schedule.early_tangents(stored), plan.schedule.passes_gradient(stored)
     assumed, real = early.double() * scale, torch.stack(tangents, 1).double()
     known = passes & real.isfinite() & scale.isfinite()
     size = float(

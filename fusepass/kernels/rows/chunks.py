@@ -94,7 +94,7 @@ class _Loop:
         for i, gradient in zip(schedule.wanted, found, strict=True):
             if head := heads.get(i):
                 if head.weight in totals:
-                    used = _where_used(schedule, hidden[i], given[1:])
+                    used = _where_used(schedule, hidden[i], given[0], given[1:])
                     matmuls.add_weight_gradient(totals[head.weight], gradient, used)
                 if head.bias in totals:
                     totals[head.bias] += gradient.sum(0, dtype=totals[head.bias].dtype)
@@ -107,11 +107,14 @@ class _Loop:
                 totals[i].view(self.rows, *gradient.shape[1:])[rows] = gradient
 
 
-def _where_used(schedule: Schedule, hidden: Tensor, tangents: list[Tensor]) -> Tensor:
+def _where_used(
+    schedule: Schedule, hidden: Tensor, stored: Tensor, tangents: list[Tensor]
+) -> Tensor:
     """A NaN in a row that was discarded further on must not reach the weights either."""
     if not schedule.program.settings.guards:
         return hidden
-    return hidden.where((torch.stack(tangents, 1) != 0).any(1, keepdim=True), 0)
+    is_reached = (torch.stack(tangents, 1) != 0) & schedule.passes_gradient(stored)
+    return hidden.where(is_reached.any(1, keepdim=True), 0)
 
 
 def _rows_per_chunk(rows: int, most: int) -> int:
@@ -152,6 +155,6 @@ def both(plan: Plan, launch: Launcher, tensors: list[Tensor]) -> list[Tensor]:
     for rows, inputs, hidden in loop:
         found = launching.forward(launch, plan.schedule, inputs)
         _store(results, rows, found)
-        tangents = plan.schedule.early_parts(found[-1])[0].unbind(1)
+        tangents = plan.schedule.early_tangents(found[-1]).unbind(1)
         loop.add_gradients(totals, rows, inputs, hidden, [found[-1], *tangents])
     return results + loop.finished(totals)
