@@ -40,7 +40,8 @@ class Term:
         slope, term = ex.as_number(slope), replace(self, live=self.live & live)
         if slope.fn is Fn.NEG:
             slope, term = slope.args[0], replace(term, scale=-term.scale)
-        if slope.is_wide:
+        # A small constant may be what keeps the product in range when the next slope is huge.
+        if slope.is_wide or (term.wide is not ONE and 0 < abs(slope.number or 0) < 0.25):
             return replace(term, wide=_times(term.wide, slope))
         return replace(term, scale=_times(term.scale, slope))
 

@@ -30,6 +30,7 @@ from fusepass.rules.singular.edges import edge_rule_for
 FLOATS = (torch.float32, *HALVES)
 ROW_REDUCTIONS = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
 _DEEPEST = 48
+_SMALLEST_FLOAT16 = torch.finfo(torch.float16).tiny
 _UNCHANGED = (Op.CAST, Op.DETACH, Op.EXPAND)
 # In a half, these round an operand that has another dtype before they use it.
 _SELECTS = (Op.WHERE, *pointwise.CHOICES)
@@ -522,6 +523,8 @@ def _as_read_by(user: Value, operand: Value, x: Traced) -> Traced:
         is_exact = operand.dtype == dtype and x.expr.fn in (Fn.LOAD, Fn.ROW)
     elif user.op in _SELECTS or (user.op in (Op.ADD, Op.SUB) and is_on_cpu):
         dtype, is_exact = user.dtype, operand.dtype in (user.dtype, torch.bool)
+        # An epsilon too small for float16 still guards the float32 value that it is added to.
+        is_exact |= user.op not in _SELECTS and abs(x.expr.number or 1) < _SMALLEST_FLOAT16
     else:
         return x
     rounding = x.expr if is_exact else ex.rounded(x.expr, dtype)

@@ -349,3 +349,11 @@ def test_a_half_at_a_kink_has_eagers_slope(kink):
 
     inputs = [given()[0], torch.full((N, V), 0.1).bfloat16()]
     assert_matches(fused(loss, inputs), evaluate(loss, inputs), rtol=1e-2, atol=1e-4)
+
+
+def test_an_epsilon_that_float16_cannot_hold_is_kept():
+    def loss(z):
+        return (z.softmax(-1) + 1e-8).log().mean(-1)
+
+    z = (given()[0] * 3).half()
+    assert_matches(fused(loss, [z]), evaluate(loss, [z], torch.float64), rtol=2e-3, atol=1e-5)

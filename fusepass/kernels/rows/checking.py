@@ -23,6 +23,7 @@ _RELATIVE = 1e-5  # of a tensor's norm: what two float32 sums over a long row ma
 _OWN_ERRORS, _NOISES, _JITTERS = 4, 8, 3
 _NUDGES, _NUDGE = 2, 2.0**-12
 _KEPT_WIDTH = 8  # of a head's hidden states
+_ONLY_MARKS = 1e-30  # tangents that add up to less are zeros, of which some are marked as live
 _TAIL_RELATIVE, _HALF_TAIL_RELATIVE = 1e-3, 0.1
 
 
@@ -172,11 +173,11 @@ def tail_mismatch(
     """
     early, passes = plan.schedule.early_tangents(stored), plan.schedule.passes_gradient(stored)
     assumed, real = early.double() * scale, torch.stack(tangents, 1).double()
-    known = passes & real.isfinite() & scale.isfinite()
+    known = passes & real.isfinite() & scale.isfinite() & (scale != 0)
     size = float(
         torch.maximum(real[known].abs().sum(), assumed[known].abs().nan_to_num(0, 0).sum())
     )
-    if not size:
+    if size < _ONLY_MARKS:
         raise NothingToCompare
     error = float((assumed - real)[known].abs().sum())
     program = plan.schedule.program
