@@ -183,8 +183,12 @@ class LossJudge:
                 wrong = self._unexplained(name, ours, wrong, [self.discarding[name]])
         # Another input's zeros move too, which adds a term in the distance. This cancels it.
         far, nearer = (self.tape.replay(arithmetics.limit, _near(d))[name] for d in (2e-4, 1e-4))
-        if not is_gradient(name):
-            wrong = wrong & ~((ours - (2 * nearer - far)).abs() <= 1e-5 * nearer.abs())
+        left_over = 1e-5 * nearer.abs() + 1e-2 * (far - nearer).abs()  # of the next order
+        is_settled = (far - nearer).abs() <= 2 * nearer.abs()
+        is_the_limit = (
+            is_settled & nearer.isfinite() & ((ours - (2 * nearer - far)).abs() <= left_over)
+        )
+        wrong = wrong & ~is_the_limit
         near = [each[name] for each in self.approached]
         for distance, x in zip(DISTANCES, near, strict=True):
             if is_gradient(name) and distance == DISTANCES[-1]:
