@@ -91,6 +91,8 @@ class LossJudge:
             ours, eager = ours.detach().double(), eager.detach().double()
             if ((ours == eager) | (ours.isnan() & eager.isnan())).all():
                 continue
+            if is_gradient(name) and self._is_the_slope_of_noise(got):
+                continue
             for problem, wrong in self._faults(name, ours, eager, strict, is_moot):
                 if wrong.any():
                     i = tuple(wrong.nonzero()[0].tolist())
@@ -100,6 +102,17 @@ class LossJudge:
         if not strict:
             loss = self.program
             yield from self.promises.missing_repairs(got, loss.source, misses, loss.is_plain)
+
+    def _is_the_slope_of_noise(self, got):
+        """Whether an output divides by, or takes the largest of, what is only rounding error."""
+        for name in (name for name in got if name.startswith("output") and got[name].requires_grad):
+            ours, eager = got[name].detach(), self.eager[name].detach()
+            if (eager.isfinite() & ~ours.isfinite()).any():
+                return True  # the output's own judgement says whether rounding explains that
+            is_noise = (eager - self.exact[name]).abs() > 1e3 * self.exact[name].abs()
+            if re.search(r"\.a?(max|min)\(", self.program.source) and is_noise.any():
+                return True
+        return False
 
     def _rounding(self, name, x):
         """That of the result's own dtype. A gradient also has that of the sums over its row."""

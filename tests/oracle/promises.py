@@ -9,7 +9,9 @@ from oracle import arithmetics
 
 # A value that is tested keeps its NaN, and a mask is not carried past sorting or a hook.
 _BARRIERS = r"isnan|isinf|isfinite|nan_to_num|nansum|[<=] torch\.(inf|tensor)|sort|topk|kth|hook"
-# Nor is one carried from a fused loss to a per-row result that it reads.
+# An argmax reads every row of its logits, so none of them is discarded.
+_BARRIERS += "|argmax"
+# Nor is a mask carried from a fused loss to a per-row result that it reads.
 _BARRIERS += r"|row\d+(\.abs\(\))?\[\.\.\., None\]"
 
 
