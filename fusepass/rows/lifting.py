@@ -460,9 +460,13 @@ class Lifter:
         result = reduce(
             Traced.__mul__, (finite if i == logs[0] else x for i, (_, x) in enumerate(factors))
         )
+        # A mask along the row discards only what it was multiplied by, and none discards a divisor.
+        outermost = [arg.core for arg in original.behind(Op.NEG).args]
+        result = self._masked(
+            original, result, [(v, x) for v, x in factors if not x.is_wide or v in outermost]
+        )
         result = reduce(Traced.__truediv__, found[0][len(values) :], result)
-        signed = result if parts.sign > 0 else -result
-        return Lifted(self._masked(original, signed, factors), found[1])
+        return Lifted(result if parts.sign > 0 else -result, found[1])
 
     def kl_div(self, loss: Value, like: Value, dim: int, vanishes: bool) -> Lifted | None:
         """The elements of kl_div."""

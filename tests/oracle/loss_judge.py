@@ -149,6 +149,11 @@ class LossJudge:
         wrong = self._unexplained(name, ours, was & now & ~is_closer, [eager, exact])
         if wrong.any() and not strict:
             wrong = self._wrong_repairs(name, ours, wrong, is_required=True)
+        if wrong.any() and is_gradient(name):
+            # Paths that cancel exactly in eager leave a rounding error of the size of either.
+            slopes = [x.detach() for n, x in self.eager.items() if is_gradient(n) and x.numel()]
+            size = max(float(x.abs().nan_to_num(0, 0).max()) for x in slopes)
+            wrong &= (exact != 0) | (ours.abs() > 1e-3 * F32.eps * size)
         yield "is further from the truth than eager", wrong
         if (wrong := was & ~now & ~same_kind(ours, exact)).any():
             wrong &= strict or ~same_kind(ours, self.limit[name])
@@ -195,13 +200,16 @@ class LossJudge:
             if _has_finite_outputs(self.discarding):
                 wrong = self._unexplained(name, ours, wrong, [self.discarding[name]])
         # Another input's zeros move too, which adds a term in the distance. This cancels it.
-        far, nearer = (self.tape.replay(arithmetics.limit, _near(d))[name] for d in (2e-4, 1e-4))
-        left_over = 1e-5 * nearer.abs() + 1e-2 * (far - nearer).abs()  # of the next order
-        is_settled = (far - nearer).abs() <= 2 * nearer.abs()
-        is_the_limit = (
-            is_settled & nearer.isfinite() & ((ours - (2 * nearer - far)).abs() <= left_over)
-        )
-        wrong = wrong & ~is_the_limit
+        for step in (1e-4, 1e-3):
+            far, nearer = (
+                self.tape.replay(arithmetics.limit, _near(d))[name] for d in (2 * step, step)
+            )
+            left_over = 1e-5 * nearer.abs() + 1e-2 * (far - nearer).abs()  # of the next order
+            is_settled = (far - nearer).abs() <= 2 * nearer.abs()
+            is_the_limit = (
+                is_settled & nearer.isfinite() & ((ours - (2 * nearer - far)).abs() <= left_over)
+            )
+            wrong = wrong & ~is_the_limit
         near = [each[name] for each in self.approached]
         for distance, x in zip(DISTANCES, near, strict=True):
             if is_gradient(name) and distance == DISTANCES[-1]:

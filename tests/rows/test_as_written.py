@@ -357,3 +357,13 @@ def test_an_epsilon_that_float16_cannot_hold_is_kept():
 
     z = (given()[0] * 3).half()
     assert_matches(fused(loss, [z]), evaluate(loss, [z], torch.float64), rtol=2e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("columns", [1, V])
+def test_a_mask_does_not_hide_a_division_by_its_own_sum(columns):
+    def loss(z, t, keep):
+        kept = t.detach().softmax(-1) * keep
+        return (kept / kept.sum(-1, keepdim=True) * z.log_softmax(-1)).sum(-1)
+
+    inputs = [*given()[:2], (torch.arange(N) > 0)[:, None].repeat(1, columns)]
+    assert fused(loss, inputs)[0].isnan().tolist() == [True] + [False] * (N - 1)
