@@ -374,6 +374,8 @@ class Lifter:
             is_one_function = rule is not None and rule.name == "softmax.log_of_softmax"
             # Its two branches differ only in rounding, and the second has the cheaper slope.
             return calculus.pointwise(chosen.expr, (b, ONE)) if is_one_function else chosen
+        if op is Op.POW and value.args[1].number == 0:  # its gradient is 0 even for a NaN tangent
+            return calculus.pointwise(ONE, (a, ex.ZERO), live=ex.FALSE)
         if op is Op.EXP:
             return self.exp(a)
         if op is Op.LOG:

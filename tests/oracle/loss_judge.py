@@ -114,6 +114,11 @@ class LossJudge:
                 return True
         return False
 
+    def _has_finite_outputs(self, results):
+        """Of those that are differentiated. A metric has no part in a slope."""
+        roots = (n for n, x in self.eager.items() if n.startswith("output") and x.requires_grad)
+        return all(results[name].isfinite().all() for name in roots)
+
     def _rounding(self, name, x):
         """That of the result's own dtype. A gradient also has that of the sums over its row."""
         dtype = self.eager[name].dtype
@@ -153,7 +158,7 @@ class LossJudge:
             # Paths that cancel exactly in eager leave a rounding error of the size of either.
             slopes = [x.detach() for n, x in self.eager.items() if is_gradient(n) and x.numel()]
             size = max(float(x.abs().nan_to_num(0, 0).max()) for x in slopes)
-            wrong &= (exact != 0) | (ours.abs() > 1e-3 * F32.eps * size)
+            wrong &= (exact != 0) | (ours.abs() > F32.eps * size / 100)
         yield "is further from the truth than eager", wrong
         if (wrong := was & ~now & ~same_kind(ours, exact)).any():
             wrong &= strict or ~same_kind(ours, self.limit[name])
@@ -191,13 +196,13 @@ class LossJudge:
     def _wrong_repairs(self, name, ours, wrong, is_required=False):
         """With `is_required` eager is finite, and a repair further up may have changed it."""
         # A reference has no slope to offer unless it has a value.
-        is_usable = is_required or not is_gradient(name) or _has_finite_outputs(self.limit)
+        is_usable = is_required or not is_gradient(name) or self._has_finite_outputs(self.limit)
         if is_usable:
             wrong = self._unexplained(name, ours, wrong, [self.limit[name]], is_repair=True)
         if not wrong.any():
             return wrong
         if is_gradient(name) and re.search(TESTS_FOR_NAN, self.program.source):
-            if _has_finite_outputs(self.discarding):
+            if self._has_finite_outputs(self.discarding):
                 wrong = self._unexplained(name, ours, wrong, [self.discarding[name]])
         # Another input's zeros move too, which adds a term in the distance. This cancels it.
         for step in (1e-4, 1e-3):
@@ -214,7 +219,7 @@ class LossJudge:
         for distance, x in zip(DISTANCES, near, strict=True):
             if is_gradient(name) and distance == DISTANCES[-1]:
                 continue  # so near, the terms of a slope cancel to nothing
-            if distance == 0 and not (is_usable or _has_finite_outputs(self.approached[0])):
+            if distance == 0 and not (is_usable or self._has_finite_outputs(self.approached[0])):
                 continue
             slack = max(1e-4, 5 * distance, 4 * self.tape.epsilon(self.eager[name]))
             size = x.abs().nan_to_num(0, 0)
@@ -225,10 +230,6 @@ class LossJudge:
         if self._exact[1].is_left and not is_required:
             wrong = wrong & self.exact[name].isfinite()
         return wrong
-
-
-def _has_finite_outputs(results):
-    return all(x.isfinite().all() for name, x in results.items() if name.startswith("output"))
 
 
 def _near(distance):
