@@ -45,6 +45,10 @@ class Rounding:
         made = call(*args)
         x, *rest = made if isinstance(made, tuple) else [made]
         x = x.double()
+        if name == "add" and call.is_backward:  # each path is rounded apart before they meet
+            x = x + (call(*_floats(torch.abs, args)) * self.noise(x.shape, _EPSILON)).nan_to_num(
+                0, 0, 0
+            )
         is_exact = x.to(dtype) == x
         moved = x + self._hidden_error(call, args, x).nan_to_num(0, 0, 0)
         if self.is_real and self.noise(()) > 0:

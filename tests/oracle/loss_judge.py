@@ -154,11 +154,6 @@ class LossJudge:
         wrong = self._unexplained(name, ours, was & now & ~is_closer, [eager, exact])
         if wrong.any() and not strict:
             wrong = self._wrong_repairs(name, ours, wrong, is_required=True)
-        if wrong.any() and is_gradient(name):
-            # Paths that cancel exactly in eager leave a rounding error of the size of either.
-            slopes = [x.detach() for n, x in self.eager.items() if is_gradient(n) and x.numel()]
-            size = max(float(x.abs().nan_to_num(0, 0).max()) for x in slopes)
-            wrong &= (exact != 0) | (ours.abs() > F32.eps * size / 100)
         yield "is further from the truth than eager", wrong
         if (wrong := was & ~now & ~same_kind(ours, exact)).any():
             wrong &= strict or ~same_kind(ours, self.limit[name])
@@ -250,6 +245,7 @@ class _Limited:
 
     def __init__(self, call):
         self.call, self.name, self.dtype, self.func = call, call.name, call.dtype, call.func
+        self.is_backward = call.is_backward
 
     def __call__(self, *args):
         return arithmetics.limit(self.call, *args)
