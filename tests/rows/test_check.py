@@ -162,3 +162,15 @@ def test_it_does_not_run_while_a_cuda_graph_records(monkeypatch):
     for is_recording in (False, True):
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda x=is_recording: x)
         assert checking.can_wait_for([torch.ones(2, 3).as_subclass(OnAGpu)]) != is_recording
+
+
+def test_the_rounding_of_a_matmul_over_a_real_vocabulary_raises_no_alarm():
+    def loss(h, w, y):
+        z = F.linear(h, w) / 0.7
+        entropy = z.logsumexp(-1) - (z.softmax(-1) * z).sum(-1)
+        return (F.cross_entropy(z, y, reduction="none") - 0.01 * entropy).mean()
+
+    given = [torch.randn(20, 16), torch.randn(50257, 16) / 2, torch.arange(20)]
+    fn, record = rewritten(loss, chunk_mb=1)
+    assert_matches(evaluate(fn, given), evaluate(loss, given, torch.float64), 1e-2, 1e-4)
+    assert "rows.head" in record.rules
