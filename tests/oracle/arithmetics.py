@@ -45,10 +45,12 @@ class Rounding:
         made = call(*args)
         x, *rest = made if isinstance(made, tuple) else [made]
         x = x.double()
-        if name == "add" and call.is_backward:  # each path is rounded apart before they meet
-            x = x + (call(*_floats(torch.abs, args)) * self.noise(x.shape, _EPSILON)).nan_to_num(
-                0, 0, 0
+        if name == "add" and call.is_backward:
+            # Each path is rounded apart before they meet, and so is its sum over the row.
+            errors = self.noise(x.shape, _EPSILON) + self.noise(
+                (*x.shape[:-1], 1)[: x.ndim], _EPSILON
             )
+            x = x + (call(*_floats(torch.abs, args)) * errors).nan_to_num(0, 0, 0)
         is_exact = x.to(dtype) == x
         moved = x + self._hidden_error(call, args, x).nan_to_num(0, 0, 0)
         if self.is_real and self.noise(()) > 0:

@@ -14,6 +14,7 @@ from oracle.tape import Tape
 
 SHAKES = (2, 6, 24)  # more are drawn only while an element is still in doubt
 DISTANCES = (0, 1e-3, 1e-5, 1e-7, 1e-20)  # from a pole
+EXTRAPOLATIONS = ((1e-4, (2, -1)), (1e-3, (2, -1)), (1e-2, (3, -3, 1)))  # from 1, 2 and 3 steps
 F32 = torch.finfo(torch.float32)
 TESTS_FOR_NAN = "isnan|isfinite|nan_to_num|nansum"
 
@@ -199,16 +200,18 @@ class LossJudge:
         if is_gradient(name) and re.search(TESTS_FOR_NAN, self.program.source):
             if self._has_finite_outputs(self.discarding):
                 wrong = self._unexplained(name, ours, wrong, [self.discarding[name]])
-        # Another input's zeros move too, which adds a term in the distance. This cancels it.
-        for step in (1e-4, 1e-3):
-            far, nearer = (
-                self.tape.replay(arithmetics.limit, _near(d))[name] for d in (2 * step, step)
-            )
+        # Another input's zeros move too, which adds terms in the distance. Extrapolation cancels
+        # them. The longest step is for a pole in a product of zeros, where the others lose digits.
+        for step, weights in EXTRAPOLATIONS:
+            moved = [
+                self.tape.replay(arithmetics.limit, _near((i + 1) * step))[name]
+                for i in range(len(weights))
+            ]
+            nearer, far = moved[:2]
+            limit = sum(weight * x for weight, x in zip(weights, moved, strict=True))
             left_over = 1e-5 * nearer.abs() + 1e-2 * (far - nearer).abs()  # of the next order
             is_settled = (far - nearer).abs() <= 2 * nearer.abs()
-            is_the_limit = (
-                is_settled & nearer.isfinite() & ((ours - (2 * nearer - far)).abs() <= left_over)
-            )
+            is_the_limit = is_settled & nearer.isfinite() & ((ours - limit).abs() <= left_over)
             wrong = wrong & ~is_the_limit
         near = [each[name] for each in self.approached]
         for distance, x in zip(DISTANCES, near, strict=True):
