@@ -21,7 +21,7 @@ from fusepass.rows.sums import anywhere, is_present, row_sum, scaled, shifted
 
 # A tangent of 0 that does not mean "discarded" arrives as this, or as the sum of a few of these.
 LIVE_ZERO = 2.0**-126
-_MOST_TERMS = 64
+_MOST_TERMS, _HEADROOM = 64, 2.0**12
 _serials = itertools.count()
 
 
@@ -40,6 +40,9 @@ class Term:
         slope, term = ex.as_number(slope), replace(self, live=self.live & live)
         if slope.fn is Fn.NEG:
             slope, term = slope.args[0], replace(term, scale=-term.scale)
+        if slope.is_wide and slope.fn is Fn.DIV and _has_a_tiny_epsilon(slope.args[1]):
+            # 1 / epsilon nearly overflows, and a small tangent comes too late to prevent that.
+            term = replace(term, scale=term.scale * _HEADROOM, wide=term.wide / _HEADROOM)
         # A small constant may be what keeps the product in range when the next slope is huge.
         if slope.is_wide or (term.wide is not ONE and 0 < abs(slope.number or 0) < 0.25):
             return replace(term, wide=_times(term.wide, slope))
@@ -69,6 +72,11 @@ class Term:
         """Where it is live."""
         is_guarded = set(ex.parts(Fn.AND, self.selected)) <= {TRUE, *ex.parts(Fn.AND, self.live)}
         return (self.scale if is_guarded else where(self.selected, self.scale, 0)) * self.wide
+
+
+def _has_a_tiny_epsilon(divisor: Expr) -> bool:
+    parts = ex.ordered([divisor], lambda x: x.fn not in (Fn.ADD, Fn.WHERE))
+    return any(0 < (x.number or 0) < 1e-33 for x in parts)
 
 
 def _times(gradient: Expr, slope: Expr) -> Expr:
@@ -154,6 +162,15 @@ def pointwise(result: Expr, *slopes: tuple[Traced, Expr], live: Expr = TRUE) -> 
         return lambda term: [term.times(slope, live)]
 
     return _combined(result, *((operand, times(slope)) for operand, slope in slopes))
+
+
+def selective(result: Expr, *slopes: tuple[Traced, Expr, Expr], live: Expr) -> Traced:
+    """As `pointwise`, with a condition for each operand outside which autograd sends it a 0."""
+
+    def times(slope: Expr, condition: Expr) -> Sends:
+        return lambda term: [term.where(condition, guards=False).times(slope, live)]
+
+    return _combined(result, *((x, times(slope, condition)) for x, slope, condition in slopes))
 
 
 def choice(result: Expr, *slopes: tuple[Traced, Expr], guards: bool) -> Traced:

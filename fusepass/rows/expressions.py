@@ -168,6 +168,15 @@ def rounded(x: Expr, dtype: torch.dtype | None) -> Expr:
     return const(rounded_to(dtype, x.value)) if x.fn is Fn.CONST else node(ROUNDINGS[dtype], x)
 
 
+def rounded_unless_tiny(x: Expr, dtype: torch.dtype | None) -> Expr:
+    """An epsilon that is too small for float16 must still guard a value that stays in float32."""
+    if dtype != torch.float16 or x.is_boolean:
+        return rounded(x, dtype)
+    smallest = torch.finfo(dtype).tiny
+    is_tiny = call(Fn.ABS, x) < smallest if x.number is None else const(abs(x.number) < smallest)
+    return where(is_tiny, x, rounded(x, dtype))
+
+
 def where(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
     condition, a, b = as_boolean(condition), as_number(const(chosen)), as_number(const(otherwise))
     if condition.fn is Fn.CONST or a is b:

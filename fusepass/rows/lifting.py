@@ -13,7 +13,7 @@ from fusepass.graph import table
 from fusepass.graph.bounds import is_mask, is_singular
 from fusepass.graph.calls import parse
 from fusepass.graph.editor import HALVES, Refusal
-from fusepass.graph.names import name_of
+from fusepass.graph.names import name_of, op_of
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -30,10 +30,12 @@ from fusepass.rules.singular.edges import edge_rule_for
 FLOATS = (torch.float32, *HALVES)
 ROW_REDUCTIONS = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
 _DEEPEST = 48
-_SMALLEST_FLOAT16 = torch.finfo(torch.float16).tiny
 _UNCHANGED = (Op.CAST, Op.DETACH, Op.EXPAND)
 # In a half, these round an operand that has another dtype before they use it.
 _SELECTS = (Op.WHERE, *pointwise.CHOICES)
+_PASS_ON_A_ZERO = {*_UNCHANGED, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG, Op.WHERE, Op.RESHAPE}
+_IGNORE_THE_SIGN_OF_ZERO = {Op.SUM, Op.MEAN, Op.LOSS, Op.EXP, Op.LOG, Op.ABS, Op.ISNAN, Op.QUERY}
+_IGNORE_THE_SIGN_OF_ZERO |= {Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.CONST, *table.COMPARISONS}
 _VANISHING_RULES = ("xlogy.bare", "xlogy.log_space", "xlogy.kl_div", "xlogy.cross_entropy")
 
 
@@ -374,8 +376,6 @@ class Lifter:
             is_one_function = rule is not None and rule.name == "softmax.log_of_softmax"
             # Its two branches differ only in rounding, and the second has the cheaper slope.
             return calculus.pointwise(chosen.expr, (b, ONE)) if is_one_function else chosen
-        if op is Op.POW and value.args[1].number == 0:  # its gradient is 0 even for a NaN tangent
-            return calculus.pointwise(ONE, (a, ex.ZERO), live=ex.FALSE)
         if op is Op.EXP:
             return self.exp(a)
         if op is Op.LOG:
@@ -401,7 +401,13 @@ class Lifter:
         is_veiled = any(factor.bounds.is_veiled for factor, _ in factors)
         masks = [x.expr for f, x in factors if is_mask(f) and not (x.is_wide and is_veiled)]
         live = ex.every(map(ex.as_boolean, masks))
-        return result if live is TRUE else calculus.select(live, result, constant(0), True)
+        if live is TRUE:
+            return result
+        masked = calculus.select(live, result, constant(0), True)
+        if not _may_show_the_sign_of_zero(value):
+            return masked
+        signed = ex.where(live | ex.is_finite(result.expr), result.expr, 0)
+        return calculus.pointwise(signed, (masked, ONE))
 
     def _by_autograd(self, value: Value, args: list[Traced]) -> Traced | None:
         found = parse(value.node) if value.node else None
@@ -459,16 +465,30 @@ class Lifter:
         finite = vanishing.without_poles(factors[logs[0]][1], weights)
         if finite is None:
             return None
-        result = reduce(
-            Traced.__mul__, (finite if i == logs[0] else x for i, (_, x) in enumerate(factors))
+        leaves = dict(zip([*values, *parts.divisors], found[0], strict=True))
+        row_masks = [(v, x) for v, x in factors if not x.is_wide]
+        # A mask of whole rows discards the whole product, but must not hide a division by 0.
+        if parts.divisors:
+            finite = self._masked(original, finite, row_masks)
+
+        def as_written(value: Value) -> Traced:
+            if value is values[logs[0]]:
+                return finite
+            if value in leaves:
+                return leaves[value]
+            if value.op is Op.NEG:
+                return -as_written(value.args[0].core)
+            a, b = (arg.core for arg in value.args)
+            if value.op is Op.DIV:
+                return as_written(a) / leaves[b]
+            masks = [(v, leaves[v]) for v in (a, b) if v in leaves and leaves[v].is_wide]
+            masks += [(v, x) for v, x in row_masks if parts.divisors and v in (a, b)]
+            return self._masked(original, as_written(a) * as_written(b), masks)
+
+        result = as_written(original.core)
+        return Lifted(
+            result if parts.divisors else self._masked(original, result, row_masks), found[1]
         )
-        # A mask along the row discards only what it was multiplied by, and none discards a divisor.
-        outermost = [arg.core for arg in original.behind(Op.NEG).args]
-        result = self._masked(
-            original, result, [(v, x) for v, x in factors if not x.is_wide or v in outermost]
-        )
-        result = reduce(Traced.__truediv__, found[0][len(values) :], result)
-        return Lifted(result if parts.sign > 0 else -result, found[1])
 
     def kl_div(self, loss: Value, like: Value, dim: int, vanishes: bool) -> Lifted | None:
         """The elements of kl_div."""
@@ -510,6 +530,22 @@ def _can_hold(value: Value) -> bool:
     return is_exact and not (value.op in table.PREDICATES and _compares_integers(value))
 
 
+def _may_show_the_sign_of_zero(value: Value) -> bool:
+    """False if the value only goes, through arithmetic, into sums and their like."""
+    reached = [node for node, _ in value.holders]
+    for source in reached:
+        for user in source.users:
+            found = parse(user)
+            op = found.op if found else op_of(user)
+            if found and op is Op.DIV and found.operands[1] is source:
+                return True
+            if op not in _PASS_ON_A_ZERO | _IGNORE_THE_SIGN_OF_ZERO:
+                return True
+            if op in _PASS_ON_A_ZERO and user not in reached:
+                reached.append(user)
+    return False
+
+
 def compared_in(value: Value) -> torch.dtype | None:
     """The dtype in which a comparison or a test for NaN reads its operands."""
     if value.op not in table.PREDICATES and not value.op.row.tests_nan:
@@ -527,13 +563,12 @@ def _as_read_by(user: Value, operand: Value, x: Traced) -> Traced:
     is_on_cpu = user.example is not None and user.example.device.type == "cpu"
     if dtype := compared_in(user):
         is_exact = operand.dtype == dtype and x.expr.fn in (Fn.LOAD, Fn.ROW)
+        rounding = x.expr if is_exact else ex.rounded(x.expr, dtype)
     elif user.op in _SELECTS or (user.op in (Op.ADD, Op.SUB) and is_on_cpu):
-        dtype, is_exact = user.dtype, operand.dtype in (user.dtype, torch.bool)
-        # An epsilon too small for float16 still guards the float32 value that it is added to.
-        is_exact |= user.op not in _SELECTS and abs(x.expr.number or 1) < _SMALLEST_FLOAT16
+        is_exact = operand.dtype in (user.dtype, torch.bool)
+        rounding = x.expr if is_exact else ex.rounded_unless_tiny(x.expr, user.dtype)
     else:
         return x
-    rounding = x.expr if is_exact else ex.rounded(x.expr, dtype)
     if user.op.row.tests_nan:  # it must see an overflow, and passes any other number on as it is
         rounding = ex.where(ex.is_finite(rounding), x.expr, rounding)
     return calculus.rounded(x, rounding)

@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
 from fusepass.graph.editor import HALVES
+from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import op_of, tensor_of
 from fusepass.graph.table import PREDICATES, Op
 from fusepass.rows import calculus
@@ -26,6 +27,7 @@ CHOICES = (Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU)
 # These take a number in the dtype of their tensor, and not in float32.
 _ROUNDS_NUMBERS = "eq ne lt le gt ge clamp hardtanh full full_like scalar_tensor".split()
 _KNOWN_TO_ROUND = {Op.CLAMP, Op.NAN_TO_NUM, *PREDICATES}
+_TANGENT = ex.node(Fn.TANGENT, value=-1)
 _traces: dict[str, Graph] = {}
 
 
@@ -102,22 +104,40 @@ def applied(
 ) -> Traced:
     """The node's call on these operands, which sends a gradient back only where it is `live`."""
     wanted = [n for n, x in operands.items() if x.is_differentiable and has_gradient]
+    given = [ex.as_boolean(x.expr) if _is_bool(n) else x.expr for n, x in operands.items()]
     try:
         graph = _traced(node, list(operands), wanted)
-        given = (ex.as_boolean(x.expr) if _is_bool(n) else x.expr for n, x in operands.items())
-        values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), given, strict=True))
-        for step in graph.nodes:
-            if step.op == "call_function":
-                values[step] = _evaluated(step, values, op_of(node))
-                if fakes.written_arguments(step.target):
-                    values[step.all_input_nodes[0]] = values[step]
-        result, *slopes = (values[each] for each in graph.output_node().args[0])  # type: ignore[union-attr, index]
+        result, *slopes = _outputs(graph, [*given, ONE], op_of(node))
+        _, *gradients = _outputs(graph, [*given, _TANGENT], op_of(node))
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:
         raise Unsupported from error
-    sources = list(zip((operands[n] for n in wanted), slopes, strict=True))
+    sources = [operands[n] for n in wanted]
     if op_of(node) in CHOICES or op_of(node) in (Op.AMAX, Op.AMIN):  # as in torch.max(a, b)
-        return calculus.choice(result, *sources, guards=guards)
-    return calculus.pointwise(result, *sources, live=live)
+        return calculus.choice(result, *zip(sources, slopes, strict=True), guards=guards)
+    reads = map(_where_it_reads_the_tangent, gradients)
+    return calculus.selective(result, *zip(sources, slopes, reads, strict=True), live=live)
+
+
+def _outputs(graph: Graph, inputs: list[Expr], op: Op) -> list[Expr]:
+    values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for step in graph.nodes:
+        if step.op == "call_function":
+            values[step] = _evaluated(step, values, op)
+            if fakes.written_arguments(step.target):
+                values[step.all_input_nodes[0]] = values[step]
+    return [values[each] for each in nodes_in(graph.output_node().args)]
+
+
+def _where_it_reads_the_tangent(gradient: Expr) -> Expr:
+    """Elsewhere the backward selects a 0, as that of relu6 does, even for a tangent of NaN."""
+    reads: dict[Expr, Expr] = {}
+    for x in ex.ordered([gradient]):
+        if x.fn is Fn.WHERE and reads[x.args[1]] is not reads[x.args[2]]:
+            condition, a, b = x.args
+            reads[x] = (condition & reads[a]) | (~condition & reads[b])
+        else:
+            reads[x] = TRUE if x is _TANGENT else ex.some(reads[arg] for arg in x.args)
+    return reads[gradient]
 
 
 def _is_bool(node: Node) -> bool:
@@ -128,24 +148,21 @@ def _traced(node: Node, operands: list[Node], wanted: list[Node]) -> Graph:
     """In halves if the call is, since what it does may depend on the dtype, as for nan_to_num."""
 
     def with_slopes(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        given = dict(zip(operands, tensors, strict=True))
+        given, tangent = dict(zip(operands, tensors[:-1], strict=True)), tensors[-1]
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
         function: Any = (
             getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
         )
         result = function(*args, **kwargs)
         leaves = [given[source] for source in wanted]
-        return [
-            result,
-            *(torch.autograd.grad(result, leaves, torch.ones_like(result)) if leaves else ()),
-        ]
+        return [result, *(torch.autograd.grad(result, leaves, tangent) if leaves else ())]
 
     dtype = working_dtype(node)
     kinds = [(torch.bool if _is_bool(n) else dtype, n in wanted) for n in operands]
     arguments = map_arg((node.args, node.kwargs), lambda n: f"operand {operands.index(n)}")
     key = repr((node.target, arguments, kinds))
     if key not in _traces:
-        _traces[key] = fakes.traced_to_aten(with_slopes, kinds)
+        _traces[key] = fakes.traced_to_aten(with_slopes, [*kinds, (dtype, False)])
     return _traces[key]
 
 
@@ -168,7 +185,8 @@ def _evaluated(step: Node, values: dict[Node, Expr], op: Op) -> Expr:
             return values[argument]
         if not isinstance(argument, (int, float)):
             return argument
-        number = ex.rounded(const(argument), dtype)
+        rounded = ex.rounded_unless_tiny if op is Op.CLAMP else ex.rounded
+        number = rounded(const(argument), dtype)
         if number is not const(argument) and op not in _KNOWN_TO_ROUND:
             raise Unsupported  # eager's own kernel may not round it as its decomposition does
         return number

@@ -205,13 +205,14 @@ def _classification(
 
     label = lifter.per_row((target,), frame, labels, ignored, Shape.LABEL).expr
     result = calculus.pick(logs, label, lifter.guards)
-    if weight:  # eager reads no other class's, which may be infinite
-        result = result * calculus.pick(lifter.per_column(weight), label, lifter.guards)
+    live = lifter.per_row((target,), frame, counted, ("counted", ignored)).expr
+    if weight:  # eager reads that of no other class, nor any for an ignored row: it may be infinite
+        own = calculus.pick(lifter.per_column(weight), label, lifter.guards)
+        result = result * calculus.select(live, own, constant(0), lifter.guards)
     if smoothing:
         spread = calculus.total(weighted)
         spread = spread * constant(ex.const(smoothing) / ex.LENGTH)
         result = result * constant(1 - smoothing) + spread
-    live = lifter.per_row((target,), frame, counted, ("counted", ignored)).expr
     lifter.labels[loss], lifter.counted[loss] = label, live
     result = calculus.select(live, -result, constant(0), lifter.guards)
     return Lifted(result, frame), _reducing(loss, dim, count)

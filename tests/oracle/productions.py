@@ -52,6 +52,8 @@ GRAMMAR = {
 
         1 plain {probability}.log()
         1 other ({probability} + 1e-8).log()
+        1 halves {probability}.clamp_min(1e-8).log()
+        1 reuse (({logits} * 20).float().softmax(-1) + 1.2e-38).log() * 5
         4 signs torch.log({mixture})
         2 signs torch.log({offset} - {number} * {probability})
         1 poles torch.log1p(-{probability})
@@ -110,6 +112,9 @@ GRAMMAR = {
         1 reuse {coefficient} * {predicate}.sum(-1, keepdim=True, dtype=torch.bool)
         2 reuse {predicate}.float()
         1 reuse F.threshold({logits}, 0.1, 0)
+        1 reuse F.relu6({logits}) ** (0.5 * {predicate}.any(-1, keepdim=True))
+        1 reuse torch.sigmoid(1 / ({logits}.detach() * allowed))
+        1 reuse soft * 1e-25 / (temperatures[..., None].detach() * 1e-25) * (classes * 1e-22)
         1 reuse {predicate}.masked_fill({predicate}, -1)
         1 reuse torch.stack([{predicate}, {predicate}]).sum(0, dtype=torch.bool)
         """,
@@ -190,6 +195,7 @@ GRAMMAR = {
         1 reuse {row} + {side}
         1 reuse {row1} * (({row1} > 6).to(torch.uint8) - 1)
         1 reuse F.cross_entropy({logits}.movedim(-1, 1), ids, 1 / (torch.arange(V) < V - 1), reduction="none")
+        1 reuse F.cross_entropy({logits}.movedim(-1, 1), labels, 1 / (torch.arange(V) > 0), reduction="none")
         1 writes $ = {row} * 2; $[0] = 0
         1 writes $ = {row} + 1; $ *= {mask}
         """,

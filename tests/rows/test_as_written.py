@@ -367,3 +367,75 @@ def test_a_mask_does_not_hide_a_division_by_its_own_sum(columns):
 
     inputs = [*given()[:2], (torch.arange(N) > 0)[:, None].repeat(1, columns)]
     assert fused(loss, inputs)[0].isnan().tolist() == [True] + [False] * (N - 1)
+
+
+@pytest.mark.parametrize(
+    "guarded",
+    [lambda p, e: p.clamp_min(1e-8), lambda p, e: p + e, lambda p, e: torch.maximum(p, e)],
+)
+def test_an_epsilon_that_float16_cannot_hold_is_kept_in_any_spelling(guarded):
+    def loss(z, y, epsilon):
+        return F.nll_loss(guarded(z.softmax(-1), epsilon.detach()).log(), y)
+
+    z, _, y, _ = given()
+    inputs = [(z * 4).half(), y, torch.tensor(1e-8)]
+    assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64), 2e-3, 1e-4)
+
+
+def a_weighted_logarithm_of_the_smallest_epsilon(z, t, y, a):
+    return (torch.full_like(z, 5) * ((z * 10).softmax(-1) + 1.2e-38).log()).mean()
+
+
+def a_divisor_between_extreme_factors(z, t, y, a):
+    q, w = t.detach().abs() * 1e25, a.detach()[:, None] * 1e25
+    return (q / w * z.log_softmax(-1) * (t.detach()[0] * 1e15)).sum(-1) / 1e17
+
+
+def a_root_of_what_a_kink_leaves_at_zero(z, t, y, a):
+    half = torch.full_like(a, 0.5)[:, None]
+    return ((F.relu6(z) ** half + F.hardsigmoid(3 * z) ** half) * t.softmax(-1)).sum(-1)
+
+
+def a_reciprocal_of_a_masked_value(z, t, y, a):
+    signs = torch.sigmoid(1 / (t.detach() * (t > 1)))
+    return (z.softmax(-1) * signs).sum(-1)
+
+
+def an_infinite_weight_for_an_ignored_class(z, t, y, a):
+    return F.cross_entropy(z, y.masked_fill(a > 0, -100), (1 / (torch.arange(V) > 0)).to(z))
+
+
+@pytest.mark.parametrize("numerics", ["stable", "strict"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        a_weighted_logarithm_of_the_smallest_epsilon,
+        a_divisor_between_extreme_factors,
+        a_root_of_what_a_kink_leaves_at_zero,
+        a_reciprocal_of_a_masked_value,
+        an_infinite_weight_for_an_ignored_class,
+    ],
+)
+def test_what_is_finite_in_eager_at_the_ends_of_the_format_stays_so(loss, numerics):
+    inputs = given()
+    want = evaluate(loss, inputs)
+    assert is_finite(want)
+    assert_matches(fused(loss, inputs, numerics=numerics), want, rtol=1e-4, atol=1e-5)
+
+
+def test_a_power_of_zero_does_not_hide_a_nan_from_the_gradient():
+    def loss(z, t):
+        return ((1 - z.softmax(-1)) ** 0 * t.log_softmax(-1)).sum(-1)
+
+    z, t, _, _ = given()
+    z[2, 6] = NAN
+    assert_matches(fused(loss, [z, t], numerics="strict"), evaluate(loss, [z, t]), atol=1e-4)
+
+
+def test_a_mask_inside_a_product_with_a_logarithm_discards_its_nan():
+    def loss(z, q, keep):
+        return (q.detach() * keep * z.log_softmax(-1)).sum(-1)
+
+    z, q, keep = given()[0], torch.rand(N, V), torch.rand(N, V) > 0.5
+    got = fused(loss, [z, q.masked_fill(~keep, NAN), keep])
+    assert_matches(got, evaluate(loss, [z, q, keep], torch.float64), atol=1e-4)
