@@ -7,8 +7,8 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
-from fusepass.graph.editor import Refusal
 from fusepass.graph.maths import Expression
+from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 

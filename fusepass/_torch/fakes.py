@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -25,6 +25,7 @@ OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 HigherOrderOperator = torch._ops.HigherOrderOperator
 # Where the calls that enter and leave vmap, grad and jvp live.
 TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch")
+UNKNOWN_STORAGE = object()  # shared by all tensors that are not plain
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -32,7 +33,7 @@ def is_transformed(tensor: Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def _innermost(tensor: Tensor) -> Tensor:
+def innermost(tensor: Tensor) -> Tensor:
     while is_transformed(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
@@ -40,7 +41,7 @@ def _innermost(tensor: Tensor) -> Tensor:
 
 def is_plain(tensor: Tensor) -> bool:
     """False for sparse and nested tensors, and for subclasses such as DTensor."""
-    inner = _innermost(tensor)
+    inner = innermost(tensor)
     return isinstance(inner, FakeTensor) and inner.layout == torch.strided and not inner.is_nested
 
 
@@ -54,29 +55,7 @@ def is_on_cpu(tensor: Tensor) -> bool:
 
 
 def storage(tensor: Tensor) -> Hashable:
-    return _innermost(tensor).untyped_storage()._cdata if is_plain(tensor) else "subclass"
-
-
-def run(function: Callable[..., Any], args: Any, kwargs: Any, grad_enabled: bool) -> Any:
-    """Call a function on fake tensors. Transforms have ended by now, so wrappers are replaced."""
-
-    def unwrapped(tensor: Tensor) -> Tensor:
-        if not is_transformed(tensor):
-            return tensor
-        return torch.empty_strided(
-            tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-        )
-
-    with ExitStack() as stack:
-        tensors = [_innermost(t) for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-        if tensors:
-            stack.enter_context(tensors[0].fake_mode)  # type: ignore[attr-defined]
-        stack.enter_context(enable_python_dispatcher())
-        # The user's hooks, such as those of an enclosing checkpoint, must not see these tensors.
-        stack.enter_context(_disable_saved_tensors_hooks_during_tracing())
-        stack.enter_context(torch.set_grad_enabled(grad_enabled))
-        args, kwargs = tree_map_only(Tensor, unwrapped, (args, kwargs))
-        return function(*args, **kwargs)
+    return innermost(tensor).untyped_storage()._cdata if is_plain(tensor) else UNKNOWN_STORAGE
 
 
 def mode_of(example: Any) -> Any:
@@ -93,11 +72,16 @@ def static(example: Any) -> Any:
 
 def known(condition: bool | torch.SymBool) -> bool:
     """Whether a condition on sizes holds for every input. Adds no guard."""
-    return statically_known_true(condition)
+    return condition if isinstance(condition, bool) else statically_known_true(condition)
 
 
 def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b, strict=True))
+
+
+def shape_key(tensor: Tensor) -> Hashable:
+    """Equal for equal shapes. A symbolic size cannot be hashed."""
+    return str(tensor.shape) if tensor._has_symbolic_sizes_strides else tensor.shape
 
 
 def formula(size: Size) -> Any:
@@ -109,6 +93,8 @@ def size_hint(size: Size) -> int:
 
 
 def data_dependent_symbols(example: Any) -> set[Any]:
+    if isinstance(example, FakeTensor) and not example._has_symbolic_sizes_strides:
+        return set()
     leaves = [x for x in tree_leaves(example) if isinstance(x, (FakeTensor, *SYMBOLIC))]
     return set(free_unbacked_symbols(leaves))
 

@@ -13,7 +13,7 @@ from fusepass._torch import fakes, inductor
 from fusepass.codegen import nodes
 from fusepass.codegen.nodes import aten, behind_aliases, call_like, is_call, redirect_readers
 from fusepass.codegen.snapshots import snapshot_overwritten_inputs
-from fusepass.graph.editor import is_rewritten
+from fusepass.graph.origins import is_rewritten
 
 
 def simplify(graph: Graph) -> None:

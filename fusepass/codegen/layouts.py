@@ -5,7 +5,7 @@ from torch.fx import Graph, Node
 
 from fusepass._torch import fakes
 from fusepass.codegen.nodes import call_like
-from fusepass.graph.editor import is_rewritten
+from fusepass.graph.origins import is_rewritten
 
 
 def keep_gaps(graph: Graph) -> None:

@@ -11,15 +11,14 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from fusepass._torch import fakes
+from fusepass._torch import fakes, inference
 
 aten = torch.ops.aten
 
 
 def _example(like: Node, target: Any, args: Any, kwargs: Any) -> Any:
     examples = map_arg((args, kwargs), lambda node: node.meta["val"])
-    with fakes.mode_of(like.meta["val"]):
-        return fakes.run(target, *examples, grad_enabled=False)
+    return inference.dispatch(fakes.mode_of(like.meta["val"]), target, *examples, grad=False)
 
 
 def call_like(like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, GraphModule, Node
 
 from fusepass.engine.passes import PASSES
-from fusepass.graph.editor import remove_dead_arithmetic
-from fusepass.graph.effects import Effects, subgraphs
+from fusepass.graph.effects import subgraphs
 from fusepass.graph.names import tensor_of
 from fusepass.graph.source import Place
 from fusepass.log import logger, warn_once
@@ -66,7 +65,6 @@ def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcom
     outcome.findings.misses += context.findings.misses
     outcome.sites += context.sites
     if context.findings.rewrites:
-        remove_dead_arithmetic(graph)
         graph.lint()
         outcome.originals.setdefault(module, module.graph)
         module.graph = graph
@@ -92,8 +90,7 @@ def _bodies(context: Context) -> dict[GraphModule, Surroundings]:
                 callers[body].append(node)
     if not callers:
         return {}
-    tested, near_a_pole = context.downstream
-    modes = Effects(context.graph, context.surroundings.grad_enabled).mode
+    tested, near_a_pole, modes = context.tested, context.near_a_pole, context.view.effects.mode
 
     def passes_gradient(node: Node) -> bool:
         tensors = map(tensor_of, node.all_input_nodes)

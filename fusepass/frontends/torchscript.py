@@ -140,7 +140,7 @@ def _tests_nan(node: Any) -> bool:
     def is_test(n: Any) -> bool:
         name = n.kind().partition("::")[2].rstrip("_")
         inputs = [value.unique() for value in n.inputs()]
-        return op_named(name).row.tests_nan or (name in ("eq", "ne") and inputs[0] == inputs[1])
+        return op_named(name).traits.tests_nan or (name in ("eq", "ne") and inputs[0] == inputs[1])
 
     return any(map(is_test, _inside(node)))
 

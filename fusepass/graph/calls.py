@@ -11,9 +11,11 @@ from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
 from fusepass.graph import table
+from fusepass.graph.composites import Composite
 from fusepass.graph.names import (
     by_position,
     example_of,
+    has_as_many_elements,
     is_aten,
     name_of,
     op_of,
@@ -43,7 +45,12 @@ class Params(TypedDict, total=False):
     index: Any
     eps: Any
     like: Enum  # how a softmax that a rule wrote treats a masked row
-    restores: object  # set on a cast that a rewrite added
+    # Set on a cast that a rewrite added. It may change the dtype, a zero's sign or the last digit.
+    is_transparent: bool
+    composite: Composite[...]
+    # For the two composites of a product with a logarithm, the other factors.
+    weights: list[Any]
+    logs: list[Any]
 
 
 @dataclass(frozen=True)
@@ -67,13 +74,32 @@ _PARSERS: dict[Op, _Parser] = {}
 
 def parse(node: Node) -> Call | None:
     """None for whatever the view does not model, in-place operations included."""
+    target, args, kwargs, call = getattr(node, "_fusepass_parsed", (None,) * 4)
+    # An item of a tuple also depends on the arguments of the call that gave the tuple.
+    is_current = args is node.args and kwargs is node.kwargs and target is node.target
+    if not is_current or (call and "item" in call.params):
+        call = _parsed(node)
+        vars(node)["_fusepass_parsed"] = node.target, node.args, node.kwargs, call
+    return call
+
+
+def _parsed(node: Node) -> Call | None:
     name, op = name_of(node) or "", op_of(node)
+    if isinstance(node.target, Composite):
+        params: Any = {"composite": node.target, **node.target.params, **node.kwargs}
+        return Call(op, node.args, params)
     if op not in table.MODELLED or node.kwargs.get("out") is not None or node.kwargs.get("inplace"):
         return None
     try:
-        return _PARSERS.get(op, _reduction if op in table.REDUCTIONS else _by_row)(node, name)
+        return _PARSERS.get(op, _reduction if op in table.REDUCTIONS else _by_signature)(node, name)
     except _Unrecognised:
         return None
+
+
+def reader_of(node: Node) -> Node:
+    """The node that reads a call's operands. For an item of a tuple, that is the tuple's call."""
+    call = parse(node)
+    return node.all_input_nodes[0] if call and "item" in call.params else node
 
 
 def is_number(argument: object) -> bool:
@@ -177,11 +203,11 @@ def _other_pointwise(node: Node, op: Op) -> Call:
     return Call(op, tuple(operands), {"written": (spelled_name(node), layout)})
 
 
-def _by_row(node: Node, name: str) -> Call:
+def _by_signature(node: Node, name: str) -> Call:
     op = op_named(name)
-    if op.row.arguments is None:
+    if op.traits.arguments is None:
         return _other_pointwise(node, op)
-    return Call(op, tuple(_bind(node, op.row.arguments).values()))
+    return Call(op, tuple(_bind(node, op.traits.arguments).values()))
 
 
 @_parses(Op.NOT, Op.AND, Op.OR, Op.XOR)
@@ -303,7 +329,7 @@ def _extremum(node: Node, name: str) -> Call:
         return _reduction(node, name)
     second = node.args[1] if len(node.args) > 1 else node.kwargs.get("other")
     if isinstance(second, Node) and not is_symbolic_number(second):
-        return _by_row(node, f"{name}imum")
+        return _by_signature(node, f"{name}imum")
     x, dim, keepdim = _bind(node, "input dim keepdim").values()
     # Unlike amax, these give the whole gradient to one of several ties.
     params: Params = {"dims": _dims(x, dim), "keepdim": bool(_literal(keepdim)), "spelled": name}
@@ -312,24 +338,25 @@ def _extremum(node: Node, name: str) -> Call:
 
 @_parses(Op.TUPLE, Op.SLICE)
 def _parts(node: Node, name: str) -> Call:
-    if name != "diagonal" and _keeps_every_element(node, _first(node)[0]):
+    if name != "diagonal" and has_as_many_elements(node, _first(node)[0]):
         return Call(Op.RESHAPE, _first(node))
     return Call(op_named(name), _first(node), _as_written(node))
-
-
-def _keeps_every_element(part: Node, whole: Node) -> bool:
-    a, b = tensor_of(part), tensor_of(whole)
-    return a is not None and b is not None and fakes.known(a.numel() == b.numel())
 
 
 def _item_of_tuple(source: Call, item: object) -> Call:
     if "spelled" not in source.params and isinstance(item, int):
         return Call(Op.SLICE, source.operands, source.params | {"item": item})
     _refuse_if("spelled" not in source.params or item not in (0, 1, "values", "indices"))
-    prefix = "a" if item in (0, "values") else "arg"
-    return Call(
-        op_named(prefix + source.params["spelled"]), source.operands, source.params | {"item": 0}
-    )
+    values, indices = _VALUES_AND_INDICES[source.params["spelled"]]
+    op = values if item in (0, "values") else indices
+    return Call(op, source.operands, source.params | {"item": 0})
+
+
+_VALUES_AND_INDICES = {
+    "max": (Op.AMAX, Op.ARGMAX),
+    "min": (Op.AMIN, Op.ARGMIN),
+    "sort": (Op.SORT, Op.ARGSORT),
+}
 
 
 @_parses(*table.ROWWISE)
@@ -357,6 +384,32 @@ def _flip(node: Node, name: str) -> Call:
     x, dims = _bind(node, "input dims").values()
     _refuse_if(dims in ((), []))
     return Call(op_named(name), (x,), {"dims": _dims(x, dims)})
+
+
+@_parses(Op.ROLL)
+def _roll(node: Node, name: str) -> Call:
+    x, _, dims = _bind(node, "input shifts dims").values()
+    return Call(Op.ROLL, (x,), {"dims": _dims(x, dims)} | _as_written(node))
+
+
+@_parses(Op.SORT, Op.ARGSORT)
+def _sort(node: Node, name: str) -> Call:
+    x, dim, _, _ = _bind(node, "input dim descending stable").values()
+    _refuse_if(tensor_of(x) is None)
+    params: Params = {"dims": _dims(x, -1 if dim is None else dim), "spelled": name}
+    return Call(Op.TUPLE if name == "sort" else Op.ARGSORT, (x,), params | _as_written(node))
+
+
+@_parses(Op.POOL, Op.ADAPTIVE_POOL)
+def _pool(node: Node, name: str) -> Call:
+    _refuse_if(tensor_of(node) is None)  # it also returns indices, or its shape is unknown
+    dims = tuple(range(-spatial_rank(name), 0))
+    return Call(op_named(name), _first(node), {"dims": dims} | _as_written(node))
+
+
+def spatial_rank(name: str) -> int:
+    """2 for conv2d or max_pool2d."""
+    return int(name[-2])
 
 
 @_parses(Op.RESHAPE)
@@ -423,25 +476,25 @@ def _getitem(node: Node, name: str) -> Call:
     x, index = node.args
     if not isinstance(x, Node):
         raise _Unrecognised
-    is_indexable = tensor_of(x) is None
-    if is_indexable and name_of(x) not in ("getitem", "getattr"):
+    may_be_a_tuple = tensor_of(x) is None  # a tuple, or a tensor whose metadata is unknown
+    if may_be_a_tuple and name_of(x) not in ("getitem", "getattr"):
         source = parse(x)
         if source and source.op is Op.TUPLE:
             return _item_of_tuple(source, index)
-    _refuse_if(name == "getattr" or (is_indexable and example_of(x) is not None))
+    _refuse_if(name == "getattr" or (may_be_a_tuple and example_of(x) is not None))
     if (mask := leading_mask(index)) is not None:
         return Call(Op.COMPACT, (x,), {"mask": mask, "broadcasts": False})
     items = index if isinstance(index, tuple) else (index,)
     if all(i is None or i is Ellipsis or i == slice(None) for i in items):
-        if not is_indexable:
+        if not may_be_a_tuple:
             return Call(Op.RESHAPE, (x,))
         inserted = -1 if items == (Ellipsis, None) else len(items) - 1
         is_unsqueeze = items[-1:] == (None,) and items.count(None) == 1
         if is_unsqueeze and (inserted == -1 or Ellipsis not in items):
             return Call(Op.RESHAPE, (x,), {"inserted": inserted} | _as_written(node))
-    _refuse_if(is_indexable)
+    _refuse_if(may_be_a_tuple)
     copies = any(isinstance(i, (list, tuple, bool)) or tensor_of(i) is not None for i in items)
-    if not copies and _keeps_every_element(node, x):
+    if not copies and has_as_many_elements(node, x):
         return Call(Op.RESHAPE, (x,))
     return Call(Op.INDEX if copies or name == "index" else Op.SLICE, (x,), _as_written(node))
 
@@ -479,7 +532,8 @@ def _loss(node: Node, name: str) -> Call:
     """Elementwise losses without a reduction are pointwise; all the others are a "loss"."""
     is_functional = getattr(node.target, "__module__", "") == "torch.nn.functional"
     op = op_named(name)
-    bound = _bind(node, "input target " + str(op.row.arguments).split("|")[not is_functional])
+    functional, aten = str(op.traits.arguments).split("|")
+    bound = _bind(node, "input target " + (functional if is_functional else aten))
     reduction = _reduction_of_loss(bound)
     operands = [bound.pop("input"), bound.pop("target")]
     options = {

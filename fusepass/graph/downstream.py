@@ -1,4 +1,4 @@
-"""Which nodes flow into operations that would notice a changed value."""
+"""What lies downstream of a node: a test for NaN, a singular operation, or a gradient."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable
@@ -7,9 +7,10 @@ from torch.fx import Graph, Node
 
 from fusepass.graph import table
 from fusepass.graph.calls import parse
-from fusepass.graph.effects import TESTS_NAN, Effects, subgraphs
+from fusepass.graph.effects import TESTS_NAN, Effects, nodes_in, subgraphs
 from fusepass.graph.names import by_position, name_of, op_of, tensor_of
 from fusepass.graph.table import Op, op_named
+from fusepass.graph.view import View
 
 _NO_ELEMENTS = (Op.QUERY, Op.CONST)
 Test = Callable[[Node], Iterable[object]]
@@ -19,9 +20,9 @@ def tested_for_nan(node: Node) -> Iterable[object]:
     """The arguments whose NaN or inf this node looks for."""
     name = (name_of(node) or "").rstrip("_")
     op = op_named(name)
-    if op.row.tests_nan or "non_finite" in name or node.meta.get(TESTS_NAN):
+    if op.traits.tests_nan or "non_finite" in name or node.meta.get(TESTS_NAN):
         return node.all_input_nodes
-    call = parse(node) if op in (*table.COMPARISONS, Op.ISCLOSE) else None
+    call = parse(node) if op in (*table.COMPARISONS, Op.OTHER_PREDICATE) else None
     if call is None or len(call.operands) < 2:
         given = (*node.args, *node.kwargs.values())
         is_test = name == "isin" and any(_is_infinite(_source(each)) for each in given)
@@ -73,6 +74,25 @@ def feeding(graph: Graph, effects: Effects, test: Test, outputs_too: bool) -> se
                 found.add(source)
                 storages.add(effects.storage(source))
     return found
+
+
+def elements_read_by(node: Node) -> list[Node]:
+    """The arguments whose elements the node reads. x.type_as(y) reads none of y."""
+    if op_of(node) in _NO_ELEMENTS:
+        return []
+    call = parse(node)
+    has_one_operand = call is not None and call.op in (Op.CAST, Op.RESHAPE, Op.EXPAND)
+    return nodes_in(call.operands if call and has_one_operand else (node.args, node.kwargs))
+
+
+def without_gradient(view: View) -> set[Node]:
+    """The nodes that no gradient reaches, since they are only used detached, or not at all."""
+    reached: set[Node] = set()
+    for node in reversed(view.graph.nodes):
+        escapes = node.op == "output" or node in view.effects.writers
+        if escapes or (node in reached and view[node].differentiable):
+            reached.update([node, *elements_read_by(node)])
+    return set(view.graph.nodes) - reached
 
 
 def _contains(graph: Graph, test: Test) -> bool:

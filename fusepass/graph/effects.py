@@ -1,10 +1,10 @@
 """What an FX graph's edges do not show: aliases, mutation, hooks, grad mode and autocast."""
 
 import inspect
-from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
@@ -13,7 +13,15 @@ from torch.fx.node import map_arg
 from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import is_symbolic_number, parse
-from fusepass.graph.names import example_of, is_aten, name_of, op_of, spelled_name, tensor_of
+from fusepass.graph.names import (
+    example_of,
+    first_argument,
+    is_aten,
+    name_of,
+    op_of,
+    spelled_name,
+    tensor_of,
+)
 from fusepass.graph.table import Op
 
 # Keys of node.meta, for front ends that know what an opaque call does.
@@ -31,6 +39,9 @@ _WATCHES_GRADIENT = {"register_hook", "retain_grad", "requires_grad_", "grad", "
 # Dynamo's own helpers, none of which writes to a tensor.
 _HARMLESS_MODULES = (*fakes.TRANSFORM_MODULES, "torch.amp", "math")
 _MAY_ALIAS = table.REARRANGEMENTS | {Op.CAST, Op.DETACH, Op.TUPLE}
+
+
+Version = Node | None  # of a storage's contents: the last node that has written to it
 
 
 @dataclass(frozen=True)
@@ -56,8 +67,13 @@ def subgraphs(node: Node) -> Iterator[GraphModule]:
 
 def _argument(node: Node, name: str) -> Any:
     """What a function written in Python gets for one of its parameters."""
-    names = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
+    names = _parameters(node.target) if inspect.isfunction(node.target) else ()
     return dict(zip(names, node.args, strict=False)).get(name, node.kwargs.get(name))
+
+
+@lru_cache(maxsize=1024)
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
 
 
 def inplace_flag(node: Node) -> bool:
@@ -80,19 +96,21 @@ def _written_arguments(node: Node, name: str) -> list[Node]:
     if node.kwargs.get("out") is not None:
         return nodes_in(node.kwargs["out"])
     op = op_of(node)
-    if op is not Op.OPAQUE and not op.row.is_pure:
+    if op in table.MODELLED:
+        return [first_argument(node)] if inplace_flag(node) else []
+    if op is not Op.OPAQUE and not op.traits.is_pure:
         state = nodes_in((node.args[1:], node.kwargs))
         return [n for n in state if not getattr(tensor_of(n), "requires_grad", False)]
     if _argument(node, "max_norm") is not None:
         return node.all_input_nodes
     bare = name.strip("_")
     is_underscored = name.endswith("_") and not name.endswith("__")
-    is_underscored = is_underscored and name not in ("and_", "or_", "not_", "is_")
+    is_underscored = is_underscored and name not in ("not_", "is_")
     written = []
     if is_underscored or bare in AUGMENTED or bare in ("setitem", "setattr") or inplace_flag(node):
         written = nodes_in(node.args[:1] or node.kwargs.get("input"))
     if operator := node.target if is_aten(node) else fakes.aten_operator(name):
-        for i, key in fakes.written_arguments(operator) if op not in table.MODELLED else ():
+        for i, key in fakes.written_arguments(operator):
             written += nodes_in(node.args[i] if node.args[i:] else node.kwargs.get(key))
     elif not written and op is Op.OPAQUE:
         return node.all_input_nodes
@@ -122,42 +140,50 @@ def _is_harmless(node: Node) -> bool:
 
 
 class Effects:
-    """A node's position is its index in the graph. Inserted nodes share their neighbour's."""
-
     def __init__(self, graph: Graph, grad_enabled: bool = True) -> None:
-        self.position: dict[Node, int] = {}
         self.mode: dict[Node, Mode] = {}
-        self.watched: set[Node] = set()
+        self.watched: set[Node] = set()  # by a gradient hook, or the like
+        self.writers: dict[Node, list[Node]] = {}  # with the tensors that each may overwrite
         self._storage: dict[Node, Hashable] = {}
         self._merged: dict[Hashable, Hashable] = {}
-        mode = Mode(grad_enabled)
-        for position, node in enumerate(graph.nodes):
-            self.add(node, position, mode)
-            mode = _mode_after(node, self.mode)
-        self._writes: dict[Hashable, list[int]] = defaultdict(list)
+        self._writes: dict[Hashable, list[Node]] = {}  # in graph order
         self._reshaped: set[Hashable] = set()
-        self.writers = {node: written for node in graph.nodes if (written := written_by(node))}
-        for node, written in self.writers.items():
-            for storage in map(self.storage, written):
-                self._writes[storage].append(self.position[node])
-                if spelled_name(node) in _CHANGES_METADATA:
-                    self._reshaped.add(storage)
+        mode = Mode(grad_enabled)
+        for node in graph.nodes:
+            self.add(node, mode)
+            mode = _mode_after(node, self.mode)
+        for node in graph.nodes:
+            self.add_writes(node)
         inputs = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
         self.external = set(map(self.storage, inputs))
-        self.writes_inputs = not self.external.isdisjoint(self._writes)
+        self.writes_inputs = any(map(self.is_ever_written, inputs))
 
-    def add(self, node: Node, position: int, mode: Mode) -> None:
-        self.position[node], self.mode[node] = position, mode
+    def add(self, node: Node, mode: Mode) -> None:
+        self.mode[node] = mode
         if getattr(node.target, "__name__", node.target) in _WATCHES_GRADIENT:
             self.watched.update(node.all_input_nodes)
         if (tensor := tensor_of(node)) is not None:
             self._storage[node] = fakes.storage(tensor)
-            return
-        # With no metadata, any two inputs may be the same tensor.
-        is_input = node.op in ("placeholder", "get_attr") and example_of(node) is None
-        self._storage[node] = "inputs" if is_input and node.type is not int else node
-        if example_of(node) is None and op_of(node) not in {Op.QUERY, *table.LAYERS}:
-            self._assume_aliases(node)
+        else:
+            # With no metadata, any two inputs may be the same tensor.
+            is_input = node.op in ("placeholder", "get_attr") and example_of(node) is None
+            self._storage[node] = "inputs" if is_input and node.type is not int else node
+            if example_of(node) is None and op_of(node) not in {Op.QUERY, *table.LAYERS}:
+                self._assume_aliases(node)
+
+    def add_writes(self, node: Node) -> None:
+        if written := written_by(node):
+            self.writers[node] = written
+        for storage in set(map(self.storage, written)):
+            insort(self._writes.setdefault(storage, []), node)
+            if spelled_name(node) in _CHANGES_METADATA:
+                self._reshaped.add(storage)
+
+    def remove(self, node: Node) -> None:
+        if self.writers.pop(node, None):
+            for writes in self._writes.values():
+                writes[:] = [write for write in writes if write is not node]
+        del self.mode[node]
 
     def _assume_aliases(self, node: Node) -> None:
         """With no metadata, anything but arithmetic may return a view of its arguments."""
@@ -175,6 +201,7 @@ class Effects:
                 continue
             if (ours := self.storage(node)) != (theirs := self.storage(alias)):
                 self._merged[ours] = theirs
+                self._writes[theirs] = sorted([*self._writes.pop(ours, ()), *self.writes_to(alias)])
 
     def storage(self, node: Node) -> Hashable:
         storage = self._storage[node]
@@ -182,27 +209,48 @@ class Effects:
             storage = self._merged[storage]
         return storage
 
+    def base_of(self, node: Node) -> Node:
+        """The earliest input, however indirect, of which the node is an alias."""
+        while aliases := [n for n in node.all_input_nodes if self.storage(n) == self.storage(node)]:
+            node = min(aliases)
+        return node
+
     def inherit(self, new: Node, old: Node) -> None:
         """Later writes and hooks on the old node now reach the new one."""
         self._storage[new] = self._storage[old]
         if old in self.watched:
             self.watched.add(new)
 
-    def version_before(self, node: Node, position: int) -> int:
-        """How often the node's storage has been written when the given position reads it."""
-        return bisect_left(self._writes.get(self.storage(node), ()), position)
+    def writes_to(self, node: Node) -> Sequence[Node]:
+        """The nodes that write to this one or to an alias of it, in graph order."""
+        return self._writes.get(self.storage(node), ()) if self._writes else ()
 
-    def version_created(self, node: Node) -> int:
-        return bisect_right(self._writes.get(self.storage(node), ()), self.position[node])
+    def version_before(self, node: Node, reader: Node) -> Version:
+        writes = self.writes_to(node)
+        return writes[count - 1] if (count := bisect_left(writes, reader)) else None
 
-    def is_written_after(self, node: Node, position: int) -> bool:
-        return self.version_before(node, position) < len(self._writes.get(self.storage(node), ()))
+    def version_created(self, node: Node) -> Version:
+        writes = self.writes_to(node)
+        return writes[count - 1] if (count := bisect_right(writes, node)) else None
+
+    def is_intact(self, node: Node, reader: Node) -> bool:
+        """Whether the reader sees what the node computed."""
+        return self.version_before(node, reader) is self.version_created(node)
+
+    def is_written_between(self, node: Node, one_reader: Node, another: Node) -> bool:
+        return self.version_before(node, one_reader) is not self.version_before(node, another)
+
+    def is_written_after(self, node: Node, reader: Node) -> bool:
+        """The reader itself may be the one that writes."""
+        return any(write >= reader for write in self.writes_to(node)[-1:])
+
+    def is_ever_written(self, node: Node) -> bool:
+        return bool(self.writes_to(node))
 
     def obstacle(self, node: Node) -> str | None:
         """Why no rewrite may read or replace this node, if none may."""
-        tensor = tensor_of(node)
-        if tensor is not None and not fakes.is_plain(tensor):
-            kind = type(tensor).__name__.replace("FakeTensor", "sparse or nested tensor")
+        if self._storage[node] is fakes.UNKNOWN_STORAGE:
+            kind = type(example_of(node)).__name__.replace("FakeTensor", "sparse or nested tensor")
             return f"an operand is a {kind}, whose operations may follow other rules"
         if self.storage(node) in self._reshaped:
             return "an operand's shape or autograd state is changed in place"

@@ -16,17 +16,17 @@ from torch.fx import Graph, Node
 
 from fusepass._torch import fakes
 from fusepass.graph.calls import is_number, leading_mask, parse
-from fusepass.graph.editor import DISCARDING, ORIGIN, Editor, Refusal
+from fusepass.graph.dims import items_of_index
+from fusepass.graph.editor import Editor
 from fusepass.graph.effects import AUGMENTED, inplace_flag, nodes_in
-from fusepass.graph.names import example_of, is_modelled, spelled_name, tensor_of
-from fusepass.graph.table import Op
-
-# These replace some elements of their first argument by their last. With the number of arguments.
-OVERWRITES = {"masked_scatter": 3, "index_put": 3, "index_fill": 4, "index_copy": 4, "scatter": 4}
+from fusepass.graph.names import example_of, is_modelled, op_of, spelled_name, tensor_of
+from fusepass.graph.origins import Origin, with_origin
+from fusepass.graph.refusals import Refusal
+from fusepass.graph.table import LAYERS, Op, op_named
 
 
 def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:
-    editor = Editor(graph, grad_enabled)
+    editor = Editor(graph, grad_enabled, Origin.USER)
     effects = editor.effects
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.index_put.default):
         _functional_assignment(editor, node)
@@ -35,10 +35,11 @@ def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:
     # One Python object may stand under several nodes: `r += 1` returns r.
     identity: dict[Node, Hashable] = {}
     last_read: dict[Hashable, int] = defaultdict(int)
-    for node in graph.nodes:
+    nodes = list(graph.nodes)
+    for position, node in enumerate(nodes):
         identity[node] = _identity(node, identity, effects.writers.get(node, []))
         for source in node.all_input_nodes:
-            last_read[identity[source]] = effects.position[node]
+            last_read[identity[source]] = position
     watched = {effects.storage(node) for node in effects.watched}
     aliases: dict[Hashable, set[Hashable]] = defaultdict(set)
     latest: dict[Hashable, Node] = {}
@@ -49,19 +50,19 @@ def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:
         shared = storage in effects.external or storage in watched
         return not shared and aliases[storage] <= {identity[target]}
 
-    for node in list(graph.nodes):
+    for position, node in enumerate(nodes):
         for source in node.all_input_nodes:
             if identity[source] in latest:
                 node.replace_input_with(source, latest[identity[source]])
         written = [latest.get(identity[n], n) for n in effects.writers.get(node, [])]
-        if len(written) == 1 and is_private(written[0], effects.position[node]):
+        if len(written) == 1 and is_private(written[0], position):
             editor.cursor = node
             if result := _as_value(editor, node, written[0]):
                 effects.inherit(result, written[0])
                 identity[result] = identity[written[0]]
                 latest[identity[result]] = result
                 node.replace_all_uses_with(result)
-                graph.erase_node(node)
+                editor.erase(node)
                 continue
         aliases[effects.storage(node)].add(identity[node])
         if isinstance(parts := example_of(node), (tuple, list)):
@@ -78,7 +79,7 @@ def _functional_assignment(editor: Editor, node: Node) -> None:
         with suppress(Refusal):
             if result := _assignment(editor, target, index, value):
                 editor.replace(node, editor.conform(result, node))
-                editor.graph.erase_node(node)
+                editor.erase(node)
 
 
 def _identity(node: Node, known: dict[Node, Hashable], written: list[Node]) -> Hashable:
@@ -93,20 +94,16 @@ def _as_value(editor: Editor, node: Node, target: Node) -> Node | None:
     tracks_gradient = tensor is None or tensor.requires_grad or fakes.is_transformed(tensor)
     if tracks_gradient and not editor.effects.mode[node].grad_enabled:
         return None  # the tensor keeps its old history, which no pure operation expresses
-    first_new = len(editor.inserted)
-    try:
-        result = _out_of_place(editor, node, target)
-        if result is None:
-            return None
-        if tensor is None:
-            return editor.cast_like(result, target)
-        result = editor.conform(result, target)
-    except (Refusal, RuntimeError, TypeError):
-        for unused in reversed(editor.inserted[first_new:]):
-            editor.graph.erase_node(unused)
-        return None
-    result.meta["example_value"] = tensor
-    return result
+    with suppress(Refusal, RuntimeError, TypeError), editor.transaction() as changes:
+        if result := _out_of_place(editor, node, target):
+            if tensor is None:
+                result = editor.cast_like(result, target)
+            else:
+                result = editor.conform(result, target)
+                result.meta["example_value"] = tensor
+            changes.is_committed = True
+            return result
+    return None
 
 
 def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
@@ -133,7 +130,7 @@ def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
     if name in ("zero_", "fill_") and tensor is not None and not tensor.requires_grad:
         fill = args[1] if args[1:] else kwargs.get("value", 0)
         return editor.insert(torch.full_like, target, fill) if is_number(fill) else None
-    is_known = is_modelled(bare) or bare in OVERWRITES
+    is_known = is_modelled(bare) or op_named(bare) is Op.OVERWRITE
     if name.endswith("_") and args and hasattr(torch.Tensor, bare) and is_known:
         return editor.insert(bare, *args, **kwargs)
     return None
@@ -141,27 +138,29 @@ def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
 
 def _overwrite(editor: Editor, node: Node, target: Node, value: object) -> Node | None:
     """A write into part of a computed tensor, with a select that shows what is lost."""
-    source, tensor = parse(target), tensor_of(target)
-    while source and source.op in (Op.CAST, Op.RESHAPE):
-        source = parse(source.operands[0])
-    if source is None or source.op is Op.CONST or tensor is None or not tensor.requires_grad:
+    source, tensor = target, tensor_of(target)
+    while (call := parse(source)) and call.op in (Op.CAST, Op.RESHAPE):
+        source = call.operands[0]
+    is_computed = op_of(source) in LAYERS or (call is not None and call.op is not Op.CONST)
+    if not is_computed or tensor is None or not tensor.requires_grad:
         return None
-    if target in (value, *nodes_in(node.args[1])):
+    index = node.args[1:-1]
+    if target in (value, *nodes_in(index)):
         return None
-    insert, is_method = editor.insert, isinstance(node.target, str)
-    lost = insert(torch.zeros_like, target, dtype=torch.bool)
-    insert(node.target, lost, *node.args[1:-1], True)
+    # The mask has size 1 along the dims that are written whole, so that it stays small.
+    sizes = editor.sizes(target)
+    items = items_of_index(index[0], tensor.ndim) if index else None
+    for dim, item in enumerate(item for item in items or () if item is not None):
+        sizes[dim] = 1 if item == slice(None) else sizes[dim]
+    lost = editor.filled(target, sizes, False, torch.bool)
+    with_origin(Origin.RULE, editor.insert(node.target, lost, *index, True))
     if is_number(value):
-        result = insert("masked_fill", target, lost, value)
-        result.meta[ORIGIN] = DISCARDING
-        return result
-    if is_method:
-        return None
-    kept = editor.gate(insert(operator.invert, lost), target)
-    kept.meta[ORIGIN] = DISCARDING
-    written = editor.conform(kept, target)
-    insert(node.target, written, *node.args[1:])
-    return written
+        result = editor.insert("masked_fill", target, lost, value)
+    else:
+        placed = editor.insert(torch.zeros_like, target)
+        editor.insert(node.target, placed, *index, value)
+        result = editor.insert(torch.where, lost, placed, target)
+    return with_origin(Origin.STANDS_FOR_DISCARD, result)
 
 
 def _assignment(editor: Editor, target: Node, index: object, value: object) -> Node | None:

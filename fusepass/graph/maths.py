@@ -8,11 +8,16 @@ from fusepass.graph.table import Op
 E = TypeVar("E", bound="Expression")
 
 
-def _operator(op: Op, reflected: bool = False) -> Callable[..., Any]:
-    def apply(self: "Expression", *others: Any) -> Any:
-        return self.apply(op, *((*others, self) if reflected else (self, *others)))
+def _unary(op: Op) -> Callable[[E], E]:
+    return lambda self: self.apply(op, self)
 
-    return apply
+
+def _binary(op: Op) -> Callable[[E, E | float], E]:
+    return lambda self, other: self.apply(op, self, other)
+
+
+def _reflected(op: Op) -> Callable[[E, float], E]:
+    return lambda self, other: self.apply(op, other, self)
 
 
 class Expression:
@@ -21,24 +26,19 @@ class Expression:
     def apply(self: E, op: Op | str, *args: Any, **kwargs: Any) -> E:
         raise NotImplementedError
 
-    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, reflected=True)
-    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, reflected=True)
-    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, reflected=True)
-    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, reflected=True)
-    __neg__, __invert__ = _operator(Op.NEG), _operator(Op.NOT)
-    __and__, __or__ = _operator(Op.AND), _operator(Op.OR)
-    __lt__, __le__ = _operator(Op.LT), _operator(Op.LE)
-    __gt__, __ge__ = _operator(Op.GT), _operator(Op.GE)
+    __add__, __radd__ = _binary(Op.ADD), _reflected(Op.ADD)
+    __sub__, __rsub__ = _binary(Op.SUB), _reflected(Op.SUB)
+    __mul__, __rmul__ = _binary(Op.MUL), _reflected(Op.MUL)
+    __truediv__, __rtruediv__ = _binary(Op.DIV), _reflected(Op.DIV)
+    __neg__, __invert__ = _unary(Op.NEG), _unary(Op.NOT)
+    __and__, __or__ = _binary(Op.AND), _binary(Op.OR)
+    __lt__, __le__ = _binary(Op.LT), _binary(Op.LE)
+    __gt__, __ge__ = _binary(Op.GT), _binary(Op.GE)
 
 
 log, log2, log10, log1p, exp, expm1 = Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P, Op.EXP, Op.EXPM1
-sigmoid, logsigmoid, sqrt, acos, asin = Op.SIGMOID, Op.LOGSIGMOID, Op.SQRT, Op.ACOS, Op.ASIN
-absolute, eq, ne, where, clamp, maximum = Op.ABS, Op.EQ, Op.NE, Op.WHERE, Op.CLAMP, Op.MAXIMUM
-softmax, log_softmax, logsumexp = Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP
+sigmoid, logsigmoid, sqrt = Op.SIGMOID, Op.LOGSIGMOID, Op.SQRT
+absolute, eq, ne, where, clamp = Op.ABS, Op.EQ, Op.NE, Op.WHERE, Op.CLAMP
+softmax, log_softmax = Op.SOFTMAX, Op.LOG_SOFTMAX
 amax, total, mean, detach = Op.AMAX, Op.SUM, Op.MEAN, Op.DETACH
-xlogy, xlog1py, entr, logit = Op.XLOGY, Op.XLOG1PY, Op.ENTR, Op.LOGIT
-
-
-def gate(live: Any, value: Any, absorbs: bool = False) -> Any:
-    """The value itself, whose gradient is selected by `live` instead of multiplied by it."""
-    return value.view.gated(live, value, absorbs) if value.differentiable else value
+xlogy, xlog1py, entr = Op.XLOGY, Op.XLOG1PY, Op.ENTR

@@ -1,12 +1,14 @@
 """One name for the function, method, operator and aten.* spellings of an operation."""
 
 import operator
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from fusepass._torch import fakes
+from fusepass.graph.composites import Composite, gate
 from fusepass.graph.table import MODELLED, Op, op_named
 
 _TORCH_MODULES = {"torch", "torch._C", "torch._tensor", "torch.functional", "torch.nn.functional"}
@@ -23,36 +25,59 @@ def tensor_of(argument: object) -> torch.Tensor | None:
     return example if isinstance(example, torch.Tensor) else None
 
 
+def has_as_many_elements(a: Node, b: Node) -> bool:
+    x, y = tensor_of(a), tensor_of(b)
+    return x is not None and y is not None and fakes.known(x.numel() == y.numel())
+
+
 def spelled_name(node: Node) -> str | None:
     """The name as written, such as "true_divide_". None if the callee is not part of torch."""
-    target = node.target
-    if node.op == "call_method":
-        return str(target)
-    if node.op != "call_function":
-        return None
-    if isinstance(target, fakes.OPERATORS):
-        namespace, name = fakes.qualified_name(target)
-        return name if namespace == "aten" else f"{namespace}.{name}"
-    name = getattr(target, "__name__", "")
-    is_method = getattr(target, "__objclass__", None) is torch.Tensor.__base__
-    is_python = target in (getattr, len) or getattr(operator, name, None) is target
-    known = is_method or is_python or getattr(target, "__module__", None) in _TORCH_MODULES
-    return name if known else None
+    return _callee(node).spelled
 
 
 def name_of(node: Node) -> str | None:
-    name = spelled_name(node)
-    return None if name is None else canonical(name)
+    return _callee(node).name
+
+
+def op_of(node: Node) -> Op:
+    """The operation that the node's name stands for. parse() also reads its arguments."""
+    return _callee(node).op
+
+
+class _Callee(NamedTuple):
+    spelled: str | None = None
+    name: str | None = None
+    op: Op = Op.OPAQUE
+
+
+def _callee(node: Node) -> _Callee:
+    return _identified(node.target) if node.op in ("call_function", "call_method") else _Callee()
+
+
+@lru_cache(maxsize=4096)
+def _identified(target: Any) -> _Callee:
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    if isinstance(target, Composite):
+        return _Callee(name, name, target.op)
+    if isinstance(target, fakes.OPERATORS):
+        namespace, name = fakes.qualified_name(target)
+        name = name if namespace == "aten" else f"{namespace}.{name}"
+    elif not isinstance(target, str):
+        is_method = getattr(target, "__objclass__", None) is torch.Tensor.__base__
+        is_python = target in (getattr, len, gate) or getattr(operator, name, None) is target
+        if not (is_method or is_python or getattr(target, "__module__", None) in _TORCH_MODULES):
+            return _Callee()
+    return _Callee(name, canonical(name), op_named(canonical(name)))
+
+
+def callee_text(node: Node) -> str:
+    """What a report calls the node's operation."""
+    return name_of(node) or getattr(node.target, "__name__", str(node.target))
 
 
 def canonical(name: str) -> str:
     is_special = name.startswith("__") and name.endswith("__")
     return name[2:-2] if is_special else name.removeprefix("special_")
-
-
-def op_of(node: Node) -> Op:
-    """The row that the node's name is in. parse() also reads its arguments."""
-    return op_named(name_of(node))
 
 
 def is_modelled(spelled: str) -> bool:
@@ -82,6 +107,22 @@ def by_position(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if len(args) > len(best[0]):
             best = tuple(args), kwargs
     return best
+
+
+def named_arguments(node: Node, names: str) -> dict[str, Any]:
+    """A call's arguments, given the names of its parameters in order."""
+    return dict(zip(names.split(), node.args, strict=False)) | node.kwargs
+
+
+def attention_arguments(node: Node) -> dict[str, Any]:
+    if op_of(node) is Op.SCALED_DOT_PRODUCT_ATTENTION:
+        return named_arguments(
+            node, "query key value attn_mask dropout_p is_causal scale enable_gqa"
+        )
+    names = """query key value embed_dim_to_check num_heads in_proj_weight in_proj_bias bias_k bias_v
+        add_zero_attn dropout_p out_proj_weight out_proj_bias training key_padding_mask need_weights
+        attn_mask"""
+    return named_arguments(node, names)
 
 
 def first_argument(node: Node) -> Any:

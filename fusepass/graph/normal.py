@@ -7,6 +7,7 @@ one factor rounds and overflows as the original did.
 from dataclasses import dataclass, field
 from functools import cache
 
+from fusepass.graph.composites import composite
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 
@@ -40,13 +41,16 @@ def product(value: Value) -> Product:
     found, pending, budget = Product(), [value.core], _MOST_FACTORS
     while pending:
         value = pending.pop()
-        budget -= value.op in PRODUCTS
-        if value.op not in PRODUCTS or budget < 0:
+        if value.op not in PRODUCTS or budget == 0:
             (found.constants if is_constant(value) else found.factors).append(value)
             continue
-        found.sign *= -1 if value.op is Op.NEG else 1
-        found.divisors += [value.args[1].core] if value.op is Op.DIV else []
-        pending += [arg.core for arg in value.args[: 1 + (value.op is Op.MUL)]][::-1]
+        budget -= 1
+        operands = [arg.core for arg in value.args]
+        if value.op is Op.NEG:
+            found.sign = -found.sign
+        elif value.op is Op.DIV:
+            found.divisors.append(operands.pop())
+        pending += reversed(operands)
     return found
 
 
@@ -72,16 +76,14 @@ def negated(x: Value) -> Value:
     return x.core.args[0] if x.core.op is Op.NEG else -x
 
 
+@composite(Op.CAST, is_transparent=True)
 def positive_zero(value: Value) -> Value:
-    """The value, with +0 for -0. A logarithm and a difference never give -0.
-
-    Inductor would drop a plain `+ 0.0`.
-    """
-    return (0.0 - negated(value)).disguised_as(value)
+    """The value, with +0 for -0. A logarithm and a difference never give -0."""
+    return 0.0 - negated(value)  # Inductor would drop a plain `+ 0.0`
 
 
 def _was_made_positive(value: Value) -> bool:
-    while value is not value.core and value.params.get("restores") is not Op.SUB:
+    while value is not value.core and value.params.get("composite") is not positive_zero:
         value = value.args[0]
     return value is not value.core
 

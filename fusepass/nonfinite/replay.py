@@ -12,12 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import autograd, fakes
 from fusepass.graph import source
-from fusepass.graph.editor import ORIGIN
 from fusepass.graph.effects import Effects, subgraphs
-from fusepass.graph.names import is_aten, name_of, op_of
-from fusepass.graph.table import Op
+from fusepass.graph.names import attention_arguments, is_aten, name_of, op_of
+from fusepass.graph.origins import is_ours
+from fusepass.graph.table import RANDOM, Op
 from fusepass.nonfinite.tape import Site, Tape, is_readable
-from fusepass.rules.where.dead_rows import arguments
 
 _INLINED = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "hints_wrapper")
 
@@ -48,7 +47,7 @@ class Program:
         devices = [d for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
         self.autocast = {device: torch.get_autocast_dtype(device) for device in devices}
         effects = Effects(self.module.graph)
-        self.overwritten = [i for i, n in enumerate(self.inputs) if effects.is_written_after(n, 0)]
+        self.overwritten = [i for i, n in enumerate(self.inputs) if effects.is_ever_written(n)]
         modules = (m for m in self.module.modules() if isinstance(m, GraphModule))
         nodes = [node for m in modules for node in m.graph.nodes]
         self.communicates = any("c10d" in (name_of(node) or "") for node in nodes)
@@ -63,12 +62,12 @@ def draws_random_numbers(module: GraphModule) -> bool:
 def _is_random(node: Node) -> bool:
     name, op = (name_of(node) or "").rstrip("_"), op_of(node)
     if op in (Op.SCALED_DOT_PRODUCT_ATTENTION, Op.MULTI_HEAD_ATTENTION_FORWARD):
-        given = arguments(node)
+        given = attention_arguments(node)
         return bool(given.get("dropout_p") and given.get("training", True))
     if "dropout" in name:
         given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
         return bool(given.get("p", 0.5) and given.get("training", True))
-    return op is Op.RANDOM or fakes.is_seeded(
+    return op in RANDOM or fakes.is_seeded(
         node.target if is_aten(node) else fakes.aten_operator(name)
     )
 
@@ -168,7 +167,7 @@ class _Interpreter(Interpreter):
 
     def run_node(self, n: Node) -> Any:
         places = source.places_in(n.meta.get("stack_trace") or "")
-        spelled = "" if n.meta.get(ORIGIN) else name_of(n) or ""
+        spelled = "" if is_ours(n) else name_of(n) or ""
         with self.tape.at(Site({"truediv": "div"}.get(spelled, spelled), places)):
             if getattr(n.target, "__name__", None) in _INLINED:
                 (_, *args), _ = self.fetch_args_kwargs_from_env(n)

@@ -107,7 +107,7 @@ def _born(element: Element) -> tuple[str, str]:
 def _pointwise(name: str, numbers: list[float], result: float, dtype: str) -> tuple[str, str]:
     if name == "reciprocal":
         name, numbers = "div", [1, *numbers]
-    texts, row = list(map(_spelled, numbers)), op_named(name).row
+    texts, row = list(map(_spelled, numbers)), op_named(name).traits
     call = f" {_INFIX[name]} ".join(texts[:2]) if name in _INFIX else f"{name}({', '.join(texts)})"
     if any(map(math.isnan, numbers)):
         return f"{call} writes NaN", ""

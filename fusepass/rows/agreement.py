@@ -11,17 +11,26 @@ from torch.fx import Node
 from fusepass.graph import table
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
+from fusepass.graph.walking import walk
 
 # Each element of these results is an element of an operand, or exactly its negation.
 _EXACT = {Op.OPAQUE, Op.CONST, Op.SCALAR, Op.DETACH, Op.NEG, Op.ABS, Op.WHERE, Op.AMAX, Op.AMIN}
-_EXACT |= {Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU, *table.REARRANGEMENTS, *table.PREDICATES}
+_EXACT |= {
+    Op.GATE,
+    Op.CLAMP,
+    Op.MAXIMUM,
+    Op.MINIMUM,
+    Op.RELU,
+    *table.REARRANGEMENTS,
+    *table.PREDICATES,
+}
 
 
 def rounded_inside(values: Iterable[Value], inputs: Container[Value]) -> set[Node]:
     """The nodes that a kernel computes again, with roundings of its own, to get these values."""
     parts = (part for value in values for part in value.cone(lambda x: x not in inputs))
     rounded = (part for part in parts if part not in inputs and _rounds(part))
-    return {node for part in rounded for node, _ in part.holders}
+    return {node for part in rounded for node in part.holders}
 
 
 def _rounds(value: Value) -> bool:
@@ -35,12 +44,6 @@ def compares_two_copies(comparison: Value, inputs: Container[Value]) -> bool:
     if not inside:
         return False
     given = (x for x in comparison.cone(lambda x: x not in inputs) if x in inputs)
-    pending, first = [node for value in given for node, _ in value.holders], min(inside)
-    seen = set(pending)
-    for node in pending:
-        if node in inside:
-            return True
-        sources = [n for n in node.all_input_nodes if n >= first and n not in seen]
-        seen.update(sources)
-        pending += sources
-    return False
+    first, inputs_nodes = min(inside), (node for value in given for node in value.holders)
+    sources = walk(inputs_nodes, lambda node: [n for n in node.all_input_nodes if n >= first], None)
+    return not inside.isdisjoint(sources)

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusepass._torch import fakes
-from fusepass.graph.editor import Refusal
+from fusepass.graph.refusals import Refusal
 from fusepass.rows import calculus
 from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import TRUE, Expr, Fn

@@ -14,14 +14,14 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from fusepass.graph.editor import Refusal
+from fusepass.graph.refusals import Refusal
 from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import FALSE, ONE, TRUE, ZERO, Expr, Fn, call, equal, node, where
 from fusepass.rows.sums import anywhere, is_present, row_sum, scaled, shifted
 
 # A tangent of 0 that does not mean "discarded" arrives as this, or as the sum of a few of these.
 LIVE_ZERO = 2.0**-126
-_MOST_TERMS, _HEADROOM = 64, 2.0**12
+_MOST_TERMS = 64
 _serials = itertools.count()
 
 
@@ -40,11 +40,13 @@ class Term:
         slope, term = ex.as_number(slope), replace(self, live=self.live & live)
         if slope.fn is Fn.NEG:
             slope, term = slope.args[0], replace(term, scale=-term.scale)
-        if slope.is_wide and slope.fn is Fn.DIV and _has_a_tiny_epsilon(slope.args[1]):
-            # 1 / epsilon nearly overflows, and a small tangent comes too late to prevent that.
-            term = replace(term, scale=term.scale * _HEADROOM, wide=term.wide / _HEADROOM)
         # A small constant may be what keeps the product in range when the next slope is huge.
-        if slope.is_wide or (term.wide is not ONE and 0 < abs(slope.number or 0) < 0.25):
+        is_small = term.wide is not ONE and 0 < abs(slope.number or 0) < 0.25
+        # A select keeps the scale from what it leaves out, but not the slopes that lie behind it.
+        must_reach_all = not term.selects_are_guarded and not math.isfinite(
+            slope.number or math.nan
+        )
+        if slope.is_wide or is_small or must_reach_all:
             return replace(term, wide=_times(term.wide, slope))
         return replace(term, scale=_times(term.scale, slope))
 
@@ -68,15 +70,15 @@ class Term:
         return term.where(anywhere(self.selected), guards).times(total)
 
     @property
+    def selects_are_guarded(self) -> bool:
+        return set(ex.parts(Fn.AND, self.selected)) <= {TRUE, *ex.parts(Fn.AND, self.live)}
+
+    @property
     def elements(self) -> Expr:
         """Where it is live."""
-        is_guarded = set(ex.parts(Fn.AND, self.selected)) <= {TRUE, *ex.parts(Fn.AND, self.live)}
-        return (self.scale if is_guarded else where(self.selected, self.scale, 0)) * self.wide
-
-
-def _has_a_tiny_epsilon(divisor: Expr) -> bool:
-    parts = ex.ordered([divisor], lambda x: x.fn not in (Fn.ADD, Fn.WHERE))
-    return any(0 < (x.number or 0) < 1e-33 for x in parts)
+        return (
+            self.scale if self.selects_are_guarded else where(self.selected, self.scale, 0)
+        ) * self.wide
 
 
 def _times(gradient: Expr, slope: Expr) -> Expr:
@@ -162,6 +164,23 @@ def pointwise(result: Expr, *slopes: tuple[Traced, Expr], live: Expr = TRUE) -> 
         return lambda term: [term.times(slope, live)]
 
     return _combined(result, *((operand, times(slope)) for operand, slope in slopes))
+
+
+def vanishing(result: Expr, logarithm: Traced, weights: list[Expr], live: Expr) -> Traced:
+    """A logarithm that sends no gradient back where it is not `live`, since one of its weights is 0.
+    That 0 does not stop a NaN or an infinity that another factor of the gradient brings.
+    """
+
+    def sends(term: Term) -> list[Term]:
+        (others,) = ex.substituted([term.wide], lambda x: ONE if x in weights else None)
+        is_finite = (
+            ex.is_finite(others)
+            if others.number is None
+            else ex.const(math.isfinite(others.number))
+        )
+        return [term.times(ONE, live | ~is_finite)]
+
+    return _combined(result, (logarithm, sends))
 
 
 def selective(result: Expr, *slopes: tuple[Traced, Expr, Expr], live: Expr) -> Traced:

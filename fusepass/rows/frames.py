@@ -6,6 +6,7 @@ gradient once. The small per-row tensors are moved to and from that order instea
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +14,15 @@ import torch
 from torch.fx import Node
 
 from fusepass._torch import fakes
+from fusepass.graph.dims import operand_dim
+from fusepass.graph.names import example_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
 
 
 @dataclass(frozen=True)
-class Step:
+class RowMove:
     """A slice or a permutation of rows."""
 
     key: str
@@ -29,10 +32,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Frame:
-    """Reshapes keep the order of rows, and so are no steps."""
+    """The way from the rows of the logits to those of a tensor. A reshape moves no row."""
 
     size: str  # rows x n, behind the steps
-    steps: tuple[Step, ...] = ()
+    steps: tuple[RowMove, ...] = ()
 
     @staticmethod
     def of(shape: tuple[fakes.Size, ...], dim: int) -> "Frame":
@@ -45,7 +48,7 @@ class Frame:
             value.node.args[1:],
             value.node.kwargs,
         )
-        step = Step(f"{value.args[0].shape} {dim} {how}", value, dim)
+        step = RowMove(f"{value.args[0].shape} {dim} {how}", value, dim)
         return Frame(self.size, (*self.steps, step))
 
 
@@ -55,41 +58,19 @@ def without(shape: tuple[fakes.Size, ...], dim: int) -> list[fakes.Size]:
 
 def source_dim(value: Value, dim: int) -> int | None:
     """The dim of a view's operand that the view's `dim` is, if the view leaves it whole."""
-    after, before = value.shape or (), value.args[0].shape or ()
-    if value.op is Op.PERMUTE:
-        return value.params["order"][dim] - len(after)
-    if value.op is Op.SLICE:
-        # Only the last dim is certain to be the same dim, and a slice of it is no whole row.
-        is_whole = dim == -1 and len(before) > 1 and "item" not in value.params
-        is_whole = is_whole and fakes.known(before[-1] == after[-1])
-        return -1 if is_whole and _slices_rows_only(value) else None
-    for d in range(-1, -len(before) - 1, -1):
-        trailing = math.prod(before[d:]) == math.prod(after[dim:])
-        if fakes.known(before[d] == after[dim]) and fakes.known(trailing):
-            return d
-    return None
+    # The rows of a slice are followed only if each is the last dim, and the slice is one call.
+    is_supported = value.op is not Op.SLICE or (dim == -1 and "item" not in value.params)
+    found = operand_dim(value.node, dim) if value.node and is_supported else None
+    return found if value.op is not Op.SLICE or found == -1 else None
 
 
-def _slices_rows_only(value: Value) -> bool:
-    """Told by the strides: the view's last dim is its operand's, and no other dim is."""
-    assert value.example is not None and value.args[0].example is not None
-    before, after = value.args[0].example, value.example
-    others = [
-        s
-        for n, s in zip(before.shape[:-1], before.stride(), strict=False)
-        if not fakes.known(n == 1)
-    ]
-    is_last = fakes.known(before.stride(-1) == 1) and fakes.known(after.stride(-1) == 1)
-    return is_last and not any(fakes.known(stride == 1) for stride in others)
-
-
-class Rows:
+class RowLayout:
     """Emits the nodes that move per-row tensors between a frame and the program's flat rows."""
 
-    def __init__(self, view: View, logits: Node) -> None:
-        self.view, self.insert, self.logits = view, view.insert, logits
-        rank = logits.meta["example_value"].ndim
-        self.count = view.count(logits, tuple(range(rank - 1)))
+    def __init__(self, view: View, logits: Callable[["RowLayout"], Node]) -> None:
+        self.view, self.insert = view, view.insert
+        self.logits = logits(self)
+        self.count = view.count(self.logits, tuple(range(example_of(self.logits).ndim - 1)))
         self._positions: dict[Frame, Node] = {}
 
     def shape(self, like: Value, dim: int) -> list[Any]:
@@ -103,16 +84,14 @@ class Rows:
 
     def positions(self, frame: Frame) -> Node:
         if frame not in self._positions:
-            device = self.logits.meta["example_value"].device
-            with fakes.mode_of(self.logits.meta["example_value"]):
-                found = self.insert(torch.arange, self.count, device=device)
+            found = self.insert(torch.arange, self.count, device=example_of(self.logits).device)
             for step in frame.steps:
                 shape = self.shape(step.value.args[0], step.dim)
                 found = self._repeated(step, self.insert("reshape", found, shape))
             self._positions[frame] = self.insert("flatten", found)
         return self._positions[frame]
 
-    def _repeated(self, step: Step, rows: Node) -> Node:
+    def _repeated(self, step: RowMove, rows: Node) -> Node:
         assert step.value.node is not None
         if step.value.op is Op.SLICE:  # the slice may name the row's full length
             wide = [*self.shape(step.value.args[0], -1)[:-1], self.view.size(self.logits, -1)]
@@ -124,7 +103,7 @@ class Rows:
         flat = self.insert("flatten", values)
         if not frame.steps:
             return flat
-        background = self.filled(fill, flat.meta["example_value"].dtype)
+        background = self.filled(fill, example_of(flat).dtype)
         return self.insert("scatter", background, 0, self.positions(frame), flat)
 
     def gathered(self, flat: Node, frame: Frame) -> Node:

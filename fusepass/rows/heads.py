@@ -10,16 +10,26 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph.calls import parse
-from fusepass.graph.editor import HALVES, Refusal, remove_dead_arithmetic
-from fusepass.graph.names import example_of, name_of, op_of, tensor_of
-from fusepass.graph.table import Op
+from fusepass.graph.downstream import without_gradient
+from fusepass.graph.names import (
+    callee_text,
+    example_of,
+    has_as_many_elements,
+    name_of,
+    named_arguments,
+    op_of,
+    tensor_of,
+)
+from fusepass.graph.refusals import Refusal
+from fusepass.graph.table import HALVES, Op
 from fusepass.graph.view import View
+from fusepass.graph.walking import walk
 from fusepass.rows.head_operators import HEAD_PROGRAM, chunks_lower_the_peak
-from fusepass.rows.lifting import FLOATS
 from fusepass.rows.operators import ROW_PROGRAM
+from fusepass.rows.precision import FLOATS
 from fusepass.rows.program import RowProgram, Shape
 from fusepass.rows.tails import Tail, tail_of
-from fusepass.rules.context import Context
+from fusepass.rules.context import Context, Edit
 from fusepass.rules.rows import HEAD
 
 _DEFAULT_MB = {"cpu": 32, "cuda": 512}
@@ -31,24 +41,27 @@ class _Layer:
     hidden: Node
     weight: Node
     bias: Node | None = None
-    is_transposed: bool = False  # the weight is hidden x words
+    is_transposed: bool = False  # the weight is hidden x vocabulary
 
 
 def fuse_heads(context: Context) -> None:
     calls = context.graph.find_nodes(op="call_function", target=ROW_PROGRAM)
     trained = [call for call in calls if any(x.requires_grad for x in example_of(call))]
-    for call in calls if context.allows(HEAD) and context.options.chunk_mb != 0 else ():
-        remove_dead_arithmetic(context.graph)
+    if not calls or not context.allows(HEAD) or context.options.chunk_mb == 0:
+        return
+    context.view.erase_unused(context.graph.nodes)  # what has been replaced still reads the logits
+    no_gradient = without_gradient(context.view)
+    for call in calls:
         if call.users:
-            with context.attempt(HEAD, call):
-                _fuse(context, context.view(), call, is_alone=len(trained) <= 1)
+            with context.edit(HEAD, call) as edit:
+                _fuse(edit, no_gradient, is_alone=len(trained) <= 1)
 
 
 def _layer(node: Node) -> _Layer | None:
     name, found = name_of(node), None
     args: Any = node.args
     if name == "linear":
-        given: Any = dict(zip(("input", "weight", "bias"), args, strict=False)) | node.kwargs
+        given = named_arguments(node, "input weight bias")
         found = _Layer(given["input"], given["weight"], given.get("bias"))
     elif node.kwargs:
         return None
@@ -78,22 +91,27 @@ def _contraction(equation: str, operands: Any) -> _Layer | None:
     return None
 
 
-def _other_reader(view: View, node: Node, call: Node) -> Node | None:
-    """What else needs the node's elements: the first call on the way that is not as large."""
-    cone: dict[Node, Node | None] = {node: None}
-    pending = [node]
-    for source in pending:
-        for user in source.users:
-            if user is call or user in cone or op_of(user) in (Op.QUERY, Op.CONST):
-                continue
-            if parse(user) is None or user in view.effects.writers:
-                return cone[source] or user
-            tensor = tensor_of(user)
-            is_as_large = tensor is not None and fakes.known(
-                tensor.numel() == example_of(node).numel()
-            )
-            cone[user] = cone[source] or (None if is_as_large else user)
-            pending.append(user)
+def _other_reader(view: View, logits: Node, call: Node) -> Node | None:
+    """What else needs the logits' elements: the first call that does not only pass them on."""
+
+    def readers(node: Node) -> list[Node]:
+        return [
+            user
+            for user in node.users
+            if user is not call and op_of(user) not in (Op.QUERY, Op.CONST)
+        ]
+
+    def is_pure(node: Node) -> bool:
+        return node is logits or (parse(node) is not None and node not in view.effects.writers)
+
+    first = None
+    # A chain of pure calls counts only if it ends in one that is not, and not just in a size.
+    for node in walk(
+        [logits], lambda n: readers(n) if is_pure(n) else (), "what reads these logits"
+    ):
+        first = first or (None if has_as_many_elements(node, logits) else node)
+        if not is_pure(node):
+            return first or node
     return None
 
 
@@ -113,7 +131,8 @@ def _sizes(view: View, inputs: list[Any], layers: dict[int, _Layer]) -> tuple[An
     return sum(logits), sum(weights), sum(halves)
 
 
-def _fuse(context: Context, view: View, call: Node, is_alone: bool) -> None:
+def _fuse(edit: Edit, no_gradient: set[Node], is_alone: bool) -> None:
+    context, view, call = edit.context, edit.context.view, edit.node
     text, inputs = call.args
     assert isinstance(text, str) and isinstance(inputs, list)
     program, logits = RowProgram.from_text(text), example_of(inputs[0])
@@ -136,6 +155,7 @@ def _fuse(context: Context, view: View, call: Node, is_alone: bool) -> None:
             context.missed(HEAD, call, refusal)
     if not layers:
         return
+    logit_nodes = [inputs[i] for i in layers]
     logit_bytes, weight_bytes, half_bytes = _sizes(view, inputs, layers)
     # Chunks need a float32 copy of a half gradient, and each of several losses holds its own.
     if fakes.known(logit_bytes <= (half_bytes if is_alone else weight_bytes)):
@@ -143,30 +163,28 @@ def _fuse(context: Context, view: View, call: Node, is_alone: bool) -> None:
             f"{fakes.size_hint(logit_bytes) / 2**20:.0f} MB of logits exist whole, because the "
             "weight's gradient is larger still, and chunks would need one more copy of it"
         )
-    view.cursor, first_new = call, len(view.inserted)
     # A gradient in float16 would underflow before a GradScaler's factor had reached it.
     has_range = all(kind.dtype != torch.float16 for kind in program.inputs)
-    tail = tail_of(view, call, program) if has_range else None
+    tail = tail_of(view, call, program, no_gradient) if has_range else None
     new = _call(view, program, inputs, layers, limit, tail)
-    call.replace_all_uses_with(new)
+    view.redirect(call, new, call.users)
     if tail:
         view.cursor, users = tail.loss.next, list(tail.loss.users)
-        view.effects.mode[view.cursor] = view.effects.mode[tail.loss]
         carrier = view.insert(operator.getitem, new, len(program.results))
         carrier = view.insert("to", carrier, example_of(tail.loss).dtype)
         loss = view.insert(operator.add, tail.loss, carrier)
-        for user in users:
-            user.replace_input_with(tail.loss, loss)
+        view.redirect(tail.loss, loss, users)
     summary = _summary(fakes.size_hint(logit_bytes), fakes.size_hint(half_bytes), limit)
     if any(x.requires_grad for x in example_of(new)):
         early, late = " Gradients are taken in the forward.", " The backward recomputes each chunk."
         summary += early if tail else late
-    rule = replace(HEAD, summary=summary)
-    context.rewrote(rule, call, new, view.inserted[first_new:], is_spelled=False)
-    context.graph.erase_node(call)
-    remove_dead_arithmetic(context.graph)
-    for node in (inputs[i] for i in layers if not inputs[i].users):
-        context.graph.erase_node(node)
+    edit.report(rule=replace(HEAD, summary=summary))
+    view.erase(call)
+    view.erase_unused([*edit.changes.inserted, *(n for n in inputs if n not in logit_nodes)])
+    for node in logit_nodes:
+        view.erase_unused(node.users)
+        if not node.users:
+            view.erase(node)
 
 
 def _summary(logit_bytes: int, weight_bytes: int, limit: int) -> str:
@@ -184,7 +202,7 @@ def _summary(logit_bytes: int, weight_bytes: int, limit: int) -> str:
 
 def _obstacle(logits: Node, reader: Node | None) -> str | None:
     if reader:
-        name = name_of(reader) or getattr(reader.target, "__name__", str(reader.target))
+        name = callee_text(reader)
         return "they are also returned" if reader.op == "output" else f"{name} needs them too"
     if logits.op == "placeholder" and not example_of(logits).is_leaf:
         return "their layer is outside this graph, before the compiled function or a graph break"
@@ -203,7 +221,7 @@ def _call(
 
     def operand(node: Node, logits: Node) -> Node:
         """As the layer saw it, under its autocast and its grad mode."""
-        node = view.stable(view.unchanged(node, logits))
+        node = view.clone_if_overwritten_later(view.unchanged(node, logits))
         node = node if view.effects.mode[logits].grad_enabled else view.insert("detach", node)
         return view.insert("to", node, example_of(logits).dtype)
 

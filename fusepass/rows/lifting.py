@@ -1,4 +1,9 @@
-"""Reads the graph's values, as the rules have left them, into a row program."""
+"""Translates the graph's values into the expressions of a row program.
+
+A value is *wide* if it has an element for each column of a row, and *per-row* if it has one number
+for each row. Lifting starts at a result and works back through its operands. Whatever it cannot
+translate stays in the graph, and becomes an `Operand` of the program.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,33 +15,35 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.bounds import is_mask, is_singular
+from fusepass.graph.bounds import is_mask
 from fusepass.graph.calls import parse
-from fusepass.graph.editor import HALVES, Refusal
-from fusepass.graph.names import name_of, op_of
-from fusepass.graph.normal import product
+from fusepass.graph.names import name_of
+from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.rows import agreement, calculus, pointwise, vanishing
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Softmax, Traced, constant
 from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, equal, node
-from fusepass.rows.frames import Frame, Rows, source_dim
+from fusepass.rows.frames import Frame, RowLayout, source_dim
+from fusepass.rows.precision import (
+    FLOATS,
+    UNCHANGED,
+    as_cast_by,
+    as_read_by,
+    can_hold,
+    check_its_epsilon,
+    is_one_hot,
+    may_show_the_sign_of_zero,
+)
 from fusepass.rows.program import Shape
-from fusepass.rules.algebra import formulas, products
 from fusepass.rules.context import Context
-from fusepass.rules.singular.edges import edge_rule_for
+from fusepass.rules.shared import formulas
+from fusepass.rules.where.edges import edge_rule_for
 
-FLOATS = (torch.float32, *HALVES)
 ROW_REDUCTIONS = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
-_DEEPEST = 48
-_UNCHANGED = (Op.CAST, Op.DETACH, Op.EXPAND)
-# In a half, these round an operand that has another dtype before they use it.
-_SELECTS = (Op.WHERE, *pointwise.CHOICES)
-_PASS_ON_A_ZERO = {*_UNCHANGED, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG, Op.WHERE, Op.RESHAPE}
-_IGNORE_THE_SIGN_OF_ZERO = {Op.SUM, Op.MEAN, Op.LOSS, Op.EXP, Op.LOG, Op.ABS, Op.ISNAN, Op.QUERY}
-_IGNORE_THE_SIGN_OF_ZERO |= {Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.CONST, *table.COMPARISONS}
-_VANISHING_RULES = ("xlogy.bare", "xlogy.log_space", "xlogy.kl_div", "xlogy.cross_entropy")
+# What lies deeper than this is computed outside the program, and becomes one of its inputs.
+_DEEPEST, _DEEPEST_PER_ROW = 48, 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class Operand:
     shape: Shape
     traced: Traced
     values: tuple[Value, ...]  # what it is made from
-    build: Callable[[Rows], Node]
+    build: Callable[[RowLayout], Node]
 
 
 @dataclass(frozen=True)
@@ -73,32 +80,38 @@ class Lifter:
         self.operands: list[Operand] = []
         self.operand_values: set[Value] = set()  # what they are made from
         self.softmaxes: dict[Traced, Softmax] = {}
-        self.wide_values: dict[Expr, list[Value]] = {}  # the softmaxes that each top belongs to
+        self.wide_values: dict[
+            Expr, list[Value]
+        ] = {}  # the softmaxes that are shifted by each maximum
         self.inputs: set[tuple[Value, int]] = set()  # wide values that are computed outside
         # For each pick or loss by label, the label and the mask of the rows that count.
         self.labels: dict[Value, Expr] = {}
         self.counted: dict[Value, Expr] = {}
         self.flattened: dict[Expr, Value] = {}  # the results that have `edges`
-        # A node that a rule wrote has the position of the one that it replaced.
-        self._position = context.shared_view.effects.position
-        self._tested = {self._position[n] for n in context.downstream[0] if n in self._position}
         self._known: dict[object, Lifted] = {}
         self._depth = 0
+        self._bodies: dict[Value, Value] = {}
 
-    def written(self, value: Value) -> Value | None:
-        """What a rule for 0 * log(0) made this value of. Its own spelling suits a kernel better."""
-        rule, original = self.context.originals.get(value.core, (None, None))
-        return original if rule and rule.name in _VANISHING_RULES else None
-
-    def is_tested(self, node: Node) -> bool:
-        """Whether the graph goes on to test it for NaN, so that its value must not be repaired."""
-        return self._position[node] in self._tested
+    def body_of(self, composite: Value) -> Value:
+        """A composite in plain operations. What no program comes to read is removed as unused."""
+        view = self.context.view
+        if composite not in self._bodies:
+            assert composite.node is not None
+            with view.transaction() as changes:
+                self._bodies[composite] = view.expansion(composite.node)
+                changes.is_committed = True
+            self.context.adopt(changes.inserted, composite.node)
+        return self._bodies[composite]
 
     def is_input(self, value: Value) -> bool:
         return any(each.shape is Shape.WIDE and value in each.values for each in self.operands)
 
     def _operand(
-        self, key: object, shape: Shape, values: tuple[Value, ...], build: Callable[[Rows], Node]
+        self,
+        key: object,
+        shape: Shape,
+        values: tuple[Value, ...],
+        build: Callable[[RowLayout], Node],
     ) -> Traced:
         if (shape, key) not in self._known:
             fn = {Shape.ROW: Fn.ROW, Shape.LABEL: Fn.LABEL}.get(shape, Fn.LOAD)
@@ -113,26 +126,26 @@ class Lifter:
         self,
         values: tuple[Value, ...],
         frame: Frame,
-        build: Callable[[Rows], Node],
+        build: Callable[[RowLayout], Node],
         role: object,
         shape: Shape = Shape.ROW,
     ) -> Traced:
         """`build` gives an element for each row of the frame. Other rows of the logits get 0."""
         dtype = torch.int64 if shape is Shape.LABEL else torch.float32
 
-        def flat(rows: Rows) -> Node:
+        def flat(rows: RowLayout) -> Node:
             return rows.scattered(rows.insert("to", build(rows), dtype), frame, 0)
 
         return self._operand((values, frame, role), shape, values, flat)
 
     def label(self, labels: Value, frame: Frame) -> Expr:
-        def build(rows: Rows) -> Node:
+        def build(rows: RowLayout) -> Node:
             return rows.view.holder(labels)
 
         return self.per_row((labels,), frame, build, None, Shape.LABEL).expr
 
     def per_column(self, value: Value) -> Traced:
-        def build(rows: Rows) -> Node:
+        def build(rows: RowLayout) -> Node:
             flat = rows.insert("flatten", rows.view.holder(value))
             return rows.insert("contiguous", rows.insert("float", flat))
 
@@ -147,9 +160,9 @@ class Lifter:
         if not is_dense:
             raise Refusal("the elements of a row do not lie next to each other in memory")
 
-        def build(rows: Rows | None) -> Node:
+        def build(_: RowLayout) -> Node:
             view = value.view
-            found = view.stable(view.holder(value))  # type: ignore[attr-defined]
+            found = view.clone_if_overwritten_later(view.holder(value))
             if example.dtype not in (*FLOATS, torch.bool):
                 found = view.insert("float", found)
             if like is not None and like.node is not None:
@@ -180,8 +193,8 @@ class Lifter:
         op, args = value.op, value.args
         if value.dtype == torch.float64:
             raise Refusal("it is computed in float64")
-        if (original := self.written(value)) and (found := self._vanishing(original, dim)):
-            return found
+        if is_formula(value):
+            return self._formula(value, dim) or self.wide(self.body_of(value), dim)
         if op in (Op.SOFTMAX, Op.LOG_SOFTMAX) and row_dim(value) == dim:
             x = self.wide(args[0], dim)
             softmax = self.softmax(x, value)
@@ -189,7 +202,7 @@ class Lifter:
             return replace(x, traced=softmax.probabilities if op is Op.SOFTMAX else softmax.logs)
         if op in (Op.RESHAPE, Op.PERMUTE, Op.SLICE):
             return self._viewed(value, dim)
-        if op is Op.OPAQUE and _is_one_hot(value) and dim == -1:
+        if op is Op.OPAQUE and is_one_hot(value) and dim == -1:
             return self._one_hot(value)
         if op in (Op.LOGSUMEXP, Op.SUM, Op.MEAN) and args[0].core.op is Op.STACK:
             return self._across_a_stack(value, dim)
@@ -214,7 +227,7 @@ class Lifter:
             if i != dim
         ]
         is_a_step = value.op is Op.SLICE or order != sorted(order)
-        if is_a_step and not (self.sees_through_slices and value.node and parse(value.node)):
+        if is_a_step and not self.sees_through_slices:
             return None
         x = self.wide(value.args[0], inner)
         assert x.frame is not None
@@ -274,7 +287,7 @@ class Lifter:
             _common([found, Lifted(found.traced, frame)])
             return found
 
-        def build(rows: Rows) -> Node:
+        def build(rows: RowLayout) -> Node:
             source = rows.view.holder(value)
             if value.example is None:
                 source = rows.insert(
@@ -282,7 +295,9 @@ class Lifter:
                 )
             elif like.example is not None and value.example.device != like.example.device:
                 source = rows.insert("to", source, like.example.device)
-            return rows.insert("expand", rows.view.stable(source), rows.shape(like, dim))
+            return rows.insert(
+                "expand", rows.view.clone_if_overwritten_later(source), rows.shape(like, dim)
+            )
 
         return Lifted(self.per_row((value,), frame, build, (str(like.shape), dim)))
 
@@ -291,14 +306,18 @@ class Lifter:
         kept = [1 if d == dim else size for d, size in enumerate(shape, -len(shape))]
         own = [1] * (len(shape) - len(value.shape or ())) + list(value.shape or ())
         return (
-            self._row(value, shape[dim], 8) if value.shape and fakes.same_sizes(own, kept) else None
+            self._row(value, shape[dim], _DEEPEST_PER_ROW)
+            if value.shape and fakes.same_sizes(own, kept)
+            else None
         )
 
     def _row(self, value: Value, length: fakes.Size, depth: int) -> Lifted | None:
+        if is_formula(value):
+            return self._row(self.body_of(value), length, depth)
         if value.op in ROW_REDUCTIONS:
             dim, shape = row_dim(value), value.args[0].shape or ()
             return self.reduced(value, dim) if dim and fakes.known(shape[dim] == length) else None
-        if not depth or (value.op not in table.POINTWISE and value.op is not Op.RESHAPE):
+        if depth == 0 or (value.op not in table.POINTWISE and value.op is not Op.RESHAPE):
             return None
         if value.op is Op.RESHAPE:
             return self._row(value.args[0], length, depth - 1)
@@ -310,7 +329,7 @@ class Lifter:
         operands = [
             inside[a].traced if a in inside else constant(a.number or 0) for a in value.args
         ]
-        result = self._applied(value, operands) if _can_hold(value) else None
+        result = self._applied(value, operands) if can_hold(value) else None
         return _like(value, Lifted(result, frame)) if result else None
 
     def reduced(self, value: Value, dim: int) -> Lifted | None:
@@ -345,7 +364,7 @@ class Lifter:
         return _like(value, Lifted(result, x.frame))
 
     def _pointwise(self, value: Value, dim: int) -> Lifted | None:
-        if not _can_hold(value):
+        if not can_hold(value):
             return None
         if value.op is Op.KL_DIV:
             return self.kl_div(value, value, dim, vanishes=False)
@@ -358,11 +377,12 @@ class Lifter:
         return Lifted(result, found[1]) if found and result else None
 
     def _applied(self, value: Value, args: list[Traced]) -> Traced | None:
-        args = [_as_read_by(value, *pair) for pair in zip(value.args, args, strict=True)]
+        check_its_epsilon(value)
+        args = [as_read_by(value, *pair) for pair in zip(value.args, args, strict=True)]
         op, a, b = value.op, args[0], args[-1]
         if op is Op.CAST:
-            return _cast(value, a)
-        if op in _UNCHANGED:
+            return as_cast_by(value, a)
+        if op in UNCHANGED:
             return a
         if op is Op.MUL:
             return self._masked(value, a * b, list(zip(value.args, args, strict=True)))
@@ -370,12 +390,9 @@ class Lifter:
             return _ARITHMETIC[op](*args)
         if op in _PREDICATES:
             return constant(_PREDICATES[op](*(arg.expr for arg in args)))
-        if op is Op.WHERE:
-            chosen = calculus.select(a.expr, args[1], args[2], self.guards)
-            rule, _ = self.context.originals.get(value, (None, None))
-            is_one_function = rule is not None and rule.name == "softmax.log_of_softmax"
-            # Its two branches differ only in rounding, and the second has the cheaper slope.
-            return calculus.pointwise(chosen.expr, (b, ONE)) if is_one_function else chosen
+        if op in (Op.WHERE, Op.GATE):
+            otherwise = b if op is Op.WHERE else b.detached()
+            return calculus.select(a.expr, args[1], otherwise, self.guards)
         if op is Op.EXP:
             return self.exp(a)
         if op is Op.LOG:
@@ -395,16 +412,16 @@ class Lifter:
 
     def _masked(self, value: Value, result: Traced, factors: list[tuple[Value, Traced]]) -> Traced:
         """A product, from which a bool or integer factor of 0 removes even a NaN."""
-        if not self.guards or any(self.is_tested(node) for node, _ in value.holders):
+        if not self.guards or not self.context.tested.isdisjoint(value.holders):
             return result
-        # Behind a veil the gradient would stay NaN, and only whole rows are cleaned there.
-        is_veiled = any(factor.bounds.is_veiled for factor, _ in factors)
-        masks = [x.expr for f, x in factors if is_mask(f) and not (x.is_wide and is_veiled)]
+        # The gradient would stay NaN behind an unmaskable operation, where only whole rows are cleaned.
+        only_rows = any(factor.hazards.passed_unmaskable_op for factor, _ in factors)
+        masks = [x.expr for f, x in factors if is_mask(f) and not (x.is_wide and only_rows)]
         live = ex.every(map(ex.as_boolean, masks))
         if live is TRUE:
             return result
         masked = calculus.select(live, result, constant(0), True)
-        if not _may_show_the_sign_of_zero(value):
+        if not may_show_the_sign_of_zero(value):
             return masked
         signed = ex.where(live | ex.is_finite(result.expr), result.expr, 0)
         return calculus.pointwise(signed, (masked, ONE))
@@ -425,70 +442,46 @@ class Lifter:
 
     def edges(self, value: Value) -> tuple[float, ...]:
         """The points of its first operand at which an infinite slope counts as 0."""
-        has_an_edge = value.differentiable and value.op.row.steep_at and is_singular(value)
+        has_an_edge = (
+            value.differentiable and value.op.traits.steep_at and value.hazards.is_singular
+        )
         if not (self.guards and has_an_edge and self.context.allows(edge_rule_for(value))):
             return ()
         if value.op is Op.POW and not 0 < (value.args[1].number or 0) < 1:
             return ()
-        return value.op.row.steep_at
+        return value.op.traits.steep_at
 
-    def _vanishing(self, original: Value, dim: int) -> Lifted | None:
-        """A product in which 0 * log(0) is 0. None leaves it as the rule wrote it."""
-        if original.op is Op.KL_DIV:
-            return self.kl_div(original, original, dim, vanishes=True)
-        if original.op is Op.WHERE:
-            found = self.operands_of(list(original.args), original, dim)
-            sides = [
-                self._vanishing(x, dim) if _is_log_product(x) else None for x in original.args[1:]
-            ]
-            if not found or any(
-                _is_log_product(x) and not side
-                for x, side in zip(original.args[1:], sides, strict=True)
-            ):
-                return None
-            a, b = (side.traced if side else x for side, x in zip(sides, found[0][1:], strict=True))
-            return Lifted(calculus.select(found[0][0].expr, a, b, self.guards), found[1])
-        parts = product(original)
-        values = [*parts.factors, *parts.constants]
-        found = self.operands_of([*values, *parts.divisors], original, dim)
-        logs = [i for i, f in enumerate(parts.factors) if products.log_terms(f, parts.factors)]
-        if not found or len(logs) != 1:
+    def _formula(self, value: Value, dim: int) -> Lifted | None:
+        """A composite in a form that suits a kernel better than its body, if there is one."""
+        if value.op is Op.KL_DIV:
+            return (
+                None
+                if may_show_the_sign_of_zero(value)
+                else self.kl_div(value, value, dim, vanishes=True)
+            )
+        if value.op is Op.LOG_OF_MIXED_PROBABILITY:
+            # Its two branches differ only in rounding, and the second has the cheaper slope.
+            chosen, logs = self.wide(self.body_of(value), dim), self.wide(value.args[1], dim)
+            return replace(
+                chosen, traced=calculus.pointwise(chosen.traced.expr, (logs.traced, ONE))
+            )
+        if value.op is Op.WEIGHT_OF_VANISHING_LOG:
+            # Its slope is the logarithm, which the program makes 0 wherever the weight is.
+            logs_vanish = all(self._formula(x.core, dim) for x in value.params["logs"])
+            found = self.operands_of([value.args[0]], value, dim) if logs_vanish else None
+            return found and Lifted(found[0][0], found[1])
+        if value.op is not Op.VANISHING_LOG or may_show_the_sign_of_zero(value):
             return None
-        factors = list(zip(values, found[0], strict=False))
-        weights = [
-            x
-            for i, (v, x) in enumerate(factors)
-            if i != logs[0]
-            and products.can_vanish(v)
-            and (x.is_wide or not (self.guards and is_mask(v)))
-        ]
-        finite = vanishing.without_poles(factors[logs[0]][1], weights)
-        if finite is None:
+        found = self.operands_of([value.args[0], *value.params["weights"]], value, dim)
+        if found is None:
             return None
-        leaves = dict(zip([*values, *parts.divisors], found[0], strict=True))
-        row_masks = [(v, x) for v, x in factors if not x.is_wide]
-        # A mask of whole rows discards the whole product, but must not hide a division by 0.
-        if parts.divisors:
-            finite = self._masked(original, finite, row_masks)
-
-        def as_written(value: Value) -> Traced:
-            if value is values[logs[0]]:
-                return finite
-            if value in leaves:
-                return leaves[value]
-            if value.op is Op.NEG:
-                return -as_written(value.args[0].core)
-            a, b = (arg.core for arg in value.args)
-            if value.op is Op.DIV:
-                return as_written(a) / leaves[b]
-            masks = [(v, leaves[v]) for v in (a, b) if v in leaves and leaves[v].is_wide]
-            masks += [(v, x) for v, x in row_masks if parts.divisors and v in (a, b)]
-            return self._masked(original, as_written(a) * as_written(b), masks)
-
-        result = as_written(original.core)
-        return Lifted(
-            result if parts.divisors else self._masked(original, result, row_masks), found[1]
+        logarithm, *lifted = found[0]
+        weights = list(zip(value.params["weights"], lifted, strict=True))
+        row_masks = [(v, x) for v, x in weights if self.guards and is_mask(v) and not x.is_wide]
+        finite = vanishing.without_poles(
+            logarithm, [x for v, x in weights if (v, x) not in row_masks]
         )
+        return Lifted(self._masked(value, finite, row_masks), found[1]) if finite else None
 
     def kl_div(self, loss: Value, like: Value, dim: int, vanishes: bool) -> Lifted | None:
         """The elements of kl_div."""
@@ -522,63 +515,14 @@ _PREDICATES: dict[Op, Callable[..., Expr]] = {
 }
 
 
-def _can_hold(value: Value) -> bool:
-    """Whether float32 holds a pointwise result, and the integers that it may compare."""
-    if value.op is Op.CAST:
-        return value.dtype in FLOATS
-    is_exact = value.dtype in (*FLOATS, torch.bool) or value.op in _UNCHANGED
-    return is_exact and not (value.op in table.PREDICATES and _compares_integers(value))
-
-
-def _may_show_the_sign_of_zero(value: Value) -> bool:
-    """False if the value only goes, through arithmetic, into sums and their like."""
-    reached = [node for node, _ in value.holders]
-    for source in reached:
-        for user in source.users:
-            found = parse(user)
-            op = found.op if found else op_of(user)
-            if found and op is Op.DIV and found.operands[1] is source:
-                return True
-            if op not in _PASS_ON_A_ZERO | _IGNORE_THE_SIGN_OF_ZERO:
-                return True
-            if op in _PASS_ON_A_ZERO and user not in reached:
-                reached.append(user)
-    return False
-
-
-def compared_in(value: Value) -> torch.dtype | None:
-    """The dtype in which a comparison or a test for NaN reads its operands."""
-    if value.op not in table.PREDICATES and not value.op.row.tests_nan:
-        return None
-    floats = [a.example for a in value.args if a.example is not None and a.dtype in FLOATS]
-    # A tensor with no dims does not widen one that has some.
-    dtypes = [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats]
-    return reduce(torch.promote_types, dtypes) if dtypes else None
-
-
-def _as_read_by(user: Value, operand: Value, x: Traced) -> Traced:
-    """Halves are computed in float32, but are compared as the halves that they stand for. A number
-    or a wider scalar is rounded wherever eager rounds it.
-    """
-    is_on_cpu = user.example is not None and user.example.device.type == "cpu"
-    if dtype := compared_in(user):
-        is_exact = operand.dtype == dtype and x.expr.fn in (Fn.LOAD, Fn.ROW)
-        rounding = x.expr if is_exact else ex.rounded(x.expr, dtype)
-    elif user.op in _SELECTS or (user.op in (Op.ADD, Op.SUB) and is_on_cpu):
-        is_exact = operand.dtype in (user.dtype, torch.bool)
-        rounding = x.expr if is_exact else ex.rounded_unless_tiny(x.expr, user.dtype)
-    else:
-        return x
-    if user.op.row.tests_nan:  # it must see an overflow, and passes any other number on as it is
-        rounding = ex.where(ex.is_finite(rounding), x.expr, rounding)
-    return calculus.rounded(x, rounding)
-
-
-def _cast(cast: Value, x: Traced) -> Traced:
-    """One that the user wrote rounds. One that restores the dtype after a rule need not."""
-    is_exact = cast.params.get("restores") or cast.args[0].dtype in (cast.dtype, torch.bool)
-    x = x.as_number()
-    return x if is_exact else calculus.rounded(x, ex.rounded(x.expr, cast.dtype))
+def is_formula(value: Value) -> bool:
+    """Whether it is a composite that does not compute a softmax, its like, or its own operand."""
+    return "composite" in value.params and value.op not in (
+        Op.SOFTMAX,
+        Op.LOG_SOFTMAX,
+        Op.LOGSUMEXP,
+        Op.CAST,
+    )
 
 
 def _like(value: Value, lifted: Lifted) -> Lifted:
@@ -603,17 +547,3 @@ def _is_number(value: Value) -> bool:
 
 def fits(value: Value, shape: tuple[fakes.Size, ...]) -> bool:
     return fakes.same_sizes(value.shape or (), shape)
-
-
-def _is_one_hot(value: Value) -> bool:
-    return value.producer is not None and name_of(value.producer) == "one_hot"
-
-
-def _compares_integers(value: Value) -> bool:
-    others = (a for a in value.args if not _is_one_hot(a))
-    return any(arg.dtype not in (*FLOATS, torch.bool, None) for arg in others)
-
-
-def _is_log_product(value: Value) -> bool:
-    factors = product(value).factors
-    return len(factors) > 1 and any(products.log_terms(f, factors) for f in factors)

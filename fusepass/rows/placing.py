@@ -49,8 +49,7 @@ def _can_share(view: View, results: list[Result], live: set[Node], sources: Sour
         return False
 
     def is_intact(source: Node, reader: Node) -> bool:
-        then, now = (effects.version_before(source, effects.position[n]) for n in (reader, last))
-        return then == now
+        return not effects.is_written_between(source, reader, last)
 
     def can_move(node: Node) -> bool:
         if node not in live:  # but it may be asked for a size before the call
@@ -77,9 +76,7 @@ def with_gradients(view: View, are_needed: bool) -> Iterator[None]:
         return
 
     def switch(is_on: bool) -> None:
-        with view.graph.inserting_before(cursor):
-            node = view.graph.call_function(torch._C._set_grad_enabled, (is_on,))
-        view.effects.add(node, view.position, view.effects.mode[cursor])
+        view.insert_with_example(None, torch._C._set_grad_enabled, (is_on,), {})
         view.effects.mode[cursor] = Mode(is_on, mode.autocast)
 
     switch(True)

@@ -13,10 +13,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
-from fusepass.graph.editor import HALVES
 from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import op_of, tensor_of
-from fusepass.graph.table import PREDICATES, Op
+from fusepass.graph.table import HALVES, PREDICATES, Op
 from fusepass.rows import calculus
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Traced
@@ -89,7 +88,7 @@ _ATEN: dict[str, Callable[..., Expr]] = {
     "minimum": _minimum,
     "clamp": _clamp,
     "hardtanh": _clamp,
-    "relu": lambda x: maximum(x, ex.ZERO),
+    "relu": lambda x: where(x < 0, 0, x),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "sign": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
     "pow": _power,

@@ -14,16 +14,16 @@ from fusepass.graph import table
 from fusepass.graph.names import example_of, name_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.rows import calculus, vanishing
+from fusepass.rows import calculus
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Traced, constant
-from fusepass.rows.frames import Frame, Rows, without
-from fusepass.rows.lifting import FLOATS, ROW_REDUCTIONS, Lifted, Lifter, fits
+from fusepass.rows.frames import Frame, RowLayout, without
+from fusepass.rows.lifting import ROW_REDUCTIONS, Lifted, Lifter, fits
+from fusepass.rows.precision import FLOATS
 from fusepass.rows.program import Shape
 from fusepass.rows.twin import Twin
 
-Finish = Callable[[Rows, Node], Node]
-_FURTHEST = 32
+Finish = Callable[[RowLayout, Node], Node]
 
 
 @dataclass
@@ -38,84 +38,61 @@ class Result:
     like: Value
     dim: int
     finish: Finish
-    value: Value  # as the user wrote it, if a rule for 0 * log(0) has since spelled it out
+    value: Value
 
     def repeated_in(self, twin: Twin) -> Node:
         value, dim = self.value, self.dim
         if value.op is not Op.LOSS:
             return twin.reduced(value, dim)
-        is_kl_div = value.params["loss"] is Op.KL_DIV
-        elements = value.view[self.node].core
-        if elements is value and not is_kl_div:
+        if value.params["loss"] is not Op.KL_DIV:
             return twin.classification(value, dim, self.frame)
-        if elements is value:
-            operands = (twin.operand(x, self.like, dim, self.frame) for x in value.args)
-            each = twin.call(
-                value, F.kl_div, *operands, reduction="none", **value.params["options"]
-            )
-        else:
-            while not fits(elements, self.like.shape or ()):  # the rule's own reductions
-                elements = elements.args[0]
-            each = twin.wide(elements, dim)
-        reduction = "mean" if is_kl_div and value.params["reduction"] == "mean" else "sum"
-        total = twin.call(value, reduction, each, -1, keepdim=True)
-        return total if is_kl_div else twin.call(None, "neg", total)
+        operands = (twin.operand(x, self.like, dim, self.frame) for x in value.args)
+        each = twin.call(value, F.kl_div, *operands, reduction="none", **value.params["options"])
+        reduction = "mean" if value.params["reduction"] == "mean" else "sum"
+        return twin.call(value, reduction, each, -1, keepdim=True)
 
 
-def result_of(lifter: Lifter, node: Node, value: Value, lengths: set[str]) -> Result | None:
-    """`lengths` are those of the rows that are worth a program."""
-    original, has_gradient = lifter.written(value), value.differentiable
-    vanishes = original is not None and original.op is Op.LOSS
-    value = original if original and vanishes else value.core
-    if value.dtype not in FLOATS or not value.args or not value.args[0].shape:
+def result_of(
+    lifter: Lifter, node: Node, lengths: set[str], gets_a_gradient: bool
+) -> Result | None:
+    """`lengths` are those of the rows that are worth a program. A result that is only used detached
+    must be detached in the program too, or it would get zeros, and 0 times a NaN slope is NaN.
+    """
+    outer = lifter.context.view[node]
+    value, shape = outer.core, outer.core.args[0].shape if outer.core.args else None
+    if value.dtype not in FLOATS or not shape or fakes.data_dependent_symbols(shape):
         return None
-    shape = value.args[0].shape
-    if fakes.data_dependent_symbols(shape):
-        return None
-    dims = [d for d in range(-1, -len(shape) - 1, -1) if str(shape[d]) in lengths]
     found: list[tuple[int, Lifted, Finish]] = []
-    for dim in dims:
-        if lifted := _lifted(lifter, value, dim, vanishes):
+    for dim in (d for d in range(-1, -len(shape) - 1, -1) if str(shape[d]) in lengths):
+        if lifted := _lifted(lifter, value, dim):
             found.append((dim, *lifted))
-            if lifted[0].traced.expr.stage and _has_a_softmax(lifted[0].traced):
+            if _has_a_softmax(lifted[0].traced):  # of several dims that fit, this is the row
                 found = found[-1:]
                 break
     if not found:
         return None
-    dim, lifted_rows, finish = found[0]
-    has_gradient = has_gradient and _gets_a_gradient(value, node)
-    traced = lifted_rows.traced if has_gradient else lifted_rows.traced.detached()
-    assert lifted_rows.frame is not None
-    return Result(node, traced, lifted_rows.frame, value.args[0], dim, finish, value)
+    dim, rows, finish = found[0]
+    traced = rows.traced if outer.differentiable and gets_a_gradient else rows.traced.detached()
+    assert rows.frame is not None
+    return Result(node, traced, rows.frame, value.args[0], dim, finish, value)
 
 
-def _gets_a_gradient(value: Value, node: Node) -> bool:
-    """A result that is only used detached would get zeros, and 0 times a NaN slope is NaN."""
-    view, cone = value.view, [node]
-    for source in cone:
-        for user in source.users:
-            if user.op == "output" or user in view.effects.writers or len(cone) > _FURTHEST:
-                return True
-            if user not in cone and view[user].differentiable:
-                cone.append(user)
-    return False
+def maxima_in(results: list[Result]) -> list[ex.Expr]:
+    """There is one for each softmax, which is shifted by it."""
+    return [x for x in ex.ordered(r.traced.expr for r in results) if x.fn is ex.Fn.TOP]
 
 
 def _has_a_softmax(traced: Traced) -> bool:
     return any(x.fn is ex.Fn.TOP for x in ex.ordered([traced.expr]))
 
 
-def _lifted(lifter: Lifter, value: Value, dim: int, vanishes: bool) -> tuple[Lifted, Finish] | None:
+def _lifted(lifter: Lifter, value: Value, dim: int) -> tuple[Lifted, Finish] | None:
     if value.op is Op.LOSS and value.params["loss"] in table.CLASSIFICATIONS:
         rank = len(value.args[0].shape or ())
-        return (
-            _classification(lifter, value, dim, vanishes)
-            if dim == min(1, rank - 1) - rank
-            else None
-        )
+        return _classification(lifter, value, dim) if dim == min(1, rank - 1) - rank else None
     if value.op is Op.LOSS and value.params["loss"] is Op.KL_DIV:
         is_alike = fits(value.args[1], value.args[0].shape or ())
-        elements = lifter.kl_div(value, value.args[0], dim, vanishes) if is_alike else None
+        elements = lifter.kl_div(value, value.args[0], dim, vanishes=False) if is_alike else None
         if elements is None:
             return None
         rows = calculus.total(elements.traced)
@@ -130,7 +107,7 @@ def _lifted(lifter: Lifter, value: Value, dim: int, vanishes: bool) -> tuple[Lif
     is_linear = value.op in (Op.SUM, Op.MEAN)
     rows_lifted = lifter.reduced(value, dim) if is_linear or len(value.dims) == 1 else None
 
-    def finish(rows: Rows, result: Node) -> Node:
+    def finish(rows: RowLayout, result: Node) -> Node:
         keepdim = value.params.get("keepdim", True)
         if len(value.dims) > 1:
             return rows.insert(str(value.op), result, list(value.dims), keepdim)
@@ -139,8 +116,8 @@ def _lifted(lifter: Lifter, value: Value, dim: int, vanishes: bool) -> tuple[Lif
     return (rows_lifted, finish) if rows_lifted else None
 
 
-def _reducing(loss: Value, dim: int, count: Callable[[Rows], Node] | None = None) -> Finish:
-    def finish(rows: Rows, result: Node) -> Node:
+def _reducing(loss: Value, dim: int, count: Callable[[RowLayout], Node] | None = None) -> Finish:
+    def finish(rows: RowLayout, result: Node) -> Node:
         reduction = loss.params["reduction"]
         if reduction == "none":
             return rows.insert("squeeze", result, dim)
@@ -157,9 +134,7 @@ def _reducing(loss: Value, dim: int, count: Callable[[Rows], Node] | None = None
     return finish
 
 
-def _classification(
-    lifter: Lifter, loss: Value, dim: int, vanishes: bool
-) -> tuple[Lifted, Finish] | None:
+def _classification(lifter: Lifter, loss: Value, dim: int) -> tuple[Lifted, Finish] | None:
     options, (logits, target) = loss.params["options"], loss.args[:2]
     x = lifter.wide(logits, dim)
     frame, smoothing = x.frame, options.get("label_smoothing", 0.0)
@@ -172,29 +147,24 @@ def _classification(
     weight: Value | None = options.get("weight")
     weighted = logs * lifter.per_column(weight) if weight else logs
     if target.dtype in FLOATS:
-        found = lifter.operands_of([logits, target], logits, dim)
-        p = found[0][1] if found else constant(0)
-        p = (
-            p * constant(1 - smoothing) + constant(ex.const(smoothing) / ex.LENGTH)
-            if smoothing
-            else p
-        )
-        finite = vanishing.without_poles(logs, [p]) if vanishes else logs
-        if not found or finite is None:
+        if (found := lifter.operands_of([logits, target], logits, dim)) is None:
             return None
-        elements = p * finite * lifter.per_column(weight) if weight else p * finite
+        p = found[0][1]
+        if smoothing:
+            p = p * constant(1 - smoothing) + constant(ex.const(smoothing) / ex.LENGTH)
+        elements = p * logs * lifter.per_column(weight) if weight else p * logs
         return Lifted(-calculus.total(elements), frame), _reducing(loss, dim)
     if target.dtype != torch.int64:
         return None
     ignored = options.get("ignore_index", -100)
 
-    def counted(rows: Rows) -> Node:
+    def counted(rows: RowLayout) -> Node:
         return rows.insert(operator.ne, rows.view.holder(target), ignored)
 
-    def labels(rows: Rows) -> Node:
+    def labels(rows: RowLayout) -> Node:
         return rows.insert(torch.where, counted(rows), rows.view.holder(target), 0)
 
-    def count(rows: Rows) -> Node:
+    def count(rows: RowLayout) -> Node:
         if weight is None:
             return rows.insert("sum", counted(rows))
         # The kernel reports a label that is out of range, so this lookup need not.
@@ -243,7 +213,7 @@ def _indexed(lifter: Lifter, value: Value) -> tuple[Lifted, Finish] | None:
     x, labels = lifter.wide(value.args[0], -1), value.view.read(source, node)
     assert x.frame is not None
 
-    def wrapped(rows: Rows) -> Node:
+    def wrapped(rows: RowLayout) -> Node:
         given = rows.view.holder(labels)
         from_the_end = rows.insert(operator.add, given, rows.view.size(rows.logits, -1))
         return rows.insert(torch.where, rows.insert(operator.lt, given, 0), from_the_end, given)

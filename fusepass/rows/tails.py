@@ -5,6 +5,8 @@ That holds where the tail first works on each row alone, and is linear from ther
 part goes into the program's forward. The second gives each row a weight before any row is read.
 """
 
+import heapq
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,18 +18,20 @@ from torch.fx.node import map_arg
 from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import HALVES, ORIGIN
-from fusepass.graph.effects import nodes_in
-from fusepass.graph.names import example_of, name_of, op_of, tensor_of
-from fusepass.graph.table import Op
+from fusepass.graph.downstream import elements_read_by
+from fusepass.graph.editor import function_of
+from fusepass.graph.names import example_of, has_as_many_elements, name_of, tensor_of
+from fusepass.graph.origins import is_ours
+from fusepass.graph.refusals import LimitReached
+from fusepass.graph.table import HALVES, Op
 from fusepass.graph.view import View
+from fusepass.graph.walking import BUDGET, walk
 from fusepass.rows import calculus, pointwise
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Traced
 from fusepass.rows.expressions import Expr, Fn
 from fusepass.rows.program import Input, RowProgram, Shape
 
-_LONGEST = 256  # operations
 # The linear operations, each with the operands in which it is linear when the others are fixed.
 # A tail with any other operation on the results of several rows is not linear.
 _ALL, _FIRST, _BRANCHES = slice(None), slice(1), slice(1, None)
@@ -38,6 +42,7 @@ _LINEAR = {
     Op.MUL: _ALL,  # in one at a time
     Op.DIV: _FIRST,
     Op.WHERE: _BRANCHES,
+    Op.GATE: _BRANCHES,
 }
 # Of the calls that give a tuple, those that only cut a tensor up.
 _SPLITS = ("unbind", "chunk", "split", "split_with_sizes", "tensor_split")
@@ -54,18 +59,20 @@ class _Coupled(Exception):
     """A row's tangent depends on the results of other rows."""
 
 
-def tail_of(view: View, call: Node, program: RowProgram) -> Tail | None:
+def tail_of(view: View, call: Node, program: RowProgram, no_gradient: set[Node]) -> Tail | None:
+    """None if the tangents are not known in the forward. The backward then recomputes each chunk."""
     try:
-        return _Analysis(view, call, program).tail()
-    except _Coupled:
+        return _Analysis(view, call, program, no_gradient).tail()
+    except (_Coupled, LimitReached):
         return None
 
 
 class _Analysis:
-    def __init__(self, view: View, call: Node, program: RowProgram) -> None:
-        self.view, self.call, self.program = view, call, program
-        self.follows, self.carries = {call}, {call}  # the results' values, and their gradients
-        self.local: dict[Node, Traced] = {}
+    def __init__(self, view: View, call: Node, program: RowProgram, no_gradient: set[Node]) -> None:
+        self.view, self.call, self.program, self.no_gradient = view, call, program, no_gradient
+        # The nodes that depend on the results, and those through which they get a gradient.
+        self.follows, self.carries = {call}, {call}
+        self.local: dict[Node, Traced] = {}  # those that work on each row alone
         self.positions: dict[Node, Node | None] = {}  # of a local node's elements among the rows
         self.operands: list[tuple[Node, Node]] = []  # from outside, each with its local user
         self.ends: dict[Node, None] = {}  # local nodes that the linear part reads
@@ -82,47 +89,54 @@ class _Analysis:
 
     def _loss(self) -> Node:
         """The first scalar that every gradient of the results comes through."""
-        view, call = self.view, self.call
-        later = [node for node in view.graph.nodes if node > call]
-        for node in later:
-            sources = set(_read_by(node))
-            if sources & self.follows:
-                self.follows.add(node)
-            escapes = node.op == "output" or node in view.effects.writers
-            if sources & self.carries and (escapes or view[node].differentiable):
-                self.carries.add(node)
-        for node in reversed(later[:-1]):
-            if node not in view.effects.writers and not self._carrying_users(node):
-                self.carries.discard(node)
-        unread = {call: self._carrying_users(call)}
-        for node in filter(self.carries.__contains__, later[:-1]):
-            unread = {n: rest for n, users in unread.items() if (rest := users - {node})}
-            if not unread and (x := tensor_of(node)) is not None and fakes.known(x.numel() == 1):
-                return node
-            unread[node] = self._carrying_users(node) or {later[-1]}
+        view, pending = self.view, [self.call]
+        unvisited = {self.call}  # the nodes that carry a gradient, and have yet to be reached
+        while pending and len(self.follows) < BUDGET:
+            node = heapq.heappop(pending)  # in graph order
+            if node in unvisited:
+                unvisited.remove(node)
+                if node.op == "output" or node in view.effects.writers:
+                    break
+                if (
+                    not unvisited
+                    and (x := tensor_of(node)) is not None
+                    and fakes.known(x.numel() == 1)
+                ):
+                    return node
+            for user in (user for user in node.users if node in elements_read_by(user)):
+                if user not in self.follows:
+                    self.follows.add(user)
+                    heapq.heappush(pending, user)
+                escapes = user.op == "output" or user in view.effects.writers
+                gets_a_gradient = user not in self.no_gradient and (
+                    escapes or view[user].differentiable
+                )
+                if node in self.carries and gets_a_gradient:
+                    self.carries.add(user)
+                    unvisited.add(user)
         raise _Coupled
-
-    def _carrying_users(self, node: Node) -> set[Node]:
-        return {user for user in node.users if user in self.carries and node in _read_by(user)}
 
     def _steps(self, loss: Node) -> list[Node]:
         """What the loss is made from after the call. It will be repeated before it."""
-        effects, steps = self.view.effects, [loss]
-        for node in steps:
+        effects = self.view.effects
+
+        def needs(node: Node) -> Iterator[Node]:
             is_size = isinstance(example_of(node), (*fakes.SYMBOLIC, torch.Size, int))
             is_pure = parse(node) is not None or is_size or self.call in node.all_input_nodes
-            is_ours = bool(node.meta.get(ORIGIN)) and tensor_of(node) is not None
-            is_pure |= is_ours and node not in self.follows
-            is_pure |= self._fills_a_mask(node)
-            if not is_pure or node in effects.watched or len(steps) > _LONGEST:
+            is_a_mask_of_ours = (
+                is_ours(node) and tensor_of(node) is not None and node not in self.follows
+            )
+            if (
+                not (is_pure or is_a_mask_of_ours or self._fills_a_mask(node))
+                or node in effects.watched
+            ):
                 raise _Coupled
             for source in node.all_input_nodes:
-                since = effects.position[max(source, self.call)] + 1
-                then = effects.version_before(source, effects.position[node])
-                is_written = then != effects.version_before(source, since)
+                is_written = effects.is_written_between(source, max(source, self.call).next, node)
                 needed = [source, *self._writers_of(source)] if is_written else [source]
-                steps += [n for n in needed if n > self.call and n not in steps]
-        return sorted(steps)
+                yield from (n for n in needed if n > self.call)
+
+        return sorted(walk([loss], needs, "the maths after this loss's rows"))
 
     def _fills_a_mask(self, node: Node) -> bool:
         """As the guards do, to say which elements a slice reads."""
@@ -130,12 +144,8 @@ class _Analysis:
         return is_a_fill and example_of(node).dtype == torch.bool
 
     def _writers_of(self, mask: Node) -> list[Node]:
-        effects = self.view.effects
-        aliases = [n for n in self.view.graph.nodes if effects.storage(n) == effects.storage(mask)]
-        writers = [
-            n for n, written in effects.writers.items() if not set(written).isdisjoint(aliases)
-        ]
-        if aliases[0] < self.call or not all(map(self._fills_a_mask, writers)):
+        writers = list(self.view.effects.writes_to(mask))
+        if self.view.effects.base_of(mask) < self.call or not all(map(self._fills_a_mask, writers)):
             raise _Coupled
         return writers
 
@@ -148,13 +158,13 @@ class _Analysis:
             )
             self.positions[node] = None
             return True
-        call, inside = parse(node), [n for n in _read_by(node) if n in self.follows]
+        call, inside = parse(node), [n for n in elements_read_by(node) if n in self.follows]
         if call is None or not all(n in self.local for n in inside):
             return False
         x, positions = self.local[inside[0]], {self.positions[n] for n in inside}
-        if call.op is Op.INDEX and node.meta.get(ORIGIN) and self.call in inside[0].all_input_nodes:
+        if call.op is Op.INDEX and is_ours(node) and self.call in inside[0].all_input_nodes:
             positions = {node.all_input_nodes[1]}  # the rows of a slice of the logits
-        elif len(positions) > 1 or not all(_is_as_large(n, node) for n in inside):
+        elif len(positions) > 1 or not all(has_as_many_elements(n, node) for n in inside):
             return False
         elif _is_a_float_cast(node, call):
             x = calculus.rounded(x, ex.rounded(x.expr, example_of(node).dtype))
@@ -184,6 +194,9 @@ class _Analysis:
         if call.op is Op.KEEP_LIVE:
             return calculus.kept_live(given[call.operands[0]])
         # The guards are in the graph by now, so this differentiates it as autograd does.
+        if call.op is Op.GATE:
+            mask, x = (given[n] for n in call.operands)
+            return calculus.select(mask.expr, x, x.detached(), guards=False)
         if call.op is Op.WHERE:
             mask, a, b = (given[n] if n in given else calculus.constant(n) for n in call.operands)
             return calculus.select(mask.expr, a, b, guards=False)
@@ -204,7 +217,7 @@ class _Analysis:
             linear = list(call.operands[_LINEAR[call.op]])
         else:
             raise _Coupled
-        uses = [n for n in _read_by(node) if n in self.follows]
+        uses = [n for n in elements_read_by(node) if n in self.follows]
         is_a_product = call.op in (Op.MUL, Op.DIV) and len(uses) > 1
         if is_a_product or any(n not in linear for n in uses):
             raise _Coupled
@@ -248,13 +261,10 @@ class _Analysis:
             for node in steps:
                 known = values if node in self.local else values | leaves
                 args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
-                function: Any = node.target
                 if node in self.carries and _is_a_float_cast(node, parse(node)):
                     values[node] = args[0]
-                elif node.op == "call_method":
-                    values[node] = getattr(args[0], function)(*args[1:], **kwargs)
                 else:
-                    values[node] = function(*args, **kwargs)
+                    values[node] = function_of(node.target)(*args, **kwargs)
                 if node not in self.carries and isinstance(values[node], Tensor):
                     values[node] = values[node].detach()  # it may be under no_grad
                 if node in self.ends:
@@ -278,28 +288,13 @@ class _Analysis:
         for node in graph.nodes:
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             if node.op == "call_function":
-                with fakes.mode_of(example_of(sources[0])):
-                    copies[node] = self.view.insert(node.target, *args, **kwargs)
+                copies[node] = self.view.insert(node.target, *args, **kwargs)
         return list(args[0])
-
-
-def _read_by(node: Node) -> list[Node]:
-    """The arguments whose elements the node reads. x.type_as(y) reads none of y."""
-    if op_of(node) in (Op.QUERY, Op.CONST):
-        return []
-    call = parse(node)
-    has_one_operand = call is not None and call.op in (Op.CAST, Op.RESHAPE, Op.EXPAND)
-    return nodes_in(call.operands if call and has_one_operand else (node.args, node.kwargs))
 
 
 def _kept(x: Expr) -> Expr | None:
     """A reduction has no tangent inside, and must stay the one that the forward computes."""
     return x if x.fn in ex.REDUCTIONS else None
-
-
-def _is_as_large(a: Node, b: Node) -> bool:
-    x, y = tensor_of(a), tensor_of(b)
-    return x is not None and y is not None and fakes.known(x.numel() == y.numel())
 
 
 def _is_a_float_cast(node: Node, call: Call | None) -> bool:

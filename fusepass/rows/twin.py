@@ -17,11 +17,13 @@ from torch.fx.node import map_arg
 
 from fusepass.graph import table
 from fusepass.graph.calls import parse
+from fusepass.graph.composites import gate
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.rows.expressions import Expr
 from fusepass.rows.frames import Frame, source_dim
-from fusepass.rows.lifting import ROW_REDUCTIONS, Lifter, compared_in, fits, row_dim
+from fusepass.rows.lifting import ROW_REDUCTIONS, Lifter, fits, is_formula, row_dim
+from fusepass.rows.precision import compared_in
 
 # Keys of node.meta.
 DTYPE, SLOT, IS_POINTWISE = "dtype", "slot", "is_pointwise"
@@ -35,6 +37,7 @@ _CANONICAL: dict[Op, Callable[..., Any]] = {
     **{op: getattr(torch, str(op)) for op in (Op.WHERE, Op.EXP, Op.LOG)},
     **dict.fromkeys([Op.CAST, Op.DETACH, Op.EXPAND], torch.clone),
     Op.DIV: operator.truediv,
+    Op.GATE: gate,
 }
 
 
@@ -79,6 +82,8 @@ class Twin:
 
     def _wide(self, value: Value, dim: int) -> Node:
         lifter, op, args = self.lifter, value.op, value.args
+        if is_formula(value):
+            return self.wide(lifter.body_of(value), dim)
         lifted = lifter.wide(value, dim)
         assert lifted.frame is not None
         if (value, dim) in lifter.inputs:
@@ -106,6 +111,8 @@ class Twin:
         return self.input(self.lifter.narrow(value, like, dim, frame).traced.expr, value.dtype)
 
     def _per_row(self, value: Value) -> Any:
+        if is_formula(value):
+            return self._per_row(self.lifter.body_of(value))
         if value.op is Op.CONST:
             is_tensor = value.example is not None
             return (

@@ -14,7 +14,7 @@ from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Softmax, Traced
 from fusepass.rows.expressions import FALSE, ONE, TRUE, Expr, Fn, call, equal
 from fusepass.rows.sums import is_exponential, is_present, row_sum, scaled
-from fusepass.rules.algebra.softmax import SMALLEST_MIXED
+from fusepass.rules.softmax import SMALLEST_MIXED
 
 _SUBNORMAL = torch.finfo(torch.float32).tiny
 
@@ -42,7 +42,7 @@ def without_poles(logarithm: Traced, weights: list[Traced]) -> Traced | None:
     nan_rows = ex.where(ex.some(nan for nan in nans if not nan.is_wide), math.nan, 1)
     # This is no select: a weight of 0 discards nothing, so a NaN row still has a NaN gradient.
     finite = ex.where(live, logarithm.expr, 0) * nan_rows
-    return calculus.pointwise(finite, (logarithm, ONE), live=live)
+    return calculus.vanishing(finite, logarithm, [weight.expr for weight in weights], live)
 
 
 def _takes_a_logarithm(x: Expr) -> bool:

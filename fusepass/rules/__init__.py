@@ -1,14 +1,16 @@
-"""Every rule, in the order in which they are tried on a node: that of their definitions."""
+"""Every rule, in the order in which they are tried on a node: that of their definitions.
+
+The rule `family.name` is defined in `rules/family.py`, or in the folder `rules/family/`.
+"""
 
 from fusepass.patterns import Rule
-from fusepass.rules import rows
-from fusepass.rules.algebra import logexp, logit, sieve, softmax, xlogy
-from fusepass.rules.mask import twins
-from fusepass.rules.singular import edges, infinities, magnitudes, removable
-from fusepass.rules.where import branches, padding
+from fusepass.rules import logit, rows, sieve, softmax, xlogy
+from fusepass.rules.logexp import elementary, removable, special
+from fusepass.rules.mask import dense
+from fusepass.rules.where import branches, edges, mask_product, padded_rows
 
-_PATTERNS = (magnitudes, logit, softmax, logexp, xlogy, removable, infinities, sieve)
-_MODULES = (*_PATTERNS, branches, padding, edges, twins, rows)
+_PATTERNS = (special, logit, softmax, elementary, xlogy, removable, mask_product, sieve)
+_MODULES = (*_PATTERNS, branches, padded_rows, edges, dense, rows)
 _FOUND = (item for module in _MODULES for item in vars(module).values() if isinstance(item, Rule))
 RULES = tuple({rule.name: rule for rule in _FOUND}.values())  # one module may import another's
 FAMILIES = ("xlogy", "logit", "sieve", "softmax", "logexp", "where", "mask", "rows")

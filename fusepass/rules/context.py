@@ -1,16 +1,17 @@
-"""What a pass is given: the view, the rules that may apply, and somewhere to report."""
+"""What a pass is given: the view, the rules that may apply, and the one way to edit and report."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch.fx import Graph, Node
 
-from fusepass.graph import downstream, source
-from fusepass.graph.editor import INSERTED, ORIGIN, REWRITTEN, Refusal
-from fusepass.graph.effects import Effects
-from fusepass.graph.values import Value
+from fusepass.graph import downstream, printing, source
+from fusepass.graph.composites import Composite
+from fusepass.graph.editor import Transaction
+from fusepass.graph.origins import mark_as_rewritten
+from fusepass.graph.refusals import Refusal
 from fusepass.graph.view import View
 from fusepass.log import headline, logger, warn_once
 from fusepass.options import Options
@@ -30,35 +31,41 @@ class Surroundings:
 
 
 @dataclass
+class Replacement:
+    """What a report shows as code. That is printed once the composites in it have been lowered."""
+
+    position: int  # among the rewrites
+    old: Node
+    new: Node
+    inserted: list[Node]
+
+
+@dataclass
 class Context:
     graph: Graph
     surroundings: Surroundings
     options: Options
     findings: Findings = field(default_factory=Findings)
-    originals: dict[Value, tuple[Rule, Value]] = field(
-        default_factory=dict
-    )  # of what patterns wrote
+    # The nodes that reach a test for NaN, and those that reach a singular operation.
+    tested: set[Node] = field(default_factory=set)
+    near_a_pole: set[Node] = field(default_factory=set)
+    composites: list[Node] = field(default_factory=list)  # that have yet to be lowered
+    unprinted: list[Replacement] = field(default_factory=list)
     # The row programs, each by the name of its site, which may report a failure at run time.
     sites: list[tuple[str, source.Place]] = field(default_factory=list)
 
+    @cached_property
     def view(self) -> View:
-        """A fresh view of the graph as it is now."""
         around = self.surroundings
         return View(self.graph, around.grad_enabled, around.assume_gradients)
 
-    @cached_property
-    def shared_view(self) -> View:
-        """For the patterns and then the row programs, which read what the patterns declared."""
-        return self.view()
-
-    @cached_property
-    def downstream(self) -> tuple[set[Node], set[Node]]:
-        """The nodes that reach a test for NaN, and those that reach a singular operation."""
-        graph, around = self.graph, self.surroundings
-        effects = Effects(graph)
-        return (
-            downstream.feeding(graph, effects, downstream.tested_for_nan, around.outputs_tested),
-            downstream.feeding(graph, effects, downstream.near_a_pole, around.outputs_near_a_pole),
+    def find_observers(self) -> None:
+        """This runs before the rules add tests and divisions of their own."""
+        graph, effects, around = self.graph, self.view.effects, self.surroundings
+        feeding = downstream.feeding
+        self.tested = feeding(graph, effects, downstream.tested_for_nan, around.outputs_tested)
+        self.near_a_pole = feeding(
+            graph, effects, downstream.near_a_pole, around.outputs_near_a_pole
         )
 
     def allows(self, rule: Rule) -> bool:
@@ -67,63 +74,90 @@ class Context:
         return rule.is_strict or not self.options.strict
 
     def check_unobserved(self, rule: Rule, node: Node) -> None:
-        """Refuse a rewrite that could move a NaN or inf which somebody relies on."""
+        """Refuses a rewrite that could move a NaN or inf which somebody relies on."""
         if rule.changes in (Changes.SPEED, Changes.GRADIENTS):
             return
-        is_tested, is_near_a_pole = (node in nodes for nodes in self.downstream)
-        if is_tested and (rule.changes is Changes.VALUES or is_near_a_pole):
+        if node in self.tested and (rule.changes is Changes.VALUES or node in self.near_a_pole):
             raise Refusal(
                 "the result is later tested for NaN or inf, and a repair would change that test",
                 "remove the test, or write the safe form by hand",
             )
-        if self.options.strict and is_near_a_pole:
+        if self.options.strict and node in self.near_a_pole:
             raise Refusal(
                 "a more accurate value could move a later NaN or inf, and numerics is strict"
             )
 
     @contextmanager
-    def attempt(self, rule: Rule, node: Node) -> Iterator[None]:
-        """A refusal becomes a miss and a crash one warning. What was emitted is left unused."""
-        try:
-            yield
-        except Refusal as refusal:
-            self.missed(rule, node, refusal)
-        except Exception as error:
-            logger.debug("rule %s failed", rule.name, exc_info=True)
-            problem = headline(error)
-            warn_once(rule.name, f"skipped the rule {rule.name}, which failed with {problem}")
-            self.missed(rule, node, Refusal(f"the rule failed with {problem}"))
+    def edit(self, rule: Rule, node: Node) -> Iterator["Edit"]:
+        """A transaction with the cursor at the node. It is undone unless it is committed.
+
+        A refusal in it becomes a miss, and any other error one warning as well.
+        """
+        self.view.cursor = node
+        with self.view.transaction() as changes:
+            try:
+                yield Edit(self, rule, node, changes)
+            except Refusal as refusal:
+                self.missed(rule, node, refusal)
+            except Exception as error:
+                logger.debug("rule %s failed", rule.name, exc_info=True)
+                problem = headline(error)
+                warn_once(rule.name, f"skipped the rule {rule.name}, which failed with {problem}")
+                self.missed(rule, node, Refusal(f"the rule failed with {problem}"))
 
     def missed(self, rule: Rule, node: Node, refusal: Refusal) -> None:
         file, line = source.location(node)
         miss = Miss(rule.name, rule.family, file, line, refusal.reason, refusal.hint)
         self.findings.misses.append(miss)
 
-    def rewrote(
-        self, rule: Rule, old: Node, new: Node, inserted: list[Node], is_spelled: bool = True
-    ) -> None:
+    def adopt(self, inserted: list[Node], old: Node) -> None:
+        """What is known about a node's readers also holds for the nodes that replace it."""
         for node in inserted:
-            node.meta.setdefault(ORIGIN, INSERTED)
-            node.meta["custom"] = node.meta.get("custom", {}) | {REWRITTEN: True}
-        if not is_spelled:  # it has no spelling in plain PyTorch
-            place = source.location(old)
-            self.findings.rewrites.append(
-                Rewrite(rule.name, rule.family, rule.effect, *place, "", "", rule.summary)
+            mark_as_rewritten(node)
+        for observed in (self.tested, self.near_a_pole):
+            if old in observed:
+                observed.update(inserted)
+        self.composites += [node for node in inserted if isinstance(node.target, Composite)]
+
+    def print_replacements(self) -> None:
+        rewrites = self.findings.rewrites
+        for each in self.unprinted:
+            before, after = printing.before_and_after(each.old, each.new, set(each.inserted))
+            rewrites[each.position] = replace(
+                rewrites[each.position],
+                before=printing.as_python(before),
+                after=printing.as_python(after),
+                before_graph=printing.steps(before),
+                after_graph=printing.steps(after),
             )
-            return
-        after = source.with_anonymous_operands(source.cone(new, set(inserted).__contains__, 48))
-        leaves = {n for node in after for n in node.all_input_nodes} - set(after)
-        before = source.original_cone(old, leaves)
-        self.findings.rewrites.append(
-            Rewrite(
-                rule.name,
-                rule.family,
-                rule.effect,
-                *source.location(old),
-                source.as_python(before),
-                source.as_python(after),
-                rule.summary,
-                before_graph=source.steps(before),
-                after_graph=source.steps(after),
-            )
-        )
+        self.unprinted.clear()
+
+
+@dataclass
+class Edit:
+    context: Context
+    rule: Rule
+    node: Node
+    changes: Transaction
+
+    def commit(self) -> None:
+        """Keeps the changes, and reports nothing."""
+        if not self.changes.is_committed:
+            self.changes.is_committed = True
+            self.context.adopt(self.changes.inserted, self.node)
+
+    def report(
+        self, new: Node | None = None, rule: Rule | None = None, old: Node | None = None
+    ) -> None:
+        """Commits, and reports a rewrite. With `new`, the report shows the code that replaced `old`.
+
+        The rule and the old node are the edit's own unless they are given.
+        """
+        self.commit()
+        context, rule, old = self.context, rule or self.rule, old or self.node
+        rewrites, place = context.findings.rewrites, source.location(old)
+        if new is not None:
+            context.unprinted.append(Replacement(len(rewrites), old, new, self.changes.inserted))
+        rewrites.append(Rewrite(rule.name, rule.family, rule.effect, *place, "", "", rule.summary))
+        if not context.composites:
+            context.print_replacements()

@@ -29,6 +29,7 @@ GRAMMAR = {
         1 reuse {logits} / (1 + {row}.abs()[..., None])
         1 reuse {logits1}.masked_fill({logits1} < {logits1}.topk(2).values[..., 1:], -torch.inf)
         1 reuse torch.tanh({logits}) * 3
+        1 reuse 30 * F.hardtanh({logits} / angle[..., None])
         1 writes $ = {logits}.clone(); $[..., 3:9] = {fill}
         """,
     "probability": """
@@ -114,6 +115,8 @@ GRAMMAR = {
         1 reuse F.threshold({logits}, 0.1, 0)
         1 reuse F.relu6({logits}) ** (0.5 * {predicate}.any(-1, keepdim=True))
         1 reuse torch.sigmoid(1 / ({logits}.detach() * allowed))
+        1 reuse torch.sigmoid(1 / (allowed * {log}.detach()))
+        1 masks (kept := soft * fraction[..., None]) / kept.sum(-1, keepdim=True)
         1 reuse soft * 1e-25 / (temperatures[..., None].detach() * 1e-25) * (classes * 1e-22)
         1 reuse {predicate}.masked_fill({predicate}, -1)
         1 reuse torch.stack([{predicate}, {predicate}]).sum(0, dtype=torch.bool)

@@ -382,10 +382,6 @@ def test_an_epsilon_that_float16_cannot_hold_is_kept_in_any_spelling(guarded):
     assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64), 2e-3, 1e-4)
 
 
-def a_weighted_logarithm_of_the_smallest_epsilon(z, t, y, a):
-    return (torch.full_like(z, 5) * ((z * 10).softmax(-1) + 1.2e-38).log()).mean()
-
-
 def a_divisor_between_extreme_factors(z, t, y, a):
     q, w = t.detach().abs() * 1e25, a.detach()[:, None] * 1e25
     return (q / w * z.log_softmax(-1) * (t.detach()[0] * 1e15)).sum(-1) / 1e17
@@ -401,6 +397,11 @@ def a_reciprocal_of_a_masked_value(z, t, y, a):
     return (z.softmax(-1) * signs).sum(-1)
 
 
+def a_reciprocal_of_a_masked_logarithm(z, t, y, a):
+    signs = torch.sigmoid(1 / ((t > 1) * t.detach().log_softmax(-1)))
+    return (z.softmax(-1) * signs).sum(-1)
+
+
 def an_infinite_weight_for_an_ignored_class(z, t, y, a):
     return F.cross_entropy(z, y.masked_fill(a > 0, -100), (1 / (torch.arange(V) > 0)).to(z))
 
@@ -409,7 +410,7 @@ def an_infinite_weight_for_an_ignored_class(z, t, y, a):
 @pytest.mark.parametrize(
     "loss",
     [
-        a_weighted_logarithm_of_the_smallest_epsilon,
+        a_reciprocal_of_a_masked_logarithm,
         a_divisor_between_extreme_factors,
         a_root_of_what_a_kink_leaves_at_zero,
         a_reciprocal_of_a_masked_value,
@@ -439,3 +440,45 @@ def test_a_mask_inside_a_product_with_a_logarithm_discards_its_nan():
     z, q, keep = given()[0], torch.rand(N, V), torch.rand(N, V) > 0.5
     got = fused(loss, [z, q.masked_fill(~keep, NAN), keep])
     assert_matches(got, evaluate(loss, [z, q, keep], torch.float64), atol=1e-4)
+
+
+@pytest.mark.parametrize("logarithm", [torch.log, torch.log2, lambda x: (x / 2).log()])
+def test_the_smallest_epsilon_is_left_to_inductor(logarithm):
+    def loss(z):
+        return (5 * torch.ones_like(z) * logarithm((z * 10).softmax(-1) + 1.2e-38)).mean()
+
+    fn, record = rewritten(loss)
+    inputs = given()[:1]
+    assert_matches(evaluate(fn, inputs), evaluate(loss, inputs), rtol=1e-4, atol=1e-5)
+    assert "an epsilon under 1e-33" in record.reasons
+
+
+def targets_that_sum_to_zero(z, q, a):
+    return -(q / q.sum(-1, keepdim=True) * z.log_softmax(-1)).sum(-1).mean()
+
+
+def a_class_weight_of_nan(z, q, a):
+    return (q * a.sqrt()[:1] * torch.full_like(z[0], -1).sqrt() * z.log_softmax(-1)).sum()
+
+
+def a_temperature_of_zero_behind_a_kink(z, q, a):
+    return F.hardtanh(z / a[:, None]).logsumexp(-1).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "numerics"),
+    [
+        (targets_that_sum_to_zero, "stable"),
+        (a_class_weight_of_nan, "stable"),
+        (a_temperature_of_zero_behind_a_kink, "strict"),
+    ],
+)
+def test_a_zero_does_not_keep_a_real_nan_from_the_gradient(loss, numerics):
+    def with_fixed_targets(z, q, a):
+        return loss(z, q.detach(), a)
+
+    inputs = [given()[0], torch.rand(N, V), torch.ones(N)]
+    inputs[1][2], inputs[2][2] = 0, 0
+    want = evaluate(with_fixed_targets, inputs)[1].isnan()
+    assert want.any()
+    assert torch.equal(fused(with_fixed_targets, inputs, numerics=numerics)[1].isnan(), want)

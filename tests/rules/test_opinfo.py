@@ -13,8 +13,8 @@ import torch
 from helpers import assert_matches, evaluate
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusepass.graph.editor import ORIGIN
 from fusepass.graph.names import is_modelled
+from fusepass.graph.origins import is_rewritten
 
 SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 1))
 SHARDS = 4
@@ -87,7 +87,7 @@ def test_opinfo_samples_agree_with_eager(shard, monkeypatch):
     found, tried, fired = [], Counter(), Counter()
 
     def run_eagerly(gm, *_):
-        fired[fn.__name__] += 1 if any(ORIGIN in node.meta for node in gm.graph.nodes) else 0
+        fired[fn.__name__] += 1 if any(map(is_rewritten, gm.graph.nodes)) else 0
         return gm.forward
 
     monkeypatch.setattr("fusepass._torch.inductor.compile_graph", run_eagerly)

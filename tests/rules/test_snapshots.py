@@ -4,13 +4,13 @@ import torch
 from expecttest import assert_expected_inline
 from helpers import rewritten
 
-from fusepass.graph import source
+from fusepass.graph import printing
 
 
 def graph_of(fn):
     compiled, record = rewritten(fn)
     compiled(*(torch.rand(2, 3, requires_grad=True) for _ in range(2)))
-    return source.as_python([n for n in record.graphs[0].graph.nodes if n.op.startswith("call")])
+    return printing.as_python([n for n in record.graphs[0].graph.nodes if n.op.startswith("call")])
 
 
 def test_guarded_xlogy():
@@ -52,9 +52,9 @@ def test_masked_sum():
         """\
 flatten = (y > 0).flatten(0, 1)
 flatten_1 = x.flatten(0, 1)
-where = torch.where(flatten, flatten_1, flatten_1.detach())
-invert = ~(where == 0)
-where_3 = torch.where(invert, 0.0, (where.detach() - where) * invert.to(torch.float32))
-where_1 = torch.where(flatten, torch.where(invert, where, where.detach()).sqrt() - where_3, 0)
-where_1.sum([-1], False, dtype=torch.float32)""",
+gate = torch.where(flatten, flatten_1, flatten_1.detach())
+invert = ~(gate == 0)
+where_1 = torch.where(invert, 0.0, (gate.detach() - gate) * invert.to(torch.float32))
+where = torch.where(flatten, torch.where(invert, gate, gate.detach()).sqrt() - where_1, 0)
+where.sum([-1], False, dtype=torch.float32)""",
     )

@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import Call, leading_mask, parse
-from fusepass.graph.editor import Refusal
-from fusepass.graph.names import by_position, example_of, name_of, op_of, tensor_of
+from fusepass.graph.dims import labels_of
+from fusepass.graph.names import by_position, callee_text, example_of, name_of, op_of, tensor_of
+from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op, op_named
 from fusepass.graph.view import View
 
@@ -68,7 +69,6 @@ def find_selections(view: View, skipped_widths: frozenset[int]) -> list[Selectio
     by_mask: dict[Hashable, Selection] = {}
     owners: dict[Node, Selection] = {}
     for node in view.graph.nodes:
-        view[node]  # lifted in order
         call = parse(node)
         involved = list({id(s): s for n in node.all_input_nodes if (s := owners.get(n))}.values())
         if call and call.op is Op.COMPACT and not involved and tensor_of(node) is not None:
@@ -150,7 +150,7 @@ def _role(view: View, node: Node, call: Call | None, selection: Selection) -> Ro
         return role
     if scatter := scatter_of(node):
         return _scatter_role(view, node, selection, *scatter)
-    if op_named((name or "").rstrip("_")) is Op.RANDOM:
+    if op_named((name or "").rstrip("_")) in table.RANDOM:
         raise Refusal(f"{name} would draw other random numbers for a dense tensor")
     if op_of(node) in table.LAYERS - {Op.EMBEDDING}:
         raise Refusal(f"{name} is heavy work, and cheaper on the selected rows alone")
@@ -178,7 +178,7 @@ def _is_plain_lookup(node: Node, selection: Selection) -> bool:
 
 
 def _size_role(node: Node, call: Call | None, selection: Selection) -> Role | None:
-    name, example = name_of(node) or getattr(node.target, "__name__", ""), example_of(node)
+    name, example = callee_text(node), example_of(node)
     counts = [n for n in node.all_input_nodes if selection.roles.get(n) == Role.COUNT]
     if name in _ASSERTIONS or name == "_assert_tensor_metadata":
         condition = example_of(node.args[0])
@@ -294,14 +294,13 @@ def _keeps_rows(node: Node, call: Call, selection: Selection, result: torch.Tens
         return False
     if call.op is Op.GATHER:
         return selection.is_compact(call.params["index"])
-    if call.op is Op.RESHAPE:
-        if name_of(node) == "squeeze" and _may_squeeze_rows(node):
-            return False
-        return all(isinstance(size, int) for size in result.shape[1:])
-    if call.op is Op.PERMUTE:
-        return call.params["order"][0] == 0
-    if call.op is Op.SLICE:
-        index = node.args[1] if name_of(node) == "getitem" and "item" not in call.params else ()
-        first = index[0] if isinstance(index, tuple) and index else index
-        return first in ((), Ellipsis, slice(None)) and len(node.all_input_nodes) == 1
-    return call.op in table.REDUCTIONS | table.ROWWISE | table.JOINS
+    if name_of(node) == "squeeze" and _may_squeeze_rows(node):
+        return False
+    # The dense form repeats the call, so it must not name the number of rows. A reshape is rebuilt.
+    is_sized = call.op is Op.EXPAND or (call.op is Op.SLICE and len(node.all_input_nodes) > 1)
+    if is_sized or call.op is Op.INDEX:
+        return False
+    if call.op is Op.RESHAPE and not all(isinstance(size, int) for size in result.shape[1:]):
+        return False
+    firsts = ((labels_of(node, i) or (0,))[0] for i in range(len(call.operands)))
+    return all(label == -result.ndim for label in firsts)

@@ -1,32 +1,40 @@
 """No gradient flows through a branch that was not selected.
 
-Autograd sends an unselected element a gradient of 0, and 0 times an infinite slope is NaN. Feeding
-an operation where(live, v, v.detach()) for v selects instead, and leaves the forward value alone.
+Autograd sends an unselected element a gradient of 0, and 0 times an infinite slope is NaN. A gate
+on the operation's operand selects its gradient instead, and leaves the forward value alone.
 
-An exit is a select whose whole result is live. One reverse pass gives the nodes behind it their
-masks. The risky ones, and what lies between, are then repeated just before the exit, where every
-condition exists. Conditions keep reading the unguarded nodes, so a mask may depend on the value it
-guards. A node is repeated for a bounded number of exits, so the graph grows by a constant factor.
+An exit is a select or a gate whose whole result is live. One reverse pass gives the nodes behind it
+their masks. The risky ones, and what lies between, are then repeated just before the exit, where
+every condition exists. Conditions keep reading the unguarded nodes, so a mask may depend on the
+value that it guards. A node is repeated for few exits, so the graph grows by a constant factor.
 """
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+import operator
+from collections import defaultdict
 
 from torch.fx import Node
 
+from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.bounds import Risk, is_singular, risk_of
 from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import ABSORBING, DISCARDING, ORIGIN, SEALED, LimitReached, Refusal
+from fusepass.graph.dims import reads_of
 from fusepass.graph.effects import nodes_in
-from fusepass.graph.names import name_of, op_of, tensor_of
-from fusepass.graph.table import Op
+from fusepass.graph.hazards import Risk
+from fusepass.graph.liveness import Live, Liveness, long_dims
+from fusepass.graph.names import callee_text, op_of, tensor_of
+from fusepass.graph.origins import Origin, origin_of
+from fusepass.graph.refusals import Refusal
+from fusepass.graph.table import Op, Reads
 from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, Rule
-from fusepass.rules.context import Context
-from fusepass.rules.where import liveness
-from fusepass.rules.where.discards import discard, gated
-from fusepass.rules.where.liveness import Literal, Live
+from fusepass.rules.context import Context, Edit
+from fusepass.rules.where.gradient_paths import (
+    MOST_CONDITIONS,
+    SELECTS,
+    Path,
+    gradient_paths,
+    outcome_of,
+)
 
 BRANCH = Rule(
     "where.branch",
@@ -52,228 +60,159 @@ RETURNED = Rule(
 )
 
 _MOST_EXITS = 8
-_MOST_LITERALS = 8
-
-
-@dataclass
-class _Facts:
-    """What the forward pass learns about a node that carries a gradient."""
-
-    value: Value
-    call: Call | None  # None if a mask cannot be carried through the node
-    own: Risk = Risk.NONE
-    reached: Risk = Risk.NONE  # the worst risk at or behind the node
-    # Selects that every gradient path behind the node goes through: the user's own guards.
-    shielded_by: frozenset[Literal] = frozenset()
+# The least risk behind a select of ours for which it counts as one. Any does for the user's own.
+_LEAST_RISK = {
+    Origin.STANDS_FOR_DISCARD: Risk.NAN_OPERAND,
+    Origin.REMOVES_INFINITY: Risk.INFINITE_OPERAND,
+    Origin.USER: Risk.NONE,
+}
 
 
 def guard_branches(context: Context) -> None:
     """The selects that other repairs wrote are guarded even if the rules here are excluded."""
-    if any(map(context.allows, (BRANCH, DISCARD, RETURNED))) or _has_repairs(context):
-        gates = _Pass(context)
-        has_grown = context.allows(DISCARD) and gates.expose_discards()
-        (_Pass(context) if has_grown else gates).run()
+    has_repairs = any(rewrite.effect == REPAIR for rewrite in context.findings.rewrites)
+    if has_repairs or any(map(context.allows, (BRANCH, DISCARD, RETURNED))):
+        _Guards(context).run()
 
 
-def _has_repairs(context: Context) -> bool:
-    return any(rewrite.effect == REPAIR for rewrite in context.findings.rewrites)
-
-
-class _Pass:
+class _Guards:
     def __init__(self, context: Context) -> None:
-        self.context = context
-        self.view = context.view()
-        self.facts: dict[Node, _Facts] = {}
+        self.context, self.view, self.liveness = context, context.view, Liveness(context.view)
+        self.paths = gradient_paths(self.view)
         # For each exit, the nodes behind it in reverse order, with their masks.
         self.regions: dict[Node, dict[Node, Live | None]] = defaultdict(dict)
-        for node in context.graph.nodes:
-            if self.view[node].differentiable:
-                self.facts[node] = self._learn(node)
-
-    def expose_discards(self) -> bool:
-        view, returned = self.view, self.context.graph.output_node().all_input_nodes
-        shared = Counter(map(view.effects.storage, returned))
-        for node in [node for node in self.facts if node.users]:
-            for operand in node.all_input_nodes if view.effects.mode[node].grad_enabled else ():
-                behind = self._behind(operand, node)
-                is_loss = op_of(node) is Op.CROSS_ENTROPY
-                is_ours = node.meta.get(ORIGIN) and op_of(node) is not Op.DIV
-                if behind is None or not (behind.reached or is_loss) or is_ours:
-                    continue
-                # A gate is a new tensor, and a view of it is no longer one of the operand.
-                is_seen = view.effects.is_written_after(operand, view.effects.position[node])
-                is_seen |= shared[view.effects.storage(operand)] > 1 or operand in returned
-                found = (
-                    None if is_seen or tensor_of(operand) is None else discard(view, node, operand)
-                )
-                if found and behind.reached >= found[0]:
-                    view.cursor, first_new = node, len(view.inserted)
-                    try:
-                        gate = gated(view, node, operand, found[1]())
-                    except Refusal as refusal:  # it was only a precaution
-                        if isinstance(refusal, LimitReached):
-                            self.context.missed(DISCARD, node, refusal)
-                        continue
-                    if not found[0]:
-                        self.context.rewrote(DISCARD, node, gate, view.inserted[first_new:], False)
-        return bool(view.inserted)
 
     def run(self) -> None:
-        nodes = list(self.context.graph.nodes)
-        self._find_regions(nodes)
+        self._find_regions()
         if self.context.allows(RETURNED):
-            self._report_returned(nodes[-1])
+            self._report_returned(self.context.graph.output_node())
         for exit in reversed(self.regions):
-            with self.context.attempt(BRANCH, exit):
-                self._guard(exit)
+            with self.context.edit(BRANCH, exit) as edit:
+                self._guard(exit, edit)
 
-    def _sources(self, node: Node, call: Call) -> list[tuple[int, Node]]:
-        """The operands that receive a gradient."""
-        return [
-            (index, operand)
-            for index, operand in enumerate(call.operands)
-            if isinstance(operand, Node) and self.view.read(operand, node).differentiable
-        ]
-
-    def _behind(self, operand: Node, node: Node) -> _Facts | None:
-        """None if the operand was overwritten before the node read it."""
-        effects = self.view.effects
-        version = effects.version_before(operand, effects.position[node])
-        return self.facts.get(operand) if version == effects.version_created(operand) else None
-
-    def _learn(self, node: Node) -> _Facts:
-        view, call = self.view, parse(node)
-        value = view[node]
-        is_plain = value.op is not Op.OPAQUE and node not in view.effects.watched
-        if call is None or not is_plain or not liveness.can_carry(node, call):
-            # Follow a singular operation into the obstacle, so that it can be reported.
-            inputs = [] if op_of(node) in table.LAYERS else node.all_input_nodes
-            hides = any(n in self.facts and self.facts[n].reached == Risk.SINGULAR for n in inputs)
-            is_reportable = (hides and _is_obstacle(node, call)) or (call and is_singular(value))
-            return _Facts(value, None, reached=Risk.SINGULAR if is_reportable else Risk.NONE)
-        facts = _Facts(value, call)
-        if view.computes(node):
-            facts.own = risk_of(value)
-        if call.op is Op.LOSS and value.args[0].bounds.doubt:
-            facts.own = Risk.INPUT
-        shields = []
-        for index, operand in self._sources(node, call):
-            behind = self._behind(operand, node) or _Facts(value, None)
-            facts.reached = max(facts.reached, behind.reached)
-            own = {self._literal(node, call, index)} if call.op is Op.WHERE else set()
-            shields.append(behind.shielded_by | own)
-        facts.reached = max(facts.reached, facts.own)
-        if shields and call.op in table.POINTWISE:
-            common = frozenset.intersection(*shields)
-            facts.shielded_by = common if len(common) <= _MOST_LITERALS else frozenset()
-        return facts
-
-    def _literal(self, select: Node, call: Call, index: int) -> Literal:
-        condition = self.view.read(call.operands[0], select)
-        is_negated = condition.op is Op.NOT
-        return condition.args[0] if is_negated else condition, (index == 1) != is_negated
-
-    def _operand_mask(self, mask: Live | None, node: Node, call: Call, index: int) -> Live | None:
-        if call.op is not Op.WHERE:
-            return mask and liveness.at_operation(mask, node, call, index)
-        behind = self.facts.get(call.operands[index])
-        origin = node.meta.get(ORIGIN)
-        if origin == SEALED and index == 1:
-            return mask
-        least = {ABSORBING: Risk.INFINITE, DISCARDING: Risk.INPUT}.get(origin or "", Risk.SINGULAR)
-        if not origin and not self.context.allows(BRANCH):
-            return mask
-        if origin and (behind is None or behind.reached < least):
-            return mask
-        literal = self._literal(node, call, index)
-        if mask and mask.literal == literal:
-            return mask
-        return liveness.narrowed(mask, literal, node, call.operands[0], invert=index == 2)
-
-    def _find_regions(self, nodes: list[Node]) -> None:
+    def _find_regions(self) -> None:
         offers: dict[Node, dict[Node, list[Live]]] = defaultdict(lambda: defaultdict(list))
         fully_live: set[Node] = set()
-        for node in reversed(nodes):
-            facts, writes = self.facts.get(node), node in self.view.effects.writers
-            masks = {exit: liveness.union(m) for exit, m in offers.pop(node, {}).items()}
-            if len(masks) > _MOST_EXITS and facts:
+        for node in reversed(self.context.graph.nodes):
+            path = self.paths.get(node)
+            masks = {exit: self.liveness.either(m) for exit, m in offers.pop(node, {}).items()}
+            if len(masks) > _MOST_EXITS and path:
                 reason = f"more than {_MOST_EXITS} separate guards share this value"
                 self._missed(node, Refusal(reason, "guard its operand instead"))
             if len(masks) > _MOST_EXITS or None in masks.values():
                 fully_live.add(node)
-            if facts is None or facts.call is None or not facts.reached:
-                if masks and node not in fully_live and facts and facts.reached:
+            if path is None or path.call is None or path.worst_risk is Risk.NONE:
+                if masks and node not in fully_live and path and path.worst_risk is not Risk.NONE:
                     self._missed(node, _obstacle(node))
-                if self._takes_gradient(node) or writes:
+                if self._takes_gradient(node):
                     call = parse(node)  # type_as(x) and the like read only x's metadata
                     fully_live.update(nodes_in(call.operands) if call else node.all_input_nodes)
                 continue
             if node in fully_live:
                 masks = {node: None}
             for exit, mask in masks.items():
-                if mask or facts.call.op is Op.WHERE:
+                if mask or path.call.op in SELECTS:
                     self.regions[exit][node] = mask
-                for index, operand in self._sources(node, facts.call):
-                    behind = self._behind(operand, node)
-                    onward = self._operand_mask(mask, node, facts.call, index)
+                for index, behind in path.sources.items():
+                    onward = self._on_operand(mask, node, path.call, index)
                     if behind is None or onward is None:
-                        fully_live.add(operand)
-                    elif behind.reached:
-                        onward = liveness.at_operand(onward, node, facts.call, index)
-                        offers[operand][exit].append(onward)
+                        fully_live.add(path.call.operands[index])
+                    elif behind.worst_risk is not Risk.NONE:
+                        offers[path.call.operands[index]][exit].append(onward)
+
+    def _on_operand(self, mask: Live | None, node: Node, call: Call, index: int) -> Live | None:
+        if call.op in SELECTS and self._counts_as_a_select(node, index):
+            mask = self._narrowed(mask, node, call, index)
+        if mask is None or (
+            reads_of(node) is Reads.SAME_POSITION and not _broadcasts(node, call, index)
+        ):
+            return mask
+        return self.liveness.on_operand(mask, node, index)
+
+    def _counts_as_a_select(self, node: Node, index: int) -> bool:
+        origin, behind = origin_of(node), self.paths[node].sources[index]
+        if origin is Origin.ALREADY_GUARDED and index == 1:
+            return False
+        if origin is Origin.USER and not self.context.allows(BRANCH):
+            return False
+        return behind is not None and behind.worst_risk >= _LEAST_RISK.get(origin, Risk.SINGULAR)
+
+    def _narrowed(self, mask: Live | None, select: Node, call: Call, index: int) -> Live:
+        view, outcome = self.view, outcome_of(self.view, select, call, index)
+        if mask and mask.outcome == outcome:
+            return mask
+
+        def build(outer: Node | None = None) -> Node:
+            condition = view.unchanged(call.operands[0], select)
+            own = condition if index == 1 else view.insert(operator.invert, condition)
+            return view.insert(operator.and_, outer, own) if outer else own
+
+        varies = long_dims(call.operands[0]) | (mask.varies if mask else frozenset())
+        return Live((mask,) if mask else (), build, varies, outcome)
 
     def _missed(self, node: Node, refusal: Refusal) -> None:
         self.context.missed(BRANCH if self.context.allows(BRANCH) else DISCARD, node, refusal)
 
     def _takes_gradient(self, node: Node) -> bool:
-        if node.op == "output":
+        if node.op == "output" or node in self.view.effects.writers:
             return True
         is_transparent = op_of(node) is Op.QUERY or self.view[node].op is Op.TUPLE
-        return node in self.facts and bool(node.users) and not is_transparent
+        return node in self.paths and bool(node.users) and not is_transparent
 
-    def _guard(self, exit: Node) -> None:
-        view = self.view
-        view.cursor, first_new = exit, len(view.inserted)
-        built: dict[Live, Node] = {}
+    def _guard(self, exit: Node, edit: Edit) -> None:
+        view, modes = self.view, self.view.effects.mode
         copies: dict[Node, Node] = {}
         for node, mask in reversed(self.regions[exit].items()):
-            facts, call = self.facts[node], parse(node)
-            assert call is not None
-            if view.effects.mode[node].grad_enabled != view.effects.mode[exit].grad_enabled:
+            path, call = self.paths[node], parse(node)  # an earlier exit may be replaced by now
+            if call is None or modes[node].grad_enabled != modes[exit].grad_enabled:
                 continue
-            substitutes = {
-                n: copies[n] for n in call.operands if isinstance(n, Node) and n in copies
-            }
-            if mask and facts.own and not _is_shielded(facts, mask):
-                for index, operand in self._sources(node, call):
-                    live = liveness.at_operation(mask, node, call, index)
+            substitutes = {n: copies[n] for n in nodes_in(call.operands) if n in copies}
+            if mask and path.own_risk is not Risk.NONE and not _is_shielded(path, mask):
+                for index in path.sources:
+                    # A pointwise call gates each broadcast copy of an element by itself.
+                    is_pointwise, operand = (
+                        reads_of(node) is Reads.SAME_POSITION,
+                        call.operands[index],
+                    )
+                    live = mask if is_pointwise else self.liveness.on_operand(mask, node, index)
+                    assert live is not None
+                    condition = view.clone_if_overwritten_later(self.liveness.emit(live))
                     source = copies.get(operand) or view.unchanged(operand, node)
-                    condition = view.stable(liveness.materialise(view, live, built))
                     substitutes[operand] = view.gate(condition, source)
             if substitutes:
                 copies[node] = view.cast_like(view.repeat(node, substitutes), node)
-        if exit in copies:
-            new = view.conform(copies[exit], exit)
-            rule = DISCARD if exit.meta.get(ORIGIN) == DISCARDING else BRANCH
-            self.context.rewrote(rule, exit, new, view.inserted[first_new:])
-            if not self.context.allows(rule):  # the guard is part of the repair that needs it
-                self.context.findings.rewrites.pop()
-            view.replace(exit, new)
-            self.facts[new] = self.facts[exit]
-            view.alias(new, exit)
+        if exit not in copies:
+            return
+        new = view.conform(copies[exit], exit)
+        view.replace(exit, new)
+        rule = DISCARD if origin_of(exit) is Origin.STANDS_FOR_DISCARD else BRANCH
+        if self.context.allows(rule):  # otherwise the guard is part of the repair that needs it
+            edit.report(new, rule)
+        edit.commit()
 
     def _report_returned(self, output: Node) -> None:
-        returned = [node for node in output.all_input_nodes if node in self.facts]
+        returned = [node for node in output.all_input_nodes if node in self.paths]
         for node in returned if len(returned) > 1 else ():
-            value = self.facts[node].value.behind(*table.REARRANGEMENTS, Op.NEG, Op.SUM, Op.MEAN)
-            is_risky = is_singular(value) and value.op is not Op.EXP and not _is_a_mean(value)
-            if is_risky and not self.facts[node].shielded_by:
+            value = self.paths[node].value.behind(*table.REARRANGEMENTS, Op.NEG, Op.SUM, Op.MEAN)
+            is_risky = (
+                value.hazards.is_singular and value.op is not Op.EXP and not _is_a_mean(value)
+            )
+            if is_risky and not self.paths[node].shielded_by:
                 refusal = Refusal(
                     f"this {value.op} is one of several outputs. If it is never backpropagated, a "
                     "compiled backward still multiplies its slope by zero, and 0 * inf is NaN",
                     "return it detached if it is only logged",
                 )
                 self.context.missed(RETURNED, node, refusal)
+
+
+def _broadcasts(node: Node, call: Call, index: int) -> bool:
+    result, operand = tensor_of(node), tensor_of(call.operands[index])
+    return (
+        result is not None
+        and operand is not None
+        and not fakes.same_sizes(result.shape, operand.shape)
+    )
 
 
 def _is_a_mean(value: Value) -> bool:
@@ -283,23 +222,20 @@ def _is_a_mean(value: Value) -> bool:
     return value.op is Op.DIV and is_count
 
 
-def _is_shielded(facts: _Facts, mask: Live | None) -> bool:
+def _is_shielded(path: Path, mask: Live | None) -> bool:
     """Whether each condition of the mask already guards the node's operands."""
-    for _ in range(_MOST_LITERALS):
-        if mask is None or mask.literal not in facts.shielded_by:
+    for _ in range(MOST_CONDITIONS):
+        if mask is None or mask.outcome not in path.shielded_by:
             break
         mask = mask.base
     return mask is None
 
 
-def _is_obstacle(node: Node, call: Call | None) -> bool:
-    """Layers and reductions to a loss end a branch in the ordinary way."""
-    return call is None or call.op not in (Op.LOSS, Op.COMPACT)
-
-
 def _obstacle(node: Node) -> Refusal:
-    name = name_of(node) or getattr(node.target, "__name__", str(node.target))
-    what = f"{name} draws random numbers" if op_of(node) is Op.RANDOM else f"{name} or a hook on it"
+    name = callee_text(node)
+    what = (
+        f"{name} draws random numbers" if op_of(node) in table.RANDOM else f"{name} or a hook on it"
+    )
     return Refusal(
         f"the guard's mask cannot be carried past this point ({what}), "
         "so an unselected NaN or infinite slope behind it still reaches the gradient",

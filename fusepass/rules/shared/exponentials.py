@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import reduce
 from weakref import WeakKeyDictionary
 
@@ -10,19 +11,29 @@ import torch
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.editor import LimitReached
 from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, log_softmax, ne, where
 from fusepass.graph.normal import product
+from fusepass.graph.refusals import LimitReached
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.patterns import epsilon_in_the_way, without_epsilon
-from fusepass.rules.algebra import formulas
-from fusepass.rules.algebra.formulas import Shift
+from fusepass.rules.shared import formulas
+from fusepass.rules.shared.formulas import Shift
 
 _MOST_OPERATIONS = 128
 _STRUCTURE = {Op.MUL, Op.DIV, Op.NEG, Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.WHERE}
 _STRUCTURE |= table.REARRANGEMENTS
-WEIGHT = Op.OPAQUE  # a factor that is neither an exponential, a constant nor a mask
+
+
+class Part(Enum):
+    """What an expression of exponentials may be made of, besides constants, masks and views."""
+
+    EXP = auto()
+    SOFTMAX = auto()
+    SIGMOID = auto()
+    ADDITION = auto()
+    REDUCTION = auto()
+    WEIGHT = auto()  # any other factor
 
 
 @dataclass(frozen=True)
@@ -36,15 +47,15 @@ class Scaled:
 
 @dataclass(frozen=True)
 class _Survey:
-    kinds: set[Op] | None
+    kinds: set[Part] | None
     size: int  # the operations that rescaling would visit, a shared one each time
 
 
 _surveys: WeakKeyDictionary[Value, _Survey] = WeakKeyDictionary()
 
 
-def ingredients(value: Value) -> set[Op] | None:
-    """The kinds of operation in an expression that can be rescaled, or None if it cannot be."""
+def parts_to_rescale(value: Value) -> set[Part] | None:
+    """None if the expression cannot be rescaled."""
     return _survey(value).kinds
 
 
@@ -62,16 +73,16 @@ def _survey(value: Value) -> _Survey:
     return _surveys[value.core]
 
 
-def _kinds(value: Value) -> set[Op] | None:
+def _kinds(value: Value) -> set[Part] | None:
     op = value.op
     if op in (Op.EXP, Op.SOFTMAX, Op.SIGMOID):
-        return {op}
+        return {Part[op.name]}
     if op not in _STRUCTURE:
         return None
     if op is Op.WHERE:
         kept = [arg for arg in value.args[1:] if arg.number != 0]
-        return ingredients(kept[0]) if len(kept) == 1 else None
-    parts = [ingredients(arg) for arg in value.args]
+        return parts_to_rescale(kept[0]) if len(kept) == 1 else None
+    parts = [parts_to_rescale(arg) for arg in value.args]
     found = set().union(*(part for part in parts if part))
     plain = [arg for arg, part in zip(value.args, parts, strict=True) if part is None]
     if not found:
@@ -79,12 +90,12 @@ def _kinds(value: Value) -> set[Op] | None:
     if _added_to_zero(value):
         return found
     if op in (Op.ADD, Op.SUB):
-        return found | {Op.ADD} if all(arg.number for arg in plain) else None
+        return found | {Part.ADDITION} if all(arg.number for arg in plain) else None
     if op in (Op.SUM, Op.MEAN):
         is_supported = formulas.has_elements(value.args[0]) and (value.dims or value.shape is None)
-        return found | {Op.SUM} if is_supported else None
+        return found | {Part.REDUCTION} if is_supported else None
     if any(arg.op not in (Op.CONST, Op.SCALAR) and not arg.bounds.is_mask for arg in plain):
-        return found | {WEIGHT}
+        return found | {Part.WEIGHT}
     return found
 
 
@@ -95,7 +106,7 @@ def _added_to_zero(value: Value) -> Value | None:
 
 
 def rescale(value: Value) -> Scaled:
-    """Emit the rescaled form of an expression for which ingredients() is not None."""
+    """Emit the rescaled form of an expression for which parts_to_rescale() is not None."""
     if _survey(value).size > _MOST_OPERATIONS:
         raise LimitReached(
             f"this expression of exponentials has more than {_MOST_OPERATIONS} operations, too "
@@ -132,26 +143,22 @@ def rescale(value: Value) -> Scaled:
 def log_probabilities(softmax: Value) -> Value:
     x, dims = softmax.args[0], softmax.dims
     if "like" in softmax.params or softmax.params["dtype"] is not None and softmax.dtype is None:
-        return shifted_log_softmax(x, dims, Shift(softmax.params.get("like", Shift.SOFTMAX)))
+        return formulas.shifted_log_softmax(
+            x, dims=dims, like=Shift(softmax.params.get("like", Shift.SOFTMAX))
+        )
     if softmax.params["dtype"] == torch.float64:
         return log_softmax(x, dims[0], dtype=torch.float64)
     return log_softmax(x, dims[0])
 
 
-def shifted_log_softmax(x: Value, dims: formulas.Dims, like: Shift) -> Value:
-    shift, _, normaliser = formulas.shifted_exponentials(x, dims, like)
-    result = x - shift - log(normaliser)
-    return x.view.declare(result, Op.LOG_SOFTMAX, x, dims=dims, dtype=None, like=like)
-
-
 def _product(value: Value) -> Scaled:
     parts = product(value)
-    above = [rescale(f) for f in parts.factors if ingredients(f)]
-    below = [rescale(f) for f in parts.divisors if ingredients(f)]
+    above = [rescale(f) for f in parts.factors if parts_to_rescale(f)]
+    below = [rescale(f) for f in parts.divisors if parts_to_rescale(f)]
     shifts = [*(term.shift for term in above), *(-term.shift for term in below)]
     shift = reduce(operator.add, shifts)
-    weights = [f for f in (*parts.constants, *parts.factors) if not ingredients(f)]
-    divisors = [f for f in parts.divisors if not ingredients(f)]
+    weights = [f for f in (*parts.constants, *parts.factors) if not parts_to_rescale(f)]
+    divisors = [f for f in parts.divisors if not parts_to_rescale(f)]
     divisors += [term.rest for term in below if term.rest]
     weights += [term.rest for term in above if term.rest]
     if weights == parts.masks and not divisors and parts.sign > 0:
@@ -173,7 +180,7 @@ def _full_size(scaled: Scaled, like: Value) -> Scaled:
     return Scaled(expanded(scaled.shift), scaled.rest and expanded(scaled.rest))
 
 
-def _level(term: Scaled) -> Value:
+def _log_magnitude(term: Scaled) -> Value:
     """About the logarithm of the term's magnitude, detached."""
     if term.rest is None:
         return detach(term.shift)
@@ -193,9 +200,9 @@ def relative(term: Scaled, shift: Value | float) -> Value:
 def _addition(value: Value) -> Scaled:
     if padded := without_epsilon(value):
         raise epsilon_in_the_way(padded[1], "torch.logsumexp and torch.logaddexp need no epsilon")
-    terms = [rescale(arg) if ingredients(arg) else None for arg in value.args]
+    terms = [rescale(arg) if parts_to_rescale(arg) else None for arg in value.args]
     present = [term for term in terms if term]
-    top = reduce(Op.MAXIMUM, map(_level, present))
+    top = reduce(Op.MAXIMUM, map(_log_magnitude, present))
     for arg, term in zip(value.args, terms, strict=True):
         if term is None:
             top = clamp(top, math.log(abs(arg.number)))
@@ -213,9 +220,11 @@ def _addition(value: Value) -> Scaled:
 
 def _reduction(value: Value) -> Scaled:
     term, dims = _full_size(rescale(value.args[0]), value.args[0]), list(value.dims)
-    shift = formulas.usable_shift(formulas.row_maximum(_level(term), value.dims), term.shift)
+    shift = formulas.usable_shift(
+        formulas.row_maximum(_log_magnitude(term), value.dims), term.shift
+    )
     keepdim = value.params["keepdim"]
     rest = value.apply(value.op, relative(term, shift), dims, keepdim=keepdim)
     if not keepdim:
-        shift = value.apply("squeeze", shift, *([dims] if dims else []))
+        shift = formulas.squeezed(shift, value.dims)
     return Scaled(shift, rest)

@@ -5,13 +5,13 @@ import math
 import torch
 
 from fusepass.graph.bounds import is_positive
-from fusepass.graph.editor import Refusal
-from fusepass.graph.maths import absolute, detach, gate, log, log1p, ne, where
+from fusepass.graph.maths import absolute, detach, log, log1p, ne, where
 from fusepass.graph.normal import positive_zero
+from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
-from fusepass.graph.values import Value
+from fusepass.graph.values import Value, gate
 from fusepass.patterns import EXACT, REPAIR, A, B, X, any_of, rule
-from fusepass.rules.algebra.formulas import with_no_slope
+from fusepass.rules.shared.formulas import with_no_slope
 
 HINT = "clamp the probability instead, as fusepass.logit(p, eps) does"
 

@@ -2,17 +2,34 @@
 
 import math
 
-from fusepass.graph.editor import Refusal
-from fusepass.graph.maths import eq, exp, expm1, log, log1p, log2, log10, logsigmoid, sigmoid, where
+from fusepass.graph.calls import parse
+from fusepass.graph.composites import composite
+from fusepass.graph.maths import (
+    absolute,
+    eq,
+    exp,
+    expm1,
+    log,
+    log1p,
+    log2,
+    log10,
+    logsigmoid,
+    ne,
+    sigmoid,
+    where,
+)
 from fusepass.graph.names import op_of
 from fusepass.graph.normal import negated, positive_zero
+from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import ACCURACY, REPAIR, A, B, Pattern, X, Y, rule
-from fusepass.rules.algebra import formulas
-from fusepass.rules.algebra.exponentials import WEIGHT, Scaled, ingredients, relative, rescale
-from fusepass.rules.algebra.formulas import in_base
+from fusepass.patterns import ACCURACY, REPAIR, A, B, Pattern, X, Y, any_of, rule
+from fusepass.rules.shared import formulas
+from fusepass.rules.shared.exponentials import Part, Scaled, parts_to_rescale, relative, rescale
+from fusepass.rules.shared.formulas import filled_at_infinity, in_base, with_no_slope_at_infinity
 
+_SUM_OF_EXPONENTIALS = {Part.EXP, Part.ADDITION}
+_CERTAIN = 1e4  # a logit whose sigmoid is 1 in every dtype
 NO_EPSILON = "F.logsigmoid is finite everywhere and needs no epsilon"
 
 
@@ -27,12 +44,17 @@ def _signed(root: Value, negative: Value) -> Value:
     """Where a negative result underflows, log(1 - 0) is +0 and log1p(-0) is -0."""
     if root.op is not Op.LOG1P:
         return positive_zero(negative)
-    return (-(0 - negative)).disguised_as(negative)
+    return _negative_zero(negative)
+
+
+@composite(Op.CAST, is_transparent=True)
+def _negative_zero(value: Value) -> Value:
+    return -(0 - value)
 
 
 def _check_uncompensated(rounded: Value, partner: Op) -> None:
     """Kahan's log1p and expm1 divide one use of a rounded value by another to cancel its error."""
-    for node, _ in rounded.holders:
+    for node in rounded.holders:
         if any(op_of(user) is partner for user in node.users):
             raise Refusal("the rounded intermediate is used again, perhaps to cancel its own error")
 
@@ -64,8 +86,8 @@ def softplus(x: Value, root: Value) -> Value:
 @rule("logexp.softplus_of_sum", REPAIR, *logs(1 + X), log1p(X), example="log(1 + exp(x).sum(0))")
 def softplus_of_sum(x: Value, root: Value) -> Value | None:
     """log(1 + a sum of exponentials) stays finite once an exponent passes 88.7."""
-    kinds = ingredients(x) or set()
-    if not kinds or kinds & {Op.SOFTMAX, Op.SIGMOID, WEIGHT} or x.bounds.low < 0:
+    kinds = parts_to_rescale(x) or set()
+    if not kinds or kinds & {Part.SOFTMAX, Part.SIGMOID, Part.WEIGHT} or x.bounds.low < 0:
         return None
     scaled = rescale(x)
     shift, rest = scaled.shift, scaled.rest
@@ -90,18 +112,20 @@ def exponential_share(x: Value, y: Value | None = None) -> Value:
     = 88.7.
     """
     odds = x if y is None else x - y
-    return formulas.stable_sigmoid(formulas.sheltered(odds, lambda: eq(Op.ABS(odds), math.inf)))
+    formulas.check_guardable(odds)
+    gated = formulas.gate_if_zero_grad_may_become_nan(odds, lambda: ne(absolute(odds), math.inf))
+    return formulas.stable_sigmoid(gated)
 
 
 @rule("logexp.ratio_of_sums", REPAIR, A / B, example="(exp(x) - exp(-x)) / (exp(x) + exp(-x))")
 def ratio_of_sums(a: Value, b: Value) -> Value | None:
     """A ratio of sums of exponentials, such as tanh written out, stays finite above x = 88.7."""
-    is_a_sum = ingredients(b) == {Op.EXP, Op.ADD} and b.op is Op.ADD and b.bounds.low >= 0
-    if not is_a_sum or (
-        a.op is not Op.EXPM1 and ingredients(a) not in ({Op.EXP}, {Op.EXP, Op.ADD})
-    ):
+    is_a_sum = parts_to_rescale(b) == _SUM_OF_EXPONENTIALS and b.op is Op.ADD and b.bounds.low >= 0
+    can_rescale_a = a.op is Op.EXPM1 or parts_to_rescale(a) in ({Part.EXP}, _SUM_OF_EXPONENTIALS)
+    if not is_a_sum or not can_rescale_a:
         return None
     above, below = Scaled(a.args[0]) if a.op is Op.EXPM1 else rescale(a), rescale(b)
+    assert below.rest is not None  # a sum always has one
     is_far, far = b > 1e18, relative(above, below.shift) / below.rest
     return where(is_far, formulas.only_where(is_far, far), formulas.only_where(~is_far, a / b))
 
@@ -140,12 +164,17 @@ def log_of_exponentials(x: Value, root: Value) -> Value | None:
     """The logarithm of a weighted sum, difference or product of exponentials stays finite above
     88.7 and below -104.
     """
-    kinds = ingredients(x)
-    if kinds not in ({Op.EXP}, {Op.SIGMOID}, {Op.EXP, Op.ADD}, {Op.EXP, Op.ADD, WEIGHT}):
+    kinds = parts_to_rescale(x)
+    if kinds not in (
+        {Part.EXP},
+        {Part.SIGMOID},
+        _SUM_OF_EXPONENTIALS,
+        {*_SUM_OF_EXPONENTIALS, Part.WEIGHT},
+    ):
         return None
     scaled = rescale(x)
     result, shift = scaled.logarithm(), scaled.shift
-    if kinds == {Op.EXP} and result.differentiable:  # log(exp(NaN)) has a slope of NaN, not of 1
+    if kinds == {Part.EXP} and result.differentiable:  # log(exp(NaN)) has a slope of NaN, not of 1
         result = result * where(Op.NE(shift, shift), Op.DETACH(shift), 1.0)
     return in_base(root, positive_zero(result))
 
@@ -160,7 +189,9 @@ def log_of_exponentials(x: Value, root: Value) -> Value | None:
 def log_one_plus(a: Value, root: Value, x: Value | None = None, y: Value | None = None) -> Value:
     """log(1 + x) is log1p(x), which keeps the digits of a small x."""
     _check_uncompensated(a, Op.SUB)
-    return in_base(root, positive_zero(log1p(x if y is None else -y)))
+    addend = x if y is None else -y
+    assert addend is not None  # each pattern binds one of the two
+    return in_base(root, positive_zero(log1p(addend)))
 
 
 @rule(
@@ -171,3 +202,29 @@ def exp_minus_one(a: Value, x: Value, root: Value) -> Value:
     _check_uncompensated(a, Op.LOG)
     result = formulas.stable_expm1(x)
     return positive_zero(result if root.args[0].core is a else -result)
+
+
+@rule(
+    "logexp.certain",
+    REPAIR,
+    *any_of(Op.BINARY_CROSS_ENTROPY_WITH_LOGITS, Op.LOSS),
+    example="F.binary_cross_entropy_with_logits(x, weights)",
+)
+def certain(root: Value) -> Value | None:
+    """binary_cross_entropy_with_logits, and so Bernoulli, is 0, not NaN, for an infinite logit with
+    the outcome that it predicts.
+    """
+    if root.params["loss"] is not Op.BINARY_CROSS_ENTROPY_WITH_LOGITS:
+        return None
+    (z, outcome), call, view = root.args[:2], parse(root.view.cursor), root.view
+    # The slope in the outcome is infinite there, unless a sigmoid flattens it.
+    if not z.hazards.may_be_nonfinite or (
+        outcome.differentiable and outcome.core.op is not Op.SIGMOID
+    ):
+        return None
+    if call is None or call.operands.count(call.operands[0]) > 1:
+        return None
+    is_true, is_false = eq(z, math.inf) & eq(outcome, 1), eq(z, -math.inf) & eq(outcome, 0)
+    finite = filled_at_infinity(is_false, -_CERTAIN, filled_at_infinity(is_true, _CERTAIN, z))
+    finite = with_no_slope_at_infinity(finite, is_true | is_false, z)
+    return view[view.repeat(view.cursor, {call.operands[0]: view.holder(finite)})]

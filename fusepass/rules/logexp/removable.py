@@ -10,13 +10,13 @@ import sympy
 import torch
 
 from fusepass.graph.bounds import is_nonzero
-from fusepass.graph.editor import LimitReached
 from fusepass.graph.maths import absolute, detach, eq, where
 from fusepass.graph.normal import is_constant, product
+from fusepass.graph.refusals import LimitReached
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, A, B, rule
-from fusepass.rules.algebra.formulas import only_where
+from fusepass.rules.shared.formulas import only_where
 
 _ORDER, _DEEPEST, _MOST_VARIABLES = 14, 7, 8
 # The slope of each function's square at the edge where the function is 0.
@@ -154,7 +154,9 @@ def removable(b: Value, root: Value) -> Value | None:
         if series and (radius := _radius(series, root.view.precision)):
             is_near = absolute(x) < radius
             small = where(is_near, x, 0.0)
-            near: Any = reduce(lambda total, c: small * total + c, series[-2::-1], series[-1])
+            near = small * series[-1] + series[-2]
+            for coefficient in series[-3::-1]:
+                near = small * near + coefficient
             if series[1] == 0:
                 near = _with_slope_at_edges(near, x, series[2])
             near = reduce(operator.truediv, rest[1], reduce(operator.mul, rest[0], near))

@@ -1,25 +1,30 @@
 """x * log(y), guarded, bare or built in, and its relatives in log space."""
 
+import math
 import operator
-from functools import cache, reduce
+from typing import Any
+
+from torch.fx import Node
 
 from fusepass import patterns
 from fusepass.graph import maths, table
 from fusepass.graph.bounds import is_positive
 from fusepass.graph.calls import parse
-from fusepass.graph.editor import ORIGIN
-from fusepass.graph.maths import eq, exp, gate, log_softmax, ne, total, where
+from fusepass.graph.composites import composite
+from fusepass.graph.maths import eq, exp, log_softmax, ne, total, where
 from fusepass.graph.names import op_of
 from fusepass.graph.normal import is_constant, product, rebuilt
+from fusepass.graph.origins import Origin, is_ours
 from fusepass.graph.table import Op
-from fusepass.graph.values import Value
+from fusepass.graph.values import Value, gate
 from fusepass.patterns import CONVENTION, REPAIR, Pattern, X, Y, any_of, rule, without_epsilon
-from fusepass.rules.algebra import products
-from fusepass.rules.algebra.exponentials import log_probabilities
-from fusepass.rules.algebra.formulas import sheltered, with_no_slope
+from fusepass.rules.shared import products
+from fusepass.rules.shared.exponentials import log_probabilities
+from fusepass.rules.shared.formulas import with_no_slope
 
 _AT_ZERO = {Op.EQ: operator.eq, Op.GT: operator.gt, Op.GE: operator.ge}
-_PRODUCTS = any_of(Op.MUL, Op.NEG, Op.DIV, Op.WHERE)
+_EXTENDING_OPERANDS = {Op.MUL: slice(2), Op.NEG: slice(1), Op.DIV: slice(1), Op.WHERE: slice(1, 3)}
+_PRODUCTS = any_of(*_EXTENDING_OPERANDS)
 
 
 def _selects_zero(condition: Value, among: list[Value]) -> bool | None:
@@ -44,11 +49,13 @@ def _guarded_side(select: Value, partners: list[Value]) -> tuple[Value, Value, V
     return (condition, branch, a) if a.op is Op.CONST else (~condition, branch, b)
 
 
+def _is_positive_zero(number: float) -> bool:
+    return number == 0 and math.copysign(1, number) > 0
+
+
 def _users_select(condition: Value, *branches: Value | float) -> Value:
     """The user's own guard, written again. All that lies behind it is still theirs to discard."""
-    result = where(condition, *branches)
-    condition.view.inserted[-1].meta[ORIGIN] = None
-    return result
+    return where(condition, *branches, origin=Origin.USER)
 
 
 @rule(
@@ -62,9 +69,11 @@ def guarded(root: Value) -> Value | None:
     """The gradient through the logarithm is 0, not NaN, where the guard discards it."""
     if root.op is Op.WHERE:
         found = _guarded_side(root, [])
-        if not found or not (parts := product(found[1])).constants + parts.factors[1:]:
+        if found is None:
             return None
-        dead, branch, fill = found
+        (dead, branch, fill), parts = found, product(found[1])
+        if len(parts.constants + parts.factors) == 1:  # the logarithm alone is no product
+            return None
         substitutes = {
             f: products.neutral(f, dead) if f.op in table.LOGS else gate(~dead, f)
             for f in parts.factors
@@ -73,48 +82,45 @@ def guarded(root: Value) -> Value | None:
     factors = product(root).factors
     for factor in factors:
         found = _guarded_side(factor, factors) if factor.op is Op.WHERE else None
-        if found and found[1].op in table.LOGS and repr(found[2].number * 1.0) == "0.0":
+        if found and found[1].op in table.LOGS and _is_positive_zero(found[2].number):
             dead, logarithm, _ = found
             finite = logarithm.apply(logarithm.op, _users_select(dead, 1.0, logarithm.args[0]))
             return rebuilt(root, {factor: finite})
     return None
 
 
-def _continues(root: Value) -> bool:
+def _is_part_of_a_larger_match(root: Value) -> bool:
     """Whether every user extends the product or guards it, so that a later match sees more."""
-    node = root.view.cursor
-    modes = root.view.effects.mode
-    if root.op is Op.WHERE or node in root.view.effects.watched:
+    node, effects = root.view.cursor, root.view.effects
+    if root.op is Op.WHERE or node in effects.watched or effects.is_written_after(node, node):
         return False
-    for user in node.users:
+
+    def extends(user: Node) -> bool:
         call = parse(user)
-        first = {Op.MUL: 0, Op.NEG: 0, Op.DIV: 0, Op.WHERE: 1}.get(call.op if call else Op.OPAQUE)
-        if not call or first is None or modes[user] != modes[node] or user.meta.get(ORIGIN):
+        if call is None or call.op not in _EXTENDING_OPERANDS or is_ours(user):
             return False
-        if node not in call.operands[first : 1 if call.op is Op.DIV else None]:
-            return False
-    return not root.view.effects.is_written_after(node, root.view.position)
+        return (
+            node in call.operands[_EXTENDING_OPERANDS[call.op]]
+            and effects.mode[user] == effects.mode[node]
+        )
+
+    return all(map(extends, node.users))
 
 
 def _repair_product(value: Value, in_log_space: bool) -> Value | None:
     factors = product(value).factors
     products.check_within_reach(factors)
-    logs = {f: terms for f in factors if (terms := products.log_terms(f, factors))}
-    others = [f for f in factors if f not in logs and products.can_vanish(f)]
+    plain = {f: products.without_earlier_repair(f) for f in factors}
+    logs = {f: terms for f in factors if (terms := products.log_terms(plain[f], factors))}
+    others = [f for f in factors if f not in logs]
     has_explicit_log = any(products.is_logarithm(t) for terms in logs.values() for t in terms)
-    if not logs or not others or has_explicit_log == in_log_space:
+    if not logs or not any(map(products.can_vanish, others)) or has_explicit_log == in_log_space:
         return None
-    zero = products.any_zero(others)
-    if others[1:]:  # the 0 of one factor must not keep the NaN of another from the gradients
-        zero = reduce(operator.and_, (eq(f, f) for f in others if f.bounds.doubt), zero)
-    repaired = {f: products.vanishing(f, zero) for f in logs}
-    dead = cache(lambda: reduce(operator.or_, (dead for _, dead in repaired.values())))
-    substitutes = {f: sheltered(f, dead) for f in factors if f not in logs}
-    return rebuilt(value, substitutes | {f: finite for f, (finite, _) in repaired.items()})
+    return rebuilt(value, products.with_vanishing_logs(list(logs), others))
 
 
 def _repair(root: Value, in_log_space: bool) -> Value | None:
-    if _continues(root):
+    if _is_part_of_a_larger_match(root):
         return None
     if root.op is not Op.WHERE:
         return _repair_product(root, in_log_space)
@@ -155,11 +161,13 @@ def log_space(root: Value) -> Value | None:
 def padding(x: Value, y: Value, root: Value) -> Value | None:
     """In a masked sum of an input, -inf under a zero of the mask counts as 0."""
     source = x.behind(*table.REARRANGEMENTS, Op.NEG)
-    is_input = source.producer and source.producer.op == "placeholder" and source.bounds.doubt
+    is_input = (
+        source.producer and source.producer.op == "placeholder" and source.hazards.may_be_nonfinite
+    )
     is_summed = all(op_of(user) in (Op.SUM, Op.MEAN) for user in root.view.cursor.users)
     if not (y.bounds.is_mask and is_input and is_summed):
         return None
-    return products.vanishing(x, eq(y, 0))[0] * y
+    return products.vanishing_log.body(x, weights=[y]) * y
 
 
 @rule(
@@ -192,16 +200,16 @@ def entr(x: Value) -> Value | None:
         return None
     live = ne(x, 0)
     result = maths.entr(gate(live, x))
-    return result if x.bounds.is_fragile else with_no_slope(result, live, x)
+    return result if x.hazards.zero_grad_may_become_nan else with_no_slope(result, live, x)
 
 
-def reduced(loss: Value, pointwise: Value, elements: Value | None = None) -> Value:
-    """The reduction that a built-in loss asks for. `elements` stands in for the count of a mean."""
+def reduced(loss: Value, pointwise: Value) -> Value:
+    """The reduction that a built-in loss asks for."""
     reduction = loss.params["reduction"]
     if reduction == "batchmean" and loss.args[0].shape != ():
         return total(pointwise) / loss.apply("size", loss.args[0], 0)
     if reduction == "mean":
-        return total(pointwise) / loss.apply("numel", elements or pointwise)
+        return total(pointwise) / loss.apply("numel", pointwise)
     return pointwise if reduction == "none" else total(pointwise)
 
 
@@ -210,18 +218,27 @@ def reduced(loss: Value, pointwise: Value, elements: Value | None = None) -> Val
 )
 def kl_div(root: Value) -> Value | None:
     """kl_div's value and gradient stay finite where the target probability is 0."""
-    if root.params["loss"] is not Op.KL_DIV:
+    if root.params["loss"] is not Op.KL_DIV or "composite" in root.params:
         return None
     lq, target = (arg.core for arg in root.args)
-    if root.params["options"].get("log_target"):
-        return reduced(root, operator.mul(*products.vanishing_product(exp(target), target - lq)))
+    products.check_can_vanish(lq)
+    products.check_can_vanish(target)
+    if target.op is Op.SOFTMAX:
+        root.view.check_readable(target.args[0])
+    return reduced(root, _kl_terms(lq, target, options=root.params["options"]))
+
+
+@composite(Op.KL_DIV, loss=Op.KL_DIV, reduction="none")
+def _kl_terms(lq: Value, target: Value, *, options: dict[str, Any]) -> Value:
+    lq, target = lq.core, target.core
+    if options.get("log_target"):
+        return operator.mul(*products.vanishing_product(exp(target), target - lq))
     # Against the logarithm of a mixture, only log(p) itself cancels the rounding of p.
     if target.op is Op.SOFTMAX and lq.op not in table.LOGS:
-        ratio = log_probabilities(target) - lq
-        return reduced(root, operator.mul(*products.vanishing_product(target, ratio)))
+        return operator.mul(*products.vanishing_product(target, log_probabilities(target) - lq))
     p, finite = products.vanishing_product(target, lq)
     # The built-in, as in eager: it turns a zero gradient into 0 even for a negative target.
-    return reduced(root, maths.xlogy(p, where(eq(p, 0), 1.0, p)) - p * finite)
+    return maths.xlogy(p, where(eq(p, 0), 1.0, p)) - p * finite
 
 
 @rule("xlogy.cross_entropy", REPAIR, Pattern(Op.LOSS), example="F.cross_entropy(x, y)")

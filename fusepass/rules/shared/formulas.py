@@ -8,35 +8,40 @@ import torch
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.editor import ABSORBING, DISCARDING, ORIGIN, Refusal
-from fusepass.graph.maths import absolute, amax, detach, eq, exp, expm1, gate, log, ne, total, where
+from fusepass.graph.composites import composite
+from fusepass.graph.maths import absolute, amax, detach, eq, exp, expm1, log, ne, total, where
 from fusepass.graph.normal import product
+from fusepass.graph.origins import Origin
+from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
-from fusepass.graph.values import Value
+from fusepass.graph.values import Value, gate
 
 Dims = tuple[int, ...]
-_NATS = {Op.LOG2: math.log(2), Op.LOG10: math.log(10)}
+NATS = {Op.LOG2: math.log(2), Op.LOG10: math.log(10)}
+_CARRIES_A_FILL = (Op.WHERE, Op.GATE, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG, *table.JOINS)
 _UNDERFLOW = -104  # exp() of less is 0 in float32
 
 
 def in_base(logarithm: Value, natural: Value) -> Value:
-    """A natural logarithm in the base of the one it replaces.
-
-    log2(8) is exactly 3 and log(8) / log(2) need not be, so the original stays where it is right.
-    """
-    if logarithm.op not in _NATS:
+    """A natural logarithm in the base of the one that it replaces."""
+    if logarithm.op not in NATS:
         return natural
-    scaled = natural * (1 / _NATS[logarithm.op])
-    original = logarithm.apply(logarithm.op, detach(logarithm.args[0]))
+    scaled = natural * (1 / NATS[logarithm.op])
+    return _exact_at_powers(scaled, original=logarithm.op(detach(logarithm.args[0])))
+
+
+@composite(Op.CAST, is_transparent=True)
+def _exact_at_powers(scaled: Value, *, original: Value) -> Value:
+    """log2(8) is exactly 3 and log(8) / log(2) need not be, so the original stays where it is right."""
     difference = original - detach(scaled)
     rounding = 4 * torch.finfo(scaled.dtype or torch.float32).eps
     is_right = absolute(difference) < absolute(detach(scaled)) * rounding
-    return (scaled + where(is_right, difference, 0.0)).disguised_as(scaled)
+    return scaled + where(is_right, difference, 0.0)
 
 
-def _check_guardable(value: Value) -> None:
+def check_guardable(value: Value) -> None:
     """A finite loss with a NaN gradient is worse than a NaN loss."""
-    if value.bounds.hides_a_pole:
+    if value.hazards.has_unguardable_log:
         raise Refusal(
             "a logarithm lies behind an operation that a mask cannot be carried through, so the "
             "value would be repaired while its gradient stayed NaN",
@@ -44,30 +49,24 @@ def _check_guardable(value: Value) -> None:
         )
 
 
-def absorbing(dead: Value, fill: float, value: Value) -> Value:
+def filled_at_infinity(dead: Value, fill: float, value: Value) -> Value:
     """where(dead, fill, value), for elements at which an infinity would have made a NaN. What lies
     behind is guarded as well, or the repair is withheld.
     """
-    _check_guardable(value)
-    result = where(dead, fill, value)
-    value.view.inserted[-1].meta[ORIGIN] = ABSORBING
-    return result
+    check_guardable(value)
+    return where(dead, fill, value, origin=Origin.REMOVES_INFINITY)
 
 
 def only_where(live: Value, value: Value) -> Value:
     """The value, of which nothing at all sends a gradient back where it is not live."""
-    _check_guardable(value)
-    if not value.differentiable or value.op is Op.OPAQUE:
+    check_guardable(value)
+    return value if value.op is Op.OPAQUE else gate(live, value, Origin.STANDS_FOR_DISCARD)
+
+
+def gate_if_zero_grad_may_become_nan(value: Value, live: Callable[[], Value]) -> Value:
+    if not value.hazards.zero_grad_may_become_nan:
         return value
-    result = gate(live, value)
-    value.view.inserted[-1].meta[ORIGIN] = DISCARDING
-    return result
-
-
-def sheltered(value: Value, dead: Callable[[], Value]) -> Value:
-    """The value, which sends no gradient back where it is dead, if a zero one could become NaN."""
-    _check_guardable(value)
-    return gate(~dead(), value, absorbs=True) if value.bounds.is_fragile else value
+    return gate(live(), value, Origin.REMOVES_INFINITY)
 
 
 def with_no_slope(result: Value, live: Value, x: Value) -> Value:
@@ -77,7 +76,7 @@ def with_no_slope(result: Value, live: Value, x: Value) -> Value:
     return result - where(live, 0.0, (detach(x) - x) * live) if x.differentiable else result
 
 
-def letting_nan_back(
+def with_no_slope_at_infinity(
     result: Value, dead: Value, x: Value, gather: Callable[[Value], Value] = lambda each: each
 ) -> Value:
     """As with_no_slope, for a result that withholds its gradient from x where x is infinite.
@@ -85,28 +84,30 @@ def letting_nan_back(
 
     The link is 0 with a slope of 0. It is left out where that 0 could become NaN further back.
     """
-    if not x.differentiable or x.bounds.is_fragile:
+    if not x.differentiable or x.hazards.zero_grad_may_become_nan:
         return result
     return result - Op.SIGMOID(-math.inf - gather(absolute(where(dead, x, 0.0))))
 
 
 def as_logits(x: Value) -> Value:
-    return gate(ne(x, -math.inf), x, absorbs=True) if x.bounds.is_fragile else x
+    """A logit of -inf is absent, and must send no gradient to whatever made it."""
+    return gate_if_zero_grad_may_become_nan(x, lambda: ne(x, -math.inf))
 
 
+@composite(Op.SIGMOID)
 def stable_sigmoid(x: Value) -> Value:
     """torch.sigmoid's gradient, y * (1 - y), loses all its digits above x = 17; this keeps them."""
     small = exp(where(x < 0, x, -x))
-    return x.view.declare(where(x < 0, small, 1.0) / (1 + small), Op.SIGMOID, x)
+    return where(x < 0, small, 1.0) / (1 + small)
 
 
+@composite(Op.EXPM1)
 def stable_expm1(x: Value) -> Value:
     """torch.expm1's gradient, y + 1, loses all its digits below x = -17; this keeps them."""
     if not x.differentiable:
         return expm1(x)
     is_low = x < -1
-    both = where(is_low, exp(where(is_low, x, 0.0)) - 1, expm1(where(is_low, 0.0, x)))
-    return x.view.declare(both, Op.EXPM1, x)
+    return where(is_low, exp(where(is_low, x, 0.0)) - 1, expm1(where(is_low, 0.0, x)))
 
 
 def log1mexp(x: Value) -> Value:
@@ -148,12 +149,40 @@ class Shift(Enum):
 def shifted_exponentials(x: Value, dims: Dims, like: Shift) -> tuple[Value, Value, Value]:
     """(shift, exp(x - shift), the sum of that along dims)"""
     shift = row_maximum(x, dims)
-    if like == Shift.BY_HAND:
+    if like is Shift.BY_HAND:
         shift = where(eq(shift, -math.inf), 0.0, shift)
-    elif like != Shift.SOFTMAX:
-        shift = usable_shift(shift, *([x] if like == Shift.NONE else []))
+    elif like is Shift.LOGSUMEXP:
+        shift = usable_shift(shift)
+    elif like is Shift.NONE:
+        shift = usable_shift(shift, x)
     e = exp(as_logits(x) - shift)
     return shift, e, total(e, list(dims), keepdim=True)
+
+
+@composite(Op.SOFTMAX, dtype=None)
+def shifted_softmax(x: Value, *, dims: Dims, like: Shift) -> Value:
+    _, e, normaliser = shifted_exponentials(x, dims, like)
+    return e * (1 / normaliser)
+
+
+@composite(Op.LOG_SOFTMAX, dtype=None)
+def shifted_log_softmax(x: Value, *, dims: Dims, like: Shift) -> Value:
+    shift, _, normaliser = shifted_exponentials(x, dims, like)
+    return x - shift - log(normaliser)
+
+
+@composite(Op.LOGSUMEXP, example=lambda x, dims, keepdim, like: x.sum(dims, keepdim))
+def shifted_logsumexp(x: Value, *, dims: Dims, keepdim: bool, like: Shift) -> Value:
+    # The slope of a row of -inf is NaN, and a later exp() would make its value finite.
+    if like is Shift.BY_HAND and x.differentiable:
+        x = gate(ne(row_maximum(x, dims), -math.inf), x)
+    shift, _, normaliser = shifted_exponentials(x, dims, like)
+    result = shift + log(normaliser)
+    return result if keepdim else squeezed(result, dims)
+
+
+def squeezed(x: Value, dims: Dims) -> Value:
+    return x.apply("squeeze", x, list(dims)) if dims else x.apply("squeeze", x)
 
 
 def keeps_masked_rows(softmax: Value) -> bool:
@@ -168,7 +197,7 @@ def _mask_fill(x: Value, depth: int = 8) -> float | None:
         return x.number if -math.inf < x.number < _UNDERFLOW else None
     if -math.inf < x.bounds.low < _UNDERFLOW:
         return x.bounds.low
-    if not depth or x.op not in (Op.WHERE, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG, *table.JOINS):
+    if depth == 0 or x.op not in _CARRIES_A_FILL:
         return None
     fills = [fill for arg in x.args if (fill := _mask_fill(arg, depth - 1)) is not None]
     if x.op in (Op.SUB, Op.NEG):

@@ -7,17 +7,16 @@ from functools import reduce
 from torch.fx import Node
 
 from fusepass.graph import table
-from fusepass.graph.bounds import is_singular
 from fusepass.graph.calls import parse
-from fusepass.graph.maths import eq, gate, ne, total, where
+from fusepass.graph.maths import eq, ne, total, where
 from fusepass.graph.names import op_of
 from fusepass.graph.normal import product
 from fusepass.graph.table import Op
-from fusepass.graph.values import Value
+from fusepass.graph.values import Value, gate
 from fusepass.graph.view import View
 from fusepass.patterns import CONVENTION, REPAIR, Rule
-from fusepass.rules.algebra.formulas import letting_nan_back, with_no_slope
 from fusepass.rules.context import Context
+from fusepass.rules.shared.formulas import with_no_slope, with_no_slope_at_infinity
 from fusepass.rules.where.branches import BRANCH
 
 EDGE = Rule(
@@ -43,29 +42,28 @@ ACOS_AT_ONE = Rule(
     changes_values=False,
     example="acos(x)",
 )
+_FURTHEST_SELECT = 4  # operations after a root. One that is further only costs a needless repair.
 
 
 def flatten_edges(context: Context) -> None:
-    if not any(op_of(node).row.steep_at for node in context.graph.nodes):
-        return
-    view = context.view()
-    for node in list(context.graph.nodes):
+    view = context.view
+    for node in [node for node in context.graph.nodes if op_of(node).traits.steep_at]:
         value = view[node]
         if not (node.users and value.differentiable and view.computes(node) and _has_edge(value)):
             continue
         if context.allows(BRANCH) and _is_kept_from_zero(view, node, value):
             continue
-        view.move_to(node)
-        first_new = len(view.inserted)
         if context.allows(rule := edge_rule_for(value)):
-            with context.attempt(rule, node):
-                new = view.substitute(node, _flattened(view, node, value))
-                context.rewrote(rule, node, new, view.inserted[first_new:])
+            with context.edit(rule, node) as edit:
+                view.move_to(node)
+                edit.report(view.substitute(node, _flattened(view, node, value)))
 
 
 def _is_kept_from_zero(view: View, node: Node, root: Value) -> bool:
     """As in where(x > 0, 2 * sqrt(x), y), which the guard of that branch takes care of."""
-    for _ in range(4 * (root.op in (Op.SQRT, Op.POW))):
+    if root.op not in (Op.SQRT, Op.POW):
+        return False
+    for _ in range(_FURTHEST_SELECT):
         if len(node.users) != 1:
             break
         (user,), operand = node.users, node
@@ -82,22 +80,22 @@ def _is_kept_from_zero(view: View, node: Node, root: Value) -> bool:
 
 
 def _is_a_log_sum(value: Value) -> bool:
-    return value.op.row.steep_at == (-math.inf,)
+    return value.op.traits.steep_at == (-math.inf,)
 
 
 def _has_edge(value: Value) -> bool:
     if _is_a_log_sum(value):
-        return any(arg.bounds.doubt for arg in value.args)
+        return any(arg.hazards.may_be_nonfinite for arg in value.args)
     if value.op is Op.POW and not value.args[0].differentiable:
         return False
     if value.op is Op.POW and not 0 < (value.args[1].number or 0.5) < 1:
         return False
-    return bool(value.op.row.steep_at) and is_singular(value)
+    return bool(value.op.traits.steep_at) and value.hazards.is_singular
 
 
 def _edge(value: Value) -> Value:
     x, y = value.args[0], value.args[-1]
-    edge = reduce(operator.or_, (eq(x, point) for point in value.op.row.steep_at))
+    edge = reduce(operator.or_, (eq(x, point) for point in value.op.traits.steep_at))
     if value.op is Op.HYPOT:
         return edge & eq(y, 0)
     return edge & (y > 0) & (y < 1) if value.op is Op.POW and y.number is None else edge
@@ -135,7 +133,7 @@ def _without_absent_terms(
     gates = {n: view.holder(gate(ne(x, -math.inf) | has_nan, x)) for n, x in sources.items()}
     result = view[view.repeat(node, gates)]
     for x in sources.values():
-        result = letting_nan_back(result, eq(x, -math.inf), x, gather)
+        result = with_no_slope_at_infinity(result, eq(x, -math.inf), x, gather)
     return result
 
 

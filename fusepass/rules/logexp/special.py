@@ -12,16 +12,16 @@ from functools import reduce
 
 import torch
 
-from fusepass.graph.editor import ORIGIN
 from fusepass.graph.maths import absolute, detach, eq, exp, log, log1p, logsigmoid, sqrt, where
 from fusepass.graph.names import first_argument, name_of
 from fusepass.graph.normal import is_constant, product, terms
+from fusepass.graph.origins import is_ours
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, A, X, any_of, rule
-from fusepass.rules.algebra import formulas
-from fusepass.rules.algebra.exponentials import log_probabilities
-from fusepass.rules.algebra.logexp import logs
+from fusepass.rules.logexp.elementary import logs
+from fusepass.rules.shared import formulas
+from fusepass.rules.shared.exponentials import log_probabilities
 
 _LOG2, _ROOT2 = math.log(2), math.sqrt(2)
 Sign = Value | float  # 1, -1, or NaN for a root of a negative number
@@ -170,7 +170,7 @@ def _slogdet(determinant: Value, part: int) -> Value:
     """The sign, or the logarithm of the absolute value."""
     view, node = determinant.view, determinant.producer
     assert node is not None
-    matrix = view.stable(view.unchanged(first_argument(node), node))
+    matrix = view.clone_if_overwritten_later(view.unchanged(first_argument(node), node))
     if not view.effects.mode[node].grad_enabled:
         matrix = view.insert("detach", matrix)
     both = view.insert(torch.ops.aten.linalg_slogdet.default, matrix)
@@ -290,12 +290,10 @@ def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) 
     where its argument leaves the format.
     """
     if a is None:
-        inner = x and x.behind(Op.NEG)
-        if (
-            x is None
-            or inner is None
-            or not (inner.op in (*_CDFS, Op.SOFTMAX) or (t := _squared(inner)) and t.op is Op.TANH)
-        ):
+        assert x is not None
+        inner = x.behind(Op.NEG)
+        is_squared_tanh = (base := _squared(inner)) is not None and base.op is Op.TANH
+        if inner.op not in (*_CDFS, Op.SOFTMAX) and not is_squared_tanh:
             return None
         a = 1 - inner if x.core.op is Op.NEG else 1 + x
     found = _factors(a)
@@ -309,8 +307,8 @@ def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) 
     is_far = _is_far([f for f, _ in known], 1 / 16, 1e4, total)
     if isinstance(sign, Value):
         is_far = is_far & (sign > 0)
-    near = root.apply(root.op, formulas.absorbing(is_far, 1.0, root.args[0]))
-    scale = {Op.LOG2: 1 / _LOG2, Op.LOG10: 1 / math.log(10)}.get(root.op, 1)
+    near = root.apply(root.op, formulas.filled_at_infinity(is_far, 1.0, root.args[0]))
+    scale = 1 / formulas.NATS.get(root.op, 1)
     return where(is_far, formulas.only_where(is_far, total * scale), near)
 
 
@@ -325,7 +323,7 @@ def ratio_of_special(root: Value) -> Value | None:
     """A product or ratio of exponentials and their like, such as sinh(x) / cosh(x), stays finite
     where only its factors leave the format.
     """
-    found = None if root.view.cursor.meta.get(ORIGIN) else _factors(root)
+    found = None if is_ours(root.view.cursor) else _factors(root)
     known = [(p, f) for p, f in found.powers if magnitude(f)] if found else []
     grows = any(p < 0 or f.bounds.high == math.inf for p, f in known)
     has_a_sign = any(f.bounds.low < 0 and f.op is not Op.SINH for _, f in known)
@@ -356,7 +354,11 @@ def inverses(x: Value, root: Value) -> Value | None:
     """logit(sigmoid(x)), atanh(tanh(x)) and log1p(expm1(x)) are x, even where the inner function
     saturates.
     """
-    if root.params.get("eps") is not None or not x.bounds.doubt and not x.differentiable:
+    if (
+        root.params.get("eps") is not None
+        or not x.hazards.may_be_nonfinite
+        and not x.differentiable
+    ):
         return None
     return x * where(eq(x, x), 1.0, detach(x))  # the slope at NaN stays NaN
 

@@ -1,7 +1,7 @@
 """Boolean indexing becomes dense arithmetic under a select.
 
-x[m] has a data-dependent number of rows. Its dense twin is x with the masked dims flattened: the
-same rank, and every row. Row-wise work is repeated on the twins as written, and the mask is applied
+x[m] has a data-dependent number of rows. Its dense form is x with the masked dims flattened: the
+same rank, and every row. Row-wise work is repeated on the dense forms as written, and the mask is applied
 where rows are summed or written back. Every input is gated, so unselected rows send no gradient.
 """
 
@@ -13,14 +13,15 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.calls import Call, parse
-from fusepass.graph.editor import DISCARDING, HALVES, ORIGIN, SEALED, Refusal
+from fusepass.graph.calls import Call, parse, reader_of
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
-from fusepass.graph.table import Op
+from fusepass.graph.origins import Origin, with_origin
+from fusepass.graph.refusals import Refusal
+from fusepass.graph.table import HALVES, Op
 from fusepass.graph.view import View
 from fusepass.patterns import EXACT, Rule
 from fusepass.rules import rows
-from fusepass.rules.context import Context
+from fusepass.rules.context import Context, Edit
 from fusepass.rules.mask.selections import Role, Selection, find_selections, scatter_of
 
 ASSIGN = Rule(
@@ -42,7 +43,7 @@ _RULE_OF = {Role.SCATTER: ASSIGN, Role.REDUCE: REDUCE, Role.USES_COUNT: REDUCE}
 def densify_masks(context: Context) -> None:
     if not any(op_of(n) in (Op.INDEX, Op.COMPACT) for n in context.graph.nodes):
         return
-    view = context.view()
+    view = context.view
     for node in context.graph.nodes:
         call = parse(node) if example_of(node) is None and context.allows(REDUCE) else None
         if call and call.op is Op.COMPACT:
@@ -60,20 +61,18 @@ def densify_masks(context: Context) -> None:
         if selection.refusal:
             context.missed(rule, *selection.refusal)
             continue
-        with context.attempt(rule, next(iter(selection.roles))):
-            _Twins(view, selection).replace(context)
+        with context.edit(rule, next(iter(selection.roles))) as edit:
+            _Densifier(view, selection).replace(edit)
 
 
-class _Twins:
+class _Densifier:
     def __init__(self, view: View, selection: Selection) -> None:
         self.view, self.selection, self.insert = view, selection, view.insert
         self.dense: dict[Node, Any] = {}
         self.rows: Node | None = None
 
-    def replace(self, context: Context) -> None:
-        """Nothing is rewired until every twin exists, so a refusal leaves the graph's meaning."""
+    def replace(self, edit: Edit) -> None:
         view, roles = self.view, self.selection.roles
-        first_new = len(view.inserted)
         sinks: dict[Node, Node] = {}
         emitters = {Role.GATHER: self._gather, Role.ROWWISE: self._rowwise, Role.COUNT: self._count}
         emitters |= {Role.SCATTER: self._scatter, Role.REDUCE: self._reduce}
@@ -84,17 +83,15 @@ class _Twins:
                 sinks[node] = emitters[role](node)
             elif role in emitters:
                 self.dense[node] = emitters[role](node)
-        inserted = view.inserted[first_new:]
-        for node, new in sinks.items():
-            context.rewrote(_RULE_OF[roles[node]], node, new, inserted)
         for node, new in sinks.items():
             view.cursor = node
-            if node in view.effects.writers:
-                new = self.insert("copy_", node.args[0], new)
-            view.replace(node, new)
-            view.alias(new, node)
+            is_in_place = node in view.effects.writers
+            view.replace(node, self.insert("copy_", node.args[0], new) if is_in_place else new)
+        for node, new in sinks.items():
+            edit.report(new, _RULE_OF[roles[node]], node)
+        edit.commit()
         for node in reversed(roles):
-            view.graph.erase_node(node)
+            view.erase(node)
 
     def _mask(self, like: Node) -> Node:
         assert self.rows is not None
@@ -107,15 +104,12 @@ class _Twins:
         if not self.view.effects.mode[self.view.cursor].grad_enabled:
             return node
         if not self.view[node].differentiable:
-            return self.view.stable(node)
-        gate = self.view.gate(self._mask(like), node)
-        gate.meta[ORIGIN] = DISCARDING
-        return gate
+            return self.view.clone_if_overwritten_later(node)
+        return self.view.gate(self._mask(like), node, Origin.STANDS_FOR_DISCARD)
 
-    def _select(self, twin: Node, otherwise: Any) -> Node:
-        select = self.insert(torch.where, self._mask(twin), twin, otherwise)
-        select.meta[ORIGIN] = SEALED
-        return select
+    def _select(self, dense: Node, otherwise: Any) -> Node:
+        select = self.insert(torch.where, self._mask(dense), dense, otherwise)
+        return with_origin(Origin.ALREADY_GUARDED, select)
 
     def _flattened(self, node: Node, rank: int) -> Node:
         return self.insert("flatten", node, 0, rank - 1) if rank > 1 else node
@@ -127,41 +121,42 @@ class _Twins:
         if call.params["broadcasts"]:
             mask = self.insert("expand_as", mask, x)
         if self.rows is None:
-            self.rows = self._flattened(self.view.stable(mask), _rank(mask))
-        return self._gated(self._flattened(self.view.stable(x), _rank(mask)), node)
+            self.rows = self._flattened(self.view.clone_if_overwritten_later(mask), _rank(mask))
+        return self._gated(
+            self._flattened(self.view.clone_if_overwritten_later(x), _rank(mask)), node
+        )
 
-    def _twins_of(self, node: Node, call: Call | None) -> dict[Node, Any]:
-        """Dense twins for compact inputs, and gates for the tensors broadcast against them."""
-        source = node.all_input_nodes[0] if call and "item" in call.params else node
-        twins = {n: self.dense[n] for n in source.all_input_nodes if n in self.dense}
+    def _dense_inputs(self, node: Node, call: Call | None) -> dict[Node, Any]:
+        """Dense forms for compact inputs, and gates for the tensors broadcast against them."""
+        inputs = {n: self.dense[n] for n in reader_of(node).all_input_nodes if n in self.dense}
         for operand in call.operands if call and call.op in table.POINTWISE else ():
-            is_shared = isinstance(operand, Node) and operand not in twins
+            is_shared = isinstance(operand, Node) and operand not in inputs
             if is_shared and tensor_of(operand) is not None and self.view[operand].differentiable:
-                twins[operand] = self._gated(operand, node)
-        return twins
+                inputs[operand] = self._gated(operand, node)
+        return inputs
 
     def _rowwise(self, node: Node) -> Node:
         call, name = parse(node), name_of(node)
         if call and call.op is Op.RESHAPE:
-            twin = self.dense[call.operands[0]]
+            dense = self.dense[call.operands[0]]
             return self.insert(
-                "reshape", twin, [self.view.size(twin, 0), *example_of(node).shape[1:]]
+                "reshape", dense, [self.view.size(dense, 0), *example_of(node).shape[1:]]
             )
-        twins = self._twins_of(node, call)
+        inputs = self._dense_inputs(node, call)
         if call and "loss" in call.params:
-            return self._unreduced_loss(node, call, twins)
+            return self._unreduced_loss(node, call, inputs)
         is_lookup = name == "embedding" or (call is not None and call.op is Op.INDEX)
         if is_lookup or name == "gather":
             # An unselected index, such as the label -100, may be out of range.
-            index = call.params["index"] if call and name == "gather" else next(iter(twins))
-            twins = {} if is_lookup else twins
-            twins[index] = self.insert(torch.where, self._mask(index), self.dense[index], 0)
-        result = self.view.cast_like(self.view.repeat(node, twins), node)
+            index = call.params["index"] if call and name == "gather" else next(iter(inputs))
+            inputs = {} if is_lookup else inputs
+            inputs[index] = self.insert(torch.where, self._mask(index), self.dense[index], 0)
+        result = self.view.cast_like(self.view.repeat(node, inputs), node)
         return self._gated(result, node) if is_lookup else result
 
-    def _unreduced_loss(self, node: Node, call: Call, twins: dict[Node, Any]) -> Node:
+    def _unreduced_loss(self, node: Node, call: Call, inputs: dict[Node, Any]) -> Node:
         name, options = str(call.params["loss"]), dict(call.params["options"])
-        x, target = (twins.get(n, n) for n in call.operands[:2])
+        x, target = (inputs.get(n, n) for n in call.operands[:2])
         if _has_labels(call):
             ignored = options.get("ignore_index", -100)
             target = self.insert("long", target)
@@ -169,7 +164,7 @@ class _Twins:
             options["reduction"] = call.params["reduction"]
         elif name == "binary_cross_entropy":  # it rejects values outside [0, 1]
             x, target = (self.insert(torch.where, self._mask(n), n, 0.5) for n in (x, target))
-        options = {"reduction": "none"} | {k: twins.get(v, v) for k, v in options.items()}
+        options = {"reduction": "none"} | {k: inputs.get(v, v) for k, v in options.items()}
         return self.insert(getattr(torch.nn.functional, name), x, target, **options)
 
     def _selected(self) -> Node:
@@ -179,16 +174,17 @@ class _Twins:
         call = parse(node)
         assert call is not None
         if call.op is Op.LOSS:
-            twin = self._unreduced_loss(node, call, self._twins_of(node, call))
+            dense = self._unreduced_loss(node, call, self._dense_inputs(node, call))
             if _has_labels(call):
-                return self.view.conform(twin, node)  # ignore_index has done the masking
+                return self.view.conform(dense, node)  # ignore_index has done the masking
             how, keepdim = call.params["reduction"], False
-            dims = tuple(range(-_rank(twin), 0))
+            dims = tuple(range(-_rank(dense), 0))
         else:
-            twin = self.dense[call.operands[0]]
+            dense = self.dense[call.operands[0]]
             how, dims, keepdim = str(call.op), call.params["dims"] or (), call.params["keepdim"]
-        fill: Any = how == "all" if example_of(twin).dtype == torch.bool else int(how == "all")
-        masked = self._select(twin, fill)
+        neutral = 1 if how == "all" else 0
+        fill = bool(neutral) if example_of(dense).dtype == torch.bool else neutral
+        masked = self._select(dense, fill)
         if how in ("any", "all"):
             return self.view.conform(self.insert(how, masked, list(dims), keepdim), node)
         dtype = example_of(node).dtype
@@ -197,7 +193,7 @@ class _Twins:
         if how != "sum":
             count = self._selected()
             if how == "mean" and dims[1:]:
-                count = self.insert(operator.mul, count, self.view.count(twin, dims[1:]))
+                count = self.insert(operator.mul, count, self.view.count(dense, dims[1:]))
             result = self.insert(operator.truediv, result, count)
         return self.view.conform(result, node)
 
@@ -206,8 +202,8 @@ class _Twins:
         assert found is not None
         target, mask, source = found
         rank = _rank(target) if "masked_scatter" in str(name_of(node)) else _rank(mask)
-        twin, flat = self.dense[source], self._flattened(target, rank)
-        result = self._select(twin, flat)
+        dense, flat = self.dense[source], self._flattened(target, rank)
+        result = self._select(dense, flat)
         result = self.insert("reshape_as", result, target) if rank > 1 else result
         return result if node in self.view.effects.writers else self.view.conform(result, node)
 
@@ -217,8 +213,8 @@ class _Twins:
         if name in ("size", "sym_size", "len", "getitem"):
             return self._selected()
         if op_of(node) is Op.QUERY:
-            twin = self.dense[node.all_input_nodes[0]]
-            width = self.view.count(twin, tuple(range(1, _rank(twin))))
+            dense = self.dense[node.all_input_nodes[0]]
+            width = self.view.count(dense, tuple(range(1, _rank(dense))))
             return self.insert(operator.mul, self._selected(), width)
         args: list[Any] = [self.dense.get(a, a) if isinstance(a, Node) else a for a in node.args]
         if isinstance(example_of(node), torch.SymFloat):
@@ -231,12 +227,12 @@ class _Twins:
     def _use_count(self, node: Node) -> Node:
         dtype = example_of(node).dtype
         wide = torch.float32 if dtype in HALVES else dtype
-        twins = {
+        inputs = {
             n: self.insert("to", self.dense.get(n, n), wide)
             for n in node.all_input_nodes
             if tensor_of(self.dense.get(n, n)) is not None
         }
-        return self.view.conform(self.view.repeat(node, twins), node)
+        return self.view.conform(self.view.repeat(node, inputs), node)
 
 
 def _has_labels(loss: Call) -> bool:

@@ -1,6 +1,7 @@
 """Softmax, log_softmax and logsumexp written out by hand."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Node
@@ -8,16 +9,18 @@ from torch.fx import Node
 from fusepass import patterns
 from fusepass._torch import fakes
 from fusepass.graph.calls import is_number, parse
-from fusepass.graph.editor import Refusal
-from fusepass.graph.maths import exp, gate, log, log2, log10, log_softmax, mean, ne, softmax
-from fusepass.graph.names import op_of
+from fusepass.graph.composites import composite
+from fusepass.graph.dims import operands_of
+from fusepass.graph.maths import exp, log, log2, log10, log_softmax, mean, ne, softmax, where
 from fusepass.graph.normal import product
+from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
-from fusepass.graph.values import Value
-from fusepass.patterns import ACCURACY, EXACT, REPAIR, A, B, X, rule, without_epsilon
-from fusepass.rules.algebra import formulas
-from fusepass.rules.algebra.exponentials import WEIGHT, ingredients, rescale, shifted_log_softmax
-from fusepass.rules.algebra.formulas import Shift
+from fusepass.graph.values import Value, gate
+from fusepass.graph.walking import walk
+from fusepass.patterns import ACCURACY, EXACT, REPAIR, A, B, X, Y, rule, without_epsilon
+from fusepass.rules.shared import formulas
+from fusepass.rules.shared.exponentials import Part, parts_to_rescale, rescale
+from fusepass.rules.shared.formulas import Shift
 
 LOGS = (log(X), log2(X), log10(X))
 # Down to here, a probability that is mixed with others keeps its own logarithm.
@@ -53,8 +56,8 @@ def _unshifted(x: Value, dims: formulas.Dims) -> Value | None:
 
 def _normaliser(a: Value, b: Value) -> Value | None:
     """The reduction in b, if a / b divides exponentials by their own sum or mean."""
-    kinds = ingredients(a)
-    if not kinds or kinds - {WEIGHT} != {Op.EXP}:
+    kinds = parts_to_rescale(a)
+    if not kinds or kinds - {Part.WEIGHT} != {Part.EXP}:
         return None
     padded = without_epsilon(b)
     reduction = _reduction_of(padded[0] if padded else b, Op.SUM, Op.MEAN)
@@ -112,26 +115,26 @@ def unshifted(a: Value, b: Value) -> Value | None:
         )
     z = _unshifted(scaled.shift, dims)
     x, like = (z, Shift.SOFTMAX) if z else (scaled.shift, Shift.NONE)
-    _, e, normaliser = formulas.shifted_exponentials(x, dims, like)
-    if reduction.op is Op.MEAN:
-        return e * (1 / mean(e, list(dims), keepdim=True))
-    return x.view.declare(e * (1 / normaliser), Op.SOFTMAX, x, dims=dims, dtype=None, like=like)
+    if reduction.op is Op.SUM:
+        return formulas.shifted_softmax(x, dims=dims, like=like)
+    _, e, _ = formulas.shifted_exponentials(x, dims, like)
+    return e * (1 / mean(e, list(dims), keepdim=True))
 
 
 def _is_normalised_again(node: Node) -> bool:
     """Whether it is scaled and rearranged, and then divided by a sum of itself."""
-    cone, divisions = [node], []
-    for source in cone:
-        for user in source.users:
-            call = parse(user)
-            is_scaling = call and call.op in (Op.MUL, Op.DIV, Op.CAST, Op.RESHAPE, Op.PERMUTE)
-            if call and is_scaling and user not in cone:
-                cone.append(user)
-                if call.op is Op.DIV:
-                    divisions.append(call.operands)
-    sums = [user for source in cone for user in source.users if op_of(user) is Op.SUM]
-    sums += [user for total in sums for user in total.users if op_of(user) in (Op.RESHAPE, Op.ADD)]
-    return any(above in cone and below in sums for above, below in divisions)
+    scalings = (Op.MUL, Op.DIV, Op.CAST, Op.RESHAPE, Op.PERMUTE)
+    scaled = set(walk([node], lambda n: _users(n, *scalings), "what is computed from this softmax"))
+    sums = [total for source in scaled for total in _users(source, Op.SUM)]
+    sums += [user for total in sums for user in _users(total, Op.RESHAPE, Op.ADD)]
+    divisions = [
+        call.operands for n in scaled if (call := parse(n)) and call.op is Op.DIV and n is not node
+    ]
+    return any(above in scaled and below in sums for above, below in divisions)
+
+
+def _users(node: Node, *ops: Op) -> list[Node]:
+    return [user for user in node.users if (call := parse(user)) and call.op in ops]
 
 
 def _logsumexp_in(value: Value) -> tuple[Value, Value] | None:
@@ -159,18 +162,13 @@ def minus_logsumexp(x: Value, b: Value) -> Value | None:
         return None  # it may overflow, so the repair is softmax.logsumexp's to make
     if z and len(dims) == 1:
         return log_softmax(z, dims[0])
-    return shifted_log_softmax(x, dims, Shift(found[1].params.get("like", Shift.LOGSUMEXP)))
+    like = Shift(found[1].params.get("like", Shift.LOGSUMEXP))
+    return formulas.shifted_log_softmax(x, dims=dims, like=like)
 
 
 def _logsumexp(x: Value, reduction: Value, like: Shift) -> Value:
-    # The slope of a row of -inf is NaN, and a later exp() would make its value finite.
-    is_gated = like == Shift.BY_HAND and x.differentiable
-    present = gate(ne(formulas.row_maximum(x, reduction.dims), -math.inf), x) if is_gated else x
-    shift, _, normaliser = formulas.shifted_exponentials(present, reduction.dims, like)
-    result, keepdim = shift + log(normaliser), reduction.params["keepdim"]
-    if not keepdim:
-        result = x.apply("squeeze", result, *([list(reduction.dims)] if reduction.dims else []))
-    return x.view.declare(result, Op.LOGSUMEXP, x, dims=reduction.dims, keepdim=keepdim, like=like)
+    keepdim = reduction.params["keepdim"]
+    return formulas.shifted_logsumexp(x, dims=reduction.dims, keepdim=keepdim, like=like)
 
 
 @rule(
@@ -203,31 +201,36 @@ def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
 def log_of_softmax(x: Value, root: Value) -> Value | None:
     """log(softmax(z)) is a log_softmax, which stays finite where a probability underflows."""
     padded = without_epsilon(x)
-    if ingredients(padded[0] if padded else x) != {Op.SOFTMAX}:
+    if parts_to_rescale(padded[0] if padded else x) != {Part.SOFTMAX}:
         return None
     if padded:
         raise patterns.epsilon_in_the_way(padded[1], "torch.log_softmax needs no epsilon")
     logs = rescale(x).logarithm()
-    if x.op is Op.SOFTMAX and any(_is_mixed(node) for node, _ in x.holders):
-        # Against the logarithm of a mixture, only log(p) itself cancels the rounding of p.
-        is_normal = x > (1e-4 if x.dtype == torch.float16 else SMALLEST_MIXED)
-        exact = log(Op.WHERE(is_normal, x, 1.0))
-        logs = Op.WHERE(is_normal, exact, logs)
+    if x.op is Op.SOFTMAX and _is_mixed(x):
+        logs = _log_of_mixed_probability(
+            x, logs, smallest=1e-4 if x.dtype == torch.float16 else SMALLEST_MIXED
+        )
     return formulas.in_base(root, logs)
 
 
-def _is_mixed(node: Node, depth: int = 2) -> bool:
-    """Whether it is added to another tensor, scaled or not."""
-    calls = [(user, call) for user in node.users if (call := parse(user))]
-    scaled = [
-        user
-        for user, call in calls
-        if call.op in (Op.MUL, Op.DIV) and any(map(is_number, call.operands))
-    ]
-    is_added = any(
-        call.op is Op.ADD and not any(map(is_number, call.operands)) for _, call in calls
-    )
-    return is_added or (depth > 0 and any(_is_mixed(user, depth - 1) for user in scaled))
+@composite(Op.LOG_OF_MIXED_PROBABILITY)
+def _log_of_mixed_probability(p: Value, logs: Value, *, smallest: float) -> Value:
+    """Against the logarithm of a mixture, only log(p) itself cancels the rounding of p."""
+    is_normal = p > smallest
+    return where(is_normal, log(where(is_normal, p, 1.0)), logs)
+
+
+def _is_mixed(probabilities: Value) -> bool:
+    """Whether they are added to another tensor, scaled or not."""
+
+    def has_a_number(node: Node) -> bool:
+        return any(map(is_number, operands_of(node)))
+
+    def scalings(node: Node) -> Iterable[Node]:
+        return filter(has_a_number, _users(node, Op.MUL, Op.DIV))
+
+    scaled = walk(probabilities.holders, scalings, "what is computed from this softmax")
+    return any(not has_a_number(user) for node in scaled for user in _users(node, Op.ADD))
 
 
 @rule("softmax.logsumexp", REPAIR, *LOGS, example="log(exp(x).sum(0))")
@@ -235,8 +238,8 @@ def logsumexp(x: Value, root: Value) -> Value | None:
     """The logarithm of a sum of exponentials, or of a ratio of them as in contrastive losses, stays
     finite above 88.7 and below -104.
     """
-    kinds = ingredients(x) or set()
-    if Op.SUM not in kinds or kinds & {Op.SOFTMAX, Op.SIGMOID}:
+    kinds = parts_to_rescale(x) or set()
+    if Part.REDUCTION not in kinds or kinds & {Part.SOFTMAX, Part.SIGMOID}:
         return None
     if x.op is Op.ADD and 1 in (arg.number for arg in x.args):
         return None  # a softplus, which keeps more digits
@@ -246,3 +249,18 @@ def logsumexp(x: Value, root: Value) -> Value | None:
     if found and x.op is Op.SUM:
         return _logsumexp(*found, Shift.NONE)
     return formulas.in_base(root, rescale(x).logarithm())
+
+
+@rule(
+    "softmax.absent",
+    REPAIR,
+    X * Y,
+    changes_values=False,
+    example="x.softmax(0) * x.clamp(min=-3e38)",
+)
+def absent(x: Value, y: Value) -> Value | None:
+    """A probability of 0 times a logit that is clamped up from -inf, as in Categorical.entropy, has
+    a finite gradient.
+    """
+    is_clamped = y.op is Op.CLAMP and -math.inf < y.bounds.low < -6e4
+    return gate(ne(x, 0), x) * y if is_clamped and x.op is Op.SOFTMAX and x.differentiable else None

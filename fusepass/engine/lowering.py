@@ -1,0 +1,50 @@
+"""Replaces the composites and the gates that rules wrote by plain operations."""
+
+import torch
+from torch.fx import Node
+
+from fusepass.graph import composites
+from fusepass.graph.names import example_of, tensor_of
+from fusepass.rules.context import Context
+
+
+def lower_composites(context: Context) -> None:
+    """All bodies are emitted before any node is replaced, so that each body sees its operands as
+    the composites that its rule saw.
+    """
+    view, bodies = context.view, dict[Node, tuple[Node, list[Node]]]()
+    for node in context.composites:  # the list grows, since a body may hold composites itself
+        with view.transaction() as changes:
+            view.cursor = node
+            result = view.holder(view.expansion(node))
+            if tensor_of(node) is not None:
+                result = view.conform(result, node)
+            if result not in changes.inserted:
+                result = view.insert("clone", result)
+            changes.is_committed = True
+        context.adopt(changes.inserted, node)
+        bodies[node] = result, changes.inserted
+    for node, (result, _) in bodies.items():
+        view.replace(node, result)
+    for replacement in context.unprinted:
+        for node in replacement.inserted:
+            replacement.inserted += bodies[node][1] if node in bodies else []
+        while replacement.new in bodies:
+            replacement.new = bodies[replacement.new][0]
+    context.composites.clear()
+    context.print_replacements()
+    if context.findings.rewrites:  # later passes must not match what has been replaced
+        view.erase_unused(context.graph.nodes)
+
+
+def lower_gates(context: Context) -> None:
+    """Autograd makes a select of this where()'s backward. `codegen/joint.py` then removes the
+    forward's select, whose two branches are equal.
+    """
+    view = context.view
+    if context.findings.rewrites:
+        view.erase_unused(context.graph.nodes)
+    for gate in context.graph.find_nodes(op="call_function", target=composites.gate):
+        view.cursor, (live, value) = gate, gate.args
+        detached = view.insert_with_example(example_of(value), "detach", (value,), {})
+        gate.target, gate.args = torch.where, (live, value, detached)

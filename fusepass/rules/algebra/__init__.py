@@ -1,1 +1,0 @@
-"""Rules that match an expression and write a better one."""

@@ -1,0 +1,1 @@
+"""Logarithms, exponentials and quotients that overflow, underflow or cancel."""

@@ -1,0 +1,1 @@
+"""Formulas and analyses that rules of several families use. No rule is defined here."""

@@ -1,1 +1,0 @@
-"""Poles and the edges of domains."""

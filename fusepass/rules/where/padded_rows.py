@@ -1,0 +1,211 @@
+"""Keeps a NaN in a padded row out of the layers that the row goes through before it is discarded.
+
+A weight's gradient sums over rows, and 0 times NaN is NaN, so no gate on a gradient can help. The
+NaN is replaced where it arises, in the rows that reach no result. Finite elements never change.
+"""
+
+import math
+import operator
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from fusepass.graph import table
+from fusepass.graph.calls import parse, reader_of
+from fusepass.graph.dims import operands_of
+from fusepass.graph.discards import discard_of, masking_of
+from fusepass.graph.downstream import elements_read_by
+from fusepass.graph.hoisting import Hoister
+from fusepass.graph.liveness import Live, Liveness, long_dims
+from fusepass.graph.names import attention_arguments, example_of, is_state, op_of, tensor_of
+from fusepass.graph.origins import Origin, with_origin
+from fusepass.graph.table import Op
+from fusepass.graph.walking import walk
+from fusepass.patterns import REPAIR, Rule
+from fusepass.rules.context import Context, Edit
+from fusepass.rules.where.attention import attended, mask_before_softmax
+
+PADDING = Rule(
+    "where.padded_rows",
+    REPAIR,
+    "A row that a mask, a slice or ignore_index later discards adds nothing to the gradient of a "
+    "layer's weights, even if it holds a NaN or inf.",
+    example="F.linear(x, y)[mask[0]].sum()",
+)
+
+
+@dataclass(frozen=True)
+class _Use:
+    """One user of a node, and what the node's elements meet from there on."""
+
+    user: Node
+    mask: Live | None
+    meets_a_product: bool = False  # which discards by multiplying by 0, and so keeps a NaN
+    meets_a_layer: bool = False
+    meets_a_trained_layer: bool = False
+
+    @property
+    def needs_cleaning(self) -> bool:
+        is_harmful = self.meets_a_trained_layer or (self.meets_a_layer and self.meets_a_product)
+        return self.mask is not None and is_harmful
+
+
+def clean_padded_rows(context: Context) -> None:
+    if context.allows(PADDING) and any(op_of(n) in table.LAYERS for n in context.graph.nodes):
+        _Cleaner(context).run()
+
+
+class _Cleaner:
+    def __init__(self, context: Context) -> None:
+        self.context, self.view, effects = context, context.view, context.view.effects
+        hoister = Hoister(
+            self.view, lambda n: n.op == "placeholder" and not effects.is_ever_written(n)
+        )
+        self.liveness = Liveness(self.view, hoister)
+
+    def run(self) -> None:
+        sources = [node for node in self.context.graph.nodes if self._may_give_nan(node)]
+        tainted = set(walk(sources, lambda node: node.users, None))
+        uses: dict[Node, list[_Use]] = defaultdict(list)
+        for node in sorted(tainted, reverse=True):
+            is_pure = parse(node) is not None or op_of(node) in table.LAYERS
+            if uses[node] or not (is_pure or _is_an_item_of_attention(node)):
+                for operand in tainted.intersection(elements_read_by(node)):
+                    uses[operand].append(self._use(node, uses[node], operand))
+        for node in sources:
+            with self.context.edit(PADDING, node) as edit:
+                if op_of(node) is Op.MULTI_HEAD_ATTENTION_FORWARD:
+                    self._keep_empty_rows_finite(edit, uses[node])
+                elif harmful := [use for use in uses[node] if use.needs_cleaning]:
+                    self._clean(edit, harmful)
+
+    def _may_give_nan(self, node: Node) -> bool:
+        value, tensor = self.view[node], tensor_of(node)
+        if op_of(node) is Op.MULTI_HEAD_ATTENTION_FORWARD:
+            return attention_arguments(node).get("key_padding_mask") is not None
+        if tensor is None or not tensor.is_floating_point() or tensor.ndim < 2:
+            return False
+        if node.op == "placeholder":
+            return value.hazards.may_be_nonfinite and not is_state(node)
+        if value.op is Op.SOFTMAX and (found := mask_before_softmax(self.liveness, node)):
+            return _may_mask_a_query(found[0])
+        return value.hazards.is_singular and self.view.computes(node)
+
+    def _use(self, node: Node, later: list[_Use], operand: Node) -> _Use:
+        effects, is_a_product = self.view.effects, False
+        mask = self.liveness.either([use.mask for use in later])
+        is_observed = effects.is_ever_written(operand) or not effects.watched.isdisjoint(
+            (operand, node)
+        )
+        if _is_an_item_of_attention(node):
+            mask = mask if node.args[1] == 0 else None
+        elif is_observed or effects.obstacle(operand) or node in effects.writers:
+            return _Use(node, None)
+        else:
+            mask, is_a_product = self._on_operand(mask, node, operand)
+        is_a_layer = op_of(node) in table.LAYERS
+        return _Use(
+            node,
+            mask,
+            is_a_product or any(use.meets_a_product for use in later),
+            is_a_layer or any(use.meets_a_layer for use in later),
+            (is_a_layer and self.view[node].differentiable)
+            or any(use.meets_a_trained_layer for use in later),
+        )
+
+    def _on_operand(self, mask: Live | None, node: Node, operand: Node) -> tuple[Live | None, bool]:
+        """The operand's mask, and whether the node discards the rest by multiplying it by 0."""
+        view, liveness, call = self.view, self.liveness, parse(node)
+        if reader_of(node) is not node:  # an item's mask is already one on the tuple's operand
+            return liveness.on_operand(mask, node, 0), False
+        if call and call.op is Op.TUPLE:
+            return mask, False
+        indices = [i for i, each in enumerate(operands_of(node)) if each is operand]
+        if tensor_of(operand) is None or len(indices) != elements_read_by(node).count(operand):
+            return None, False
+        masking = masking_of(view, node, operand)
+        if masking and liveness.can_read(masking.mask):
+            kept = Live(
+                (),
+                lambda: masking.kept(view, liveness.read(masking.mask, node)),
+                long_dims(masking.mask),
+            )
+            return liveness.on_operand(
+                liveness.both(mask, kept), node, indices[0]
+            ), masking.is_product
+        keys = [attended(liveness, mask, node, i) for i in indices]
+        found = liveness.either(
+            [k or liveness.on_operand(mask, node, i) for k, i in zip(keys, indices, strict=True)]
+        )
+        # A layer that reads all along the only dims on which a mask varies reads everything.
+        if mask and mask.varies and found and not found.varies:
+            found = None
+        discard = discard_of(liveness, node, operand)
+        return liveness.both(found, discard.kept if discard else None), any(keys)
+
+    def _live(self, uses: list[_Use]) -> Node:
+        mask = self.liveness.either([use.mask for use in uses])
+        assert mask is not None
+        return self.liveness.emit(mask)
+
+    def _clean(self, edit: Edit, uses: list[_Use]) -> None:
+        view, insert, node = self.view, self.view.insert, edit.node
+        if any(use.meets_a_product for use in uses):
+            self.context.check_unobserved(PADDING, node)
+        view.cursor = min(use.user for use in uses)
+        kept = insert(operator.or_, self._live(uses), insert("isfinite", node))
+        clean = insert(torch.where, kept, node, 1.0)  # most maths is finite at 1
+        clean = view.conform(with_origin(Origin.STANDS_FOR_DISCARD, clean), node)
+        view.redirect(node, clean, [use.user for use in uses])
+        edit.report(old=view.cursor)
+
+    def _keep_empty_rows_finite(self, edit: Edit, uses: list[_Use]) -> None:
+        """A query with no key is NaN if the weights are asked for, as they are by default. Without
+        them it attends to nothing, so the NaN is put back wherever that query is live.
+        """
+        view, insert, node = self.view, self.view.insert, edit.node
+        given = attention_arguments(node)
+        has_extras = given.get("add_zero_attn") or given.get("bias_k") is not None
+        has_a_mask_for_each_head = getattr(tensor_of(given.get("attn_mask")), "ndim", 0) > 2
+        if example_of(given["query"]).ndim != 3 or has_extras or has_a_mask_for_each_head:
+            return
+        can_drop_weights = given.get("need_weights", True) and len(node.args) <= 15
+        if not can_drop_weights or not uses or any(use.mask is None for use in uses):
+            return
+
+        def hidden(mask: Node) -> Node:
+            is_boolean = example_of(mask).dtype == torch.bool
+            return mask if is_boolean else insert(operator.eq, mask, -math.inf)
+
+        pairs = hidden(given["key_padding_mask"])
+        if given.get("attn_mask") is not None:
+            pairs = insert(operator.or_, pairs, insert("unsqueeze", hidden(given["attn_mask"]), 1))
+        is_lost = insert(operator.and_, insert("all", pairs, -1, keepdim=True), self._live(uses))
+        for result in (use.user for use in uses):
+            view.cursor, users = result.next, list(result.users)
+            factor = insert("type_as", insert(torch.where, is_lost, math.nan, 1.0), result)
+            view.redirect(result, insert(operator.mul, result, factor), users)
+        edit.report()
+        node.update_kwarg("need_weights", False)
+        for unused in [user for user in node.users if not user.users]:
+            view.erase(unused)
+
+
+def _is_an_item_of_attention(node: Node) -> bool:
+    """Its first is the output, and its second the weights."""
+    return (
+        node.target is operator.getitem
+        and op_of(node.all_input_nodes[0]) is Op.MULTI_HEAD_ATTENTION_FORWARD
+    )
+
+
+def _may_mask_a_query(mask: Node) -> bool:
+    """A causal mask is a constant of the model, and leaves each query its own key."""
+    sources = walk(
+        [mask], lambda n: [x for x in elements_read_by(n) if tensor_of(x) is not None], None
+    )
+    return example_of(mask).ndim >= 2 and any(
+        n.op == "placeholder" and not is_state(n) for n in sources
+    )
