@@ -96,7 +96,7 @@ unlike("where.discarded", harmless=lambda x, y: (x + y)[:2], covered=lambda x, y
 unlike("where.discarded", both_halves=lambda x, y: (z := log(x))[:3] + z[3:])
 unlike("where.mask_product", trained=lambda x, y: exp(x) * y)
 unlike("where.mask_product", underflowed=lambda x, y: exp(x) * sigmoid(y).detach())
-unlike("where.padded_rows", across=lambda x, y: (x @ y).flip(0).roll(1, 0)[:, :2])
+unlike("where.padded_rows", across=lambda x, y: (x @ y.detach()).softmax(0).sum(0))
 unlike("softmax.absent", modest=lambda x, y: x.softmax(1) * y.clamp(min=-5))
 unlike("logexp.certain", trained=lambda x, y: F.binary_cross_entropy_with_logits(x, y))
 unlike("sieve.infinite", other_bound=lambda x, y: x - x.clamp(max=0.5))
@@ -188,7 +188,7 @@ unlike(
     "where.branch",
     "cannot be carried",
     hook=hooked,
-    sorted=lambda x, y: where(y > 0.5, x.log().sort(1)[0], 0),
+    median=lambda x, y: where(y > 0.5, x.log().median(1)[0], 0),
 )
 unlike(
     "where.branch",

@@ -35,7 +35,7 @@ _CARRIES_AN_OVERFLOW |= {Op.WHERE, Op.GATE, *table.REARRANGEMENTS}
 
 
 class Masking(NamedTuple):
-    """A select or a product that keeps an operand only where a mask is nonzero, or only where not."""
+    """A select or a product that keeps an operand only where a mask is nonzero, or is zero."""
 
     user: Node
     mask: Node

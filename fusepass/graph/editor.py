@@ -122,7 +122,7 @@ class Editor:
         return with_origin(origin_of(node), copy)
 
     def is_available(self, node: Node | None) -> bool:
-        """Whether a node that was emitted for another edit is still there, and precedes the cursor."""
+        """Whether a node that another edit emitted is still there, and precedes the cursor."""
         return node is not None and node in self.effects.mode and node < self.cursor
 
     def unchanged(self, source: Node, reader: Node) -> Node:
@@ -178,7 +178,7 @@ class Editor:
             self._invalidate(user)
 
     def replace(self, old: Node, new: Node, users: Iterable[Node] | None = None) -> None:
-        """`new` must be a fresh tensor that conforms to `old`. It takes over the writes and hooks."""
+        """`new` must be a fresh tensor that conforms to `old`, whose writes and hooks it gets."""
         self.redirect(old, new, old.users if users is None else users)
         self.effects.inherit(new, old)
         if "example_value" in old.meta:
@@ -205,7 +205,7 @@ class Editor:
     def size(self, node: Node, dim: int) -> Node | int:
         """It may be that of a node which comes after the cursor."""
         tensor = tensor_of(node)
-        if tensor is not None and (isinstance(tensor.size(dim), int) or node > self.cursor):
+        if tensor is not None and (isinstance(tensor.size(dim), int) or node >= self.cursor):
             return self.size_from_inputs(tensor.size(dim))
         return self.insert("size", node, dim)
 

@@ -49,6 +49,7 @@ class Reader(Editor):
         pending = [node]
         while node not in self._values:
             if inputs := [n for n in pending[-1].all_input_nodes if n not in self._values]:
+                assert max(inputs) < pending[-1], "an edit has broken the order of the graph"
                 pending += inputs
             elif (ready := pending.pop()) not in self._values:
                 self._assign(ready, self._lift(ready))

@@ -252,8 +252,9 @@ class Op(Enum):
     )
     NLL_LOSS = Traits(Kind.LOSS, "nll_loss_nd", """weight size_average ignore_index reduce reduction
         | weight reduction ignore_index""")  # fmt: skip
-    CROSS_ENTROPY = Traits(Kind.LOSS, "cross_entropy_loss", """weight size_average ignore_index reduce
-        reduction label_smoothing | weight reduction ignore_index label_smoothing""")  # fmt: skip
+    CROSS_ENTROPY = Traits(Kind.LOSS, "cross_entropy_loss", """weight size_average ignore_index
+        reduce reduction label_smoothing
+        | weight reduction ignore_index label_smoothing""")  # fmt: skip
 
     EMBEDDING = Traits(Kind.LAYER)
     LINEAR = contraction()
@@ -281,10 +282,10 @@ class Op(Enum):
         triu""", reads=Reads.SAME_POSITION)  # fmt: skip
     NANMEDIAN = Traits(Kind.OTHER, "nanquantile", tests_nan=True)
     # These write to no argument, and have no ATen schema to say so.
-    PURE = Traits(Kind.OTHER, """tanhshrink softmin local_response_norm interpolate upsample fold new
+    PURE = Traits(Kind.OTHER, """tanhshrink softmin local_response_norm interpolate upsample fold
         upsample_nearest upsample_bilinear grid_sample affine_grid lp_pool1d lp_pool2d lp_pool3d
         max_unpool1d gaussian_nll_loss multilabel_soft_margin_loss linear_cross_entropy byte char
-        grouped_mm unique unravel_index short cfloat cdouble data_ptr
+        new grouped_mm unique unravel_index short cfloat cdouble data_ptr
         tolist register_hook retain_grad is_ is_not not_ contains truth lshift rshift sym_float
         sym_int sym_max sym_min sym_not sym_ite sym_sum _check _check_is_size from_numpy asarray
         radd rmul rtruediv rdiv rpow rmod rfloordiv rmatmul ror rxor""")  # fmt: skip

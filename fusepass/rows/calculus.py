@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from fusepass.graph.refusals import Refusal
 from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import FALSE, ONE, TRUE, ZERO, Expr, Fn, call, equal, node, where
-from fusepass.rows.sums import anywhere, is_present, row_sum, scaled, shifted
+from fusepass.rows.sums import anywhere, is_of_ordinary_size, is_present, row_sum, scaled, shifted
 
 # A tangent of 0 that does not mean "discarded" arrives as this, or as the sum of a few of these.
 LIVE_ZERO = 2.0**-126
@@ -167,18 +167,20 @@ def pointwise(result: Expr, *slopes: tuple[Traced, Expr], live: Expr = TRUE) -> 
 
 
 def vanishing(result: Expr, logarithm: Traced, weights: list[Expr], live: Expr) -> Traced:
-    """A logarithm that sends no gradient back where it is not `live`, since one of its weights is 0.
+    """A logarithm that sends no gradient back where it is not `live`, because a weight is 0.
     That 0 does not stop a NaN or an infinity that another factor of the gradient brings.
     """
 
+    def other_factors(x: Expr) -> list[Expr]:
+        if x in weights or x.fn not in (Fn.MUL, Fn.DIV, Fn.NEG):
+            return [] if x in weights else [x]
+        if x.fn is Fn.DIV:
+            return [*other_factors(x.args[0]), ONE / x.args[1]]
+        return [factor for arg in x.args for factor in other_factors(arg)]
+
     def sends(term: Term) -> list[Term]:
-        (others,) = ex.substituted([term.wide], lambda x: ONE if x in weights else None)
-        is_finite = (
-            ex.is_finite(others)
-            if others.number is None
-            else ex.const(math.isfinite(others.number))
-        )
-        return [term.times(ONE, live | ~is_finite)]
+        finite = (ex.is_finite(x) for x in other_factors(term.wide) if not is_of_ordinary_size(x))
+        return [term.times(ONE, live | ~ex.every(finite))]
 
     return _combined(result, (logarithm, sends))
 

@@ -414,7 +414,7 @@ class Lifter:
         """A product, from which a bool or integer factor of 0 removes even a NaN."""
         if not self.guards or not self.context.tested.isdisjoint(value.holders):
             return result
-        # The gradient would stay NaN behind an unmaskable operation, where only whole rows are cleaned.
+        # Behind an unmaskable operation the gradient would stay NaN, unless whole rows are cleaned.
         only_rows = any(factor.hazards.passed_unmaskable_op for factor, _ in factors)
         masks = [x.expr for f, x in factors if is_mask(f) and not (x.is_wide and only_rows)]
         live = ex.every(map(ex.as_boolean, masks))

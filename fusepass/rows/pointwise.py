@@ -131,7 +131,11 @@ def _where_it_reads_the_tangent(gradient: Expr) -> Expr:
     """Elsewhere the backward selects a 0, as that of relu6 does, even for a tangent of NaN."""
     reads: dict[Expr, Expr] = {}
     for x in ex.ordered([gradient]):
-        if x.fn is Fn.WHERE and reads[x.args[1]] is not reads[x.args[2]]:
+        if (
+            x.fn is Fn.WHERE
+            and reads[x.args[0]] is ex.FALSE
+            and reads[x.args[1]] is not reads[x.args[2]]
+        ):
             condition, a, b = x.args
             reads[x] = (condition & reads[a]) | (~condition & reads[b])
         else:

@@ -60,7 +60,7 @@ class _Coupled(Exception):
 
 
 def tail_of(view: View, call: Node, program: RowProgram, no_gradient: set[Node]) -> Tail | None:
-    """None if the tangents are not known in the forward. The backward then recomputes each chunk."""
+    """None if the tangents are not known in the forward, so that the backward must recompute."""
     try:
         return _Analysis(view, call, program, no_gradient).tail()
     except (_Coupled, LimitReached):

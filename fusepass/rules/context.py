@@ -149,7 +149,7 @@ class Edit:
     def report(
         self, new: Node | None = None, rule: Rule | None = None, old: Node | None = None
     ) -> None:
-        """Commits, and reports a rewrite. With `new`, the report shows the code that replaced `old`.
+        """Commits, and reports a rewrite. With `new`, the report shows the new code beside the old.
 
         The rule and the old node are the edit's own unless they are given.
         """

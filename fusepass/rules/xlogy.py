@@ -11,7 +11,7 @@ from fusepass.graph import maths, table
 from fusepass.graph.bounds import is_positive
 from fusepass.graph.calls import parse
 from fusepass.graph.composites import composite
-from fusepass.graph.maths import eq, exp, log_softmax, ne, total, where
+from fusepass.graph.maths import eq, exp, log_softmax, mean, ne, total, where
 from fusepass.graph.names import op_of
 from fusepass.graph.normal import is_constant, product, rebuilt
 from fusepass.graph.origins import Origin, is_ours
@@ -205,11 +205,11 @@ def entr(x: Value) -> Value | None:
 
 def reduced(loss: Value, pointwise: Value) -> Value:
     """The reduction that a built-in loss asks for."""
-    reduction = loss.params["reduction"]
+    view, reduction = loss.view, loss.params["reduction"]
     if reduction == "batchmean" and loss.args[0].shape != ():
-        return total(pointwise) / loss.apply("size", loss.args[0], 0)
+        return total(pointwise) / view.count(view.holder(loss.args[0]), (0,))
     if reduction == "mean":
-        return total(pointwise) / loss.apply("numel", pointwise)
+        return mean(pointwise)
     return pointwise if reduction == "none" else total(pointwise)
 
 

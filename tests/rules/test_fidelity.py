@@ -230,7 +230,7 @@ def test_repaired_in_value_and_gradient(name, dynamic):
 
 def test_a_repair_that_would_be_half_is_withheld():
     def loss(p):
-        lp = log(p).roll(1, 0)
+        lp = torch.nn.functional.pad(log(p), (1, 0))
         return (exp(lp) * lp).sum()
 
     fn, record = rewritten(loss)

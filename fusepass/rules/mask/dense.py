@@ -1,7 +1,7 @@
 """Boolean indexing becomes dense arithmetic under a select.
 
 x[m] has a data-dependent number of rows. Its dense form is x with the masked dims flattened: the
-same rank, and every row. Row-wise work is repeated on the dense forms as written, and the mask is applied
+same rank, and every row. Row-wise work is repeated on that as written, and the mask is applied
 where rows are summed or written back. Every input is gated, so unselected rows send no gradient.
 """
 

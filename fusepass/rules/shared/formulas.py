@@ -32,7 +32,7 @@ def in_base(logarithm: Value, natural: Value) -> Value:
 
 @composite(Op.CAST, is_transparent=True)
 def _exact_at_powers(scaled: Value, *, original: Value) -> Value:
-    """log2(8) is exactly 3 and log(8) / log(2) need not be, so the original stays where it is right."""
+    """log2(8) is exactly 3 and log(8) / log(2) need not be, so a right original stays."""
     difference = original - detach(scaled)
     rounding = 4 * torch.finfo(scaled.dtype or torch.float32).eps
     is_right = absolute(difference) < absolute(detach(scaled)) * rounding

@@ -79,8 +79,8 @@ def _discard(liveness: Liveness, node: Node, operand: Node) -> Discard | None:
         return None  # between them, its slices may well read all of it
     if len(slices) > _MOST_SLICES:
         raise LimitReached(
-            f"more than {_MOST_SLICES} slices of one tensor are taken, too many to guard each, so a "
-            "NaN or an infinite slope in what they leave out still reaches the gradient",
+            f"more than {_MOST_SLICES} slices of one tensor are taken, too many to guard each, so "
+            "a NaN or an infinite slope in what they leave out still reaches the gradient",
             "take one slice first, and cut that into its parts",
         )
     kept = liveness.on_operand(None, node, 0)
