@@ -1,28 +1,27 @@
-"""The `fusepass` command."""
+"""The `fusepass` command. Modules that need torch are imported only where they are used."""
 
-import argparse
 import os
+import subprocess
 import sys
 import textwrap
+from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-from fusepass.command import doctor, launcher
-from fusepass.command.installing import INSTALL
+from fusepass.command import launcher
 from fusepass.command.launcher import UsageError
-from fusepass.command.outside import LOSS_FINDER
-from fusepass.engine.settings import split_options
-from fusepass.rules import RULES
+from fusepass.options import parse_options
 
-_BY_FAMILY = sorted(RULES, key=lambda rule: rule.family)
+if TYPE_CHECKING:
+    from fusepass.patterns import Rule
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fusepass", description="A torch.compile backend.")
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="fusepass", description="A torch.compile backend.")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser(
         "run",
@@ -44,19 +43,14 @@ def _parser() -> argparse.ArgumentParser:
         help="stop at the first NaN or inf, and name its line; --watch=warn goes on instead",
     )
     for mode in ("raise", "warn"):
-        run.add_argument(
-            f"--watch={mode}",
-            dest="watch",
-            action="store_const",
-            const=mode,
-            help=argparse.SUPPRESS,
-        )
+        flag = f"--watch={mode}"
+        run.add_argument(flag, dest="watch", action="store_const", const=mode, help=SUPPRESS)
     run.add_argument(
         "--verbose", action="store_true", help="report on the insides of libraries too"
     )
     run.add_argument("--report", type=Path, metavar="FILE", help="also write the report as JSON")
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the command and its arguments")
+    run.add_argument("-m", dest="module", nargs=REMAINDER, help="run a module")
+    run.add_argument("script", nargs=REMAINDER, help="the command and its arguments")
     rules = commands.add_parser("rules", help="list the rules")
     rules.add_argument("--markdown", action="store_true", help="as a table")
     commands.add_parser("doctor", help="report on torch, the compilers and the active features")
@@ -69,11 +63,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "rules":
             print(rules_table() if arguments.markdown else rules_listing())
         elif arguments.command == "doctor":
-            print("\n".join(f"{name:22}{value}" for name, value in doctor.describe().items()))
-            print("\nWhat each feature wraps in torch, when fusepass is first used:")
-            for patch in (*doctor.PATCHES, INSTALL, LOSS_FINDER):
-                hooks = ", ".join(path.partition(":")[2] for path in patch.wrappers)
-                print(textwrap.fill(f"{patch.feature:22}{hooks}", 100, subsequent_indent=" " * 22))
+            from fusepass.command import doctor
+
+            print(doctor.report())
             _require_compiler()
         else:
             return _run(arguments)
@@ -83,38 +75,56 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _rules_by_family() -> list["Rule"]:
+    from fusepass.rules import RULES
+
+    return sorted(RULES, key=lambda rule: rule.family)
+
+
 def rules_listing() -> str:
-    lines = (f"{rule.name:30}{rule.effect:10}{rule.summary}" for rule in _BY_FAMILY)
+    lines = (f"{rule.name:30}{rule.effect:10}{rule.summary}" for rule in _rules_by_family())
     return "\n".join(textwrap.fill(line, 120, subsequent_indent=" " * 40) for line in lines)
 
 
 def rules_table() -> str:
     rows = (
         f"| `{r.name}` | `{r.example}` | {r.effect} | {r.summary.replace('*', '&ast;')} |"
-        for r in _BY_FAMILY
+        for r in _rules_by_family()
     )
     return "\n".join(["| Rule | Pattern | Effect | What it does |", "|---|---|---|---|", *rows])
 
 
 def _require_compiler() -> None:
-    if doctor.cpp_compiler() is None and not torch.cuda.is_available():
+    """Tries the compiler that Inductor would try first. Only if that fails is torch asked."""
+    usual = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    with suppress(OSError):
+        if subprocess.run([usual, "--version"], capture_output=True).returncode == 0:
+            return
+    from fusepass.command import doctor
+
+    if not doctor.can_compile():
         raise UsageError("found no working C++ compiler; install g++ or clang++, or set CXX")
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(arguments: Namespace) -> int:
     command = [*(arguments.module or []), *arguments.script]
-    command = command[command[:1] == ["--"] :]
+    if command[:1] == ["--"]:
+        del command[0]
     if command[:1] in (["raise"], ["warn"]) and arguments.watch:
         arguments.watch = command.pop(0)
     if not command:
         raise UsageError("run needs a command, a script, or -m and a module")
     for target in arguments.compile:
-        if not all(target.rpartition(":")[::2]):
+        module, _, function = target.rpartition(":")
+        if not module or not function:
             raise UsageError(f"--compile takes MODULE:FUNCTION, got {target!r}")
     if arguments.report and not os.access(arguments.report.parent, os.W_OK):
         raise UsageError(f"--report: cannot write to {arguments.report.parent}")
     try:
-        split_options(None)
+        if parse_options(None)[0].exclude:  # only the rules themselves know their names
+            from fusepass.engine.settings import split_options
+
+            split_options(None)
     except ValueError as error:
         raise UsageError(str(error)) from error
     if arguments.module is None:

@@ -15,6 +15,7 @@ from fusepass.rules.context import Surroundings
 
 INF, NAN = float("inf"), float("nan")
 ROOT = Path(__file__).parent.parent
+COMMAND = ROOT / "fusepass_command.py"  # what the installed `fusepass` script calls
 
 
 @dataclass

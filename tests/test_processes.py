@@ -91,11 +91,11 @@ def test_importing_leaves_torchscript_machinery_alone():
 def test_a_wheel_runs_the_readme_example_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "fusepass", source / "fusepass")
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "fusepass_command.py"):
         shutil.copy(ROOT / name, source)
     python("-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check", source)
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
-    assert (site / "fusepass/py.typed").exists()
+    assert (site / "fusepass/py.typed").exists() and (site / "fusepass_command.py").exists()
     example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
     check = f"\nimport fusepass\nassert fusepass.__file__.startswith({str(site)!r})"
     run = python("-c", example + check, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})

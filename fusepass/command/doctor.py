@@ -2,11 +2,14 @@
 
 import platform
 import subprocess
+import textwrap
 from importlib import metadata
 
 import torch
 from torch._inductor import cpp_builder, cpu_vec_isa
 
+from fusepass.command.installing import INSTALL
+from fusepass.command.outside import LOSS_FINDER
 from fusepass.compiler import PATCHES
 from fusepass.kernels import huge_pages
 
@@ -18,9 +21,13 @@ def cpp_compiler() -> str | None:
         return None
 
 
+def can_compile() -> bool:
+    return cpp_compiler() is not None or torch.cuda.is_available()
+
+
 def _compiler_version(compiler: str) -> str:
-    said = subprocess.run([compiler, "--version"], capture_output=True, text=True)
-    return (said.stdout or said.stderr).partition("\n")[0]
+    run = subprocess.run([compiler, "--version"], capture_output=True, text=True)
+    return (run.stdout or run.stderr).partition("\n")[0]
 
 
 def _version(package: str) -> str:
@@ -50,3 +57,12 @@ def describe() -> dict[str, str]:
         "CUDA device": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
         **features,
     }
+
+
+def report() -> str:
+    lines = [f"{name:22}{value}" for name, value in describe().items()]
+    lines.append("\nWhat each feature wraps in torch, when fusepass is first used:")
+    for patch in (*PATCHES, INSTALL, LOSS_FINDER):
+        hooks = ", ".join(path.partition(":")[2] for path in patch.wrappers)
+        lines.append(textwrap.fill(f"{patch.feature:22}{hooks}", 100, subsequent_indent=" " * 22))
+    return "\n".join(lines)

@@ -6,12 +6,18 @@ from typing import Any
 
 from fusepass._torch import dynamo
 from fusepass._torch.patching import Original, Patch
-from fusepass.command import job
-from fusepass.compiler import backend
+from fusepass.command import job, outside
+from fusepass.compiler import backend, subscriptions
+from fusepass.diagnostics.recording import Recorder
 from fusepass.engine import mask_capture
+from fusepass.log import warn_once
+from fusepass.nonfinite.wording import rank
 from fusepass.options import PREFIX
 
-_STARTUP = str(Path(__file__).with_name("startup"))
+_UNREPORTED = (
+    "process {} is missing from the report, as it cannot write to {}. If it runs on another "
+    "machine, start `fusepass run` there, as in `srun fusepass run ...`"
+)
 
 
 def _compile(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -33,18 +39,29 @@ INSTALL = Patch(
 )
 
 
-def with_startup(path: str | None) -> str:
-    """A PYTHONPATH under which Python installs fusepass when it first compiles."""
-    entries = path.split(os.pathsep) if path else []
-    return os.pathsep.join([_STARTUP, *(entry for entry in entries if entry != _STARTUP)])
+class _JobWriter(Recorder):
+    """Writes findings as they are made, so that a process which is killed still reports them."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(wants_code=False)
+        self.folder = folder
+
+    def changed(self) -> None:
+        try:
+            job.write_report(self.folder, rank(), self.report())
+        except OSError:
+            warn_once("job", _UNREPORTED.format(os.getpid(), self.folder))
 
 
 def install() -> None:
     """Make fusepass the backend wherever Inductor would be used, by default or by name, in this
     process and its children. Other backends are left alone, and a second call does nothing.
     """
-    os.environ["PYTHONPATH"] = with_startup(os.environ.get("PYTHONPATH"))
+    os.environ["PYTHONPATH"] = job.with_startup(os.environ.get("PYTHONPATH"))
     if not INSTALL.is_tried and INSTALL.install():
         dynamo.register_as("inductor", backend.prepared)
         mask_capture.in_place_of_inductor.append(backend)
-        job.join()
+        if folder := os.environ.get(job.FOLDER):
+            writer = _JobWriter(Path(folder))
+            subscriptions.append(lambda options: None if dynamo.is_side_compile() else writer)
+            outside.report_to(writer)

@@ -1,64 +1,47 @@
-"""The folder in which each process of a job keeps its findings, written as they are made."""
+"""What the processes of one `fusepass run` share: variables, and a folder for their findings."""
 
 import os
 from pathlib import Path
 
-from fusepass._torch import dynamo
-from fusepass.command import outside
-from fusepass.compiler import subscriptions
-from fusepass.diagnostics.recording import Recorder
-from fusepass.log import warn_once
-from fusepass.nonfinite.wording import rank
 from fusepass.reporting.report import Report, of_job
 
 FOLDER, TARGETS = "FUSEPASS_JOB", "FUSEPASS_JOB_TARGETS"
-_UNREPORTED = (
-    "process {} is missing from the report, as it cannot write to {}. If it runs on another "
-    "machine, start `fusepass run` there, as in `srun fusepass run ...`"
-)
+_STARTUP = str(Path(__file__).with_name("startup"))
+# The events that a `--compile` target goes through, in order, and what the lack of each means.
+_TARGET_EVENTS = {
+    "imported": "its module was never imported",
+    "found": "its module has no such function",
+    "called": "it was never called",
+}
 
 
-class _Writer(Recorder):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(wants_code=False)
-        self.folder = folder
-
-    def changed(self) -> None:
-        path = self.folder / f"{os.getpid()}_{rank()}.json"
-        try:
-            path.with_suffix(".part").write_text(self.report().to_json(), "utf-8")
-            path.with_suffix(".part").replace(path)
-        except OSError:
-            warn_once("job", _UNREPORTED.format(os.getpid(), self.folder))
+def with_startup(path: str | None) -> str:
+    """A PYTHONPATH under which Python installs fusepass when it first compiles."""
+    entries = path.split(os.pathsep) if path else []
+    return os.pathsep.join([_STARTUP, *(entry for entry in entries if entry != _STARTUP)])
 
 
-def join() -> None:
-    if folder := os.environ.get(FOLDER):
-        writer = _Writer(Path(folder))
-        subscriptions.append(lambda options: None if dynamo.is_side_compile() else writer)
-        outside.report_to(writer)
+def write_report(folder: Path, rank: int | None, report: Report) -> None:
+    """Replaces this process's file in one step, since the launcher may read it at any time."""
+    path = folder / f"{os.getpid()}_{rank}.json"
+    path.with_suffix(".part").write_text(report.to_json(), "utf-8")
+    path.with_suffix(".part").replace(path)
 
 
-def report(folder: Path) -> Report:
-    found = [(path.stem.partition("_")[2], path) for path in sorted(folder.glob("*.json"))]
-    return of_job(
-        [
-            (int(r) if r.isdigit() else None, Report.from_json(p.read_text("utf-8")))
-            for r, p in found
-        ]
-    )
+def read_report(folder: Path) -> Report:
+    reports = []
+    for path in sorted(folder.glob("*.json")):
+        rank = path.stem.partition("_")[2]
+        report = Report.from_json(path.read_text("utf-8"))
+        reports.append((int(rank) if rank.isdigit() else None, report))
+    return of_job(reports)
 
 
-def warnings(folder: Path, targets: list[str]) -> list[str]:
-    problems = {
-        "imported": "its module was never imported",
-        "found": "its module has no such function",
-        "called": "it was never called",
-    }
+def target_warnings(folder: Path, targets: list[str]) -> list[str]:
     found = []
     for index, target in enumerate(targets):
-        missed = [
-            text for event, text in problems.items() if not (folder / f"{index}.{event}").exists()
-        ]
-        found += [f"--compile {target} did nothing: {text}" for text in missed[:1]]
+        for event, problem in _TARGET_EVENTS.items():
+            if not (folder / f"{index}.{event}").exists():
+                found.append(f"--compile {target} did nothing: {problem}")
+                break
     return found

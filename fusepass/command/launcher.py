@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 from fusepass.command import job, supervisor
-from fusepass.command.installing import with_startup
 from fusepass.reporting import text
 
 _NOTHING_COMPILED = (
@@ -18,7 +17,7 @@ _NOTHING_COMPILED = (
 
 
 class UsageError(Exception):
-    """Shown as one line."""
+    """A mistake on the command line. It is shown as one line, with no traceback."""
 
     def __init__(self, message: str, status: int = 2) -> None:
         super().__init__(message)
@@ -26,7 +25,7 @@ class UsageError(Exception):
 
 
 def resolved(command: list[str]) -> list[str]:
-    """A file that the system cannot run by itself is Python, unless it is named as a shell's."""
+    """Adds an interpreter to a file that cannot run by itself: bash for `.sh`, else Python."""
     path, program = Path(command[0]), shutil.which(command[0])
     if path.suffix == ".py" and not path.exists() and program is None:
         raise UsageError(f"no such script: {path}")
@@ -54,26 +53,23 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="fusepass", ignore_cleanup_errors=True) as folder:
 
         def summarise() -> None:
-            report = job.report(Path(folder))
-            problems = job.warnings(Path(folder), targets) + [_NOTHING_COMPILED] * (
-                not report.graphs
-            )
-            parts = [f"\nfusepass report\n\n{text.render(report, verbose, verbose)}"] * bool(
-                report.graphs or report.misses
-            )
-            summary = "\n".join(parts + [f"fusepass: warning: {problem}" for problem in problems])
+            report = job.read_report(Path(folder))
+            problems = job.target_warnings(Path(folder), targets)
+            if not report.graphs:
+                problems.append(_NOTHING_COMPILED)
+            parts = [f"fusepass: warning: {problem}" for problem in problems]
+            if report.graphs or report.misses:
+                parts.insert(0, f"\nfusepass report\n\n{text.render(report, verbose, verbose)}")
+            summary = "\n".join(parts)
             if report_path:
                 report_path.write_text(report.to_json(), "utf-8")
             if summary not in shown:
                 shown.append(summary)
                 print(summary, file=sys.stderr, flush=True)
 
-        environment = (
-            os.environ
-            | variables
-            | {job.FOLDER: folder, job.TARGETS: json.dumps(targets) if targets else ""}
-        )
-        environment["PYTHONPATH"] = with_startup(environment.get("PYTHONPATH"))
+        environment = os.environ | variables | {job.FOLDER: folder}
+        environment[job.TARGETS] = json.dumps(targets) if targets else ""
+        environment["PYTHONPATH"] = job.with_startup(environment.get("PYTHONPATH"))
         try:
             status = supervisor.run(command, environment, summarise)
         except OSError as error:

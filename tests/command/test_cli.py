@@ -1,9 +1,10 @@
 """The command line. `run` patches torch.compile, so it gets a process of its own."""
 
 import os
+import sys
 
 import pytest
-from helpers import ROOT, python
+from helpers import COMMAND, ROOT, python
 
 from fusepass import cli
 from fusepass.compiler import PATCHES
@@ -11,7 +12,28 @@ from fusepass.rules import RULES
 
 
 def fusepass(*arguments, **settings):
-    return python("-m", "fusepass", *arguments, **settings)
+    return python(COMMAND, *arguments, **settings)
+
+
+def test_neither_the_launcher_nor_an_idle_child_imports_torch(tmp_path):
+    child = "import sys; print('torch' in sys.modules)"
+    launcher = f"import fusepass_command; assert fusepass_command.main() == 0; {child}"
+    options = ["--watch", "--compile", "absent:f", "--report", tmp_path / "report.json"]
+    run = python("-c", launcher, "run", *options, sys.executable, "-c", child, cwd=ROOT)
+    assert run.stdout == "False\nFalse\n" and (tmp_path / "report.json").exists()
+
+
+def test_the_module_is_the_same_command():
+    assert python("-m", "fusepass", "--help").stdout == fusepass("--help").stdout
+
+
+@pytest.mark.parametrize(
+    "variable, message", [("NUMERICS", "must be 'stable' or"), ("EXCLUDE", "names 'typo'")]
+)
+def test_a_bad_variable_gets_one_line(variable, message, monkeypatch, capsys):
+    monkeypatch.setenv(f"FUSEPASS_{variable}", "typo")
+    assert cli.main(["run", __file__]) == 2
+    assert capsys.readouterr().err.startswith(f"fusepass: FUSEPASS_{variable} {message}")
 
 
 def test_a_script_that_goes_to_nan_comes_out_finite_and_the_line_is_named():

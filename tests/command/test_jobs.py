@@ -8,12 +8,12 @@ import sys
 import textwrap
 
 import pytest
-from helpers import python
+from helpers import COMMAND, python
 
 from fusepass.command import supervisor
-from fusepass.command.installing import with_startup
+from fusepass.command.job import with_startup
 
-RUN = ["-m", "fusepass", "run"]
+RUN = [COMMAND, "run"]
 # Every graph is rewritten and reported, and none goes through the C++ compiler.
 UNCOMPILED = """
 import torch
