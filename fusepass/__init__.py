@@ -3,13 +3,13 @@
 from fusepass import jit
 from fusepass.command.installing import install
 from fusepass.compiler import backend
-from fusepass.compiler import subscriptions as _subscriptions
 from fusepass.decompositions import decomposition_table
 from fusepass.diagnostics.dumps import dumper_for as _dumper_for
 from fusepass.diagnostics.explain import explain
 from fusepass.diagnostics.locate import locate
 from fusepass.diagnostics.verify import verify
 from fusepass.frontends.export import aoti_package, rewrite
+from fusepass.listeners import subscriptions as _subscriptions
 from fusepass.nonfinite.watch import NonFiniteError
 from fusepass.ops import logit, sieve, xlogy
 from fusepass.reporting.findings import Origin

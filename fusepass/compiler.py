@@ -1,9 +1,8 @@
 """The torch.compile backend: rewrite Dynamo's graph, then hand it to Inductor."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import product
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch._dynamo.exc import RestartAnalysis
@@ -18,33 +17,16 @@ from fusepass.graph import source
 from fusepass.inductor_lowerings import inductor_config, stock_config
 from fusepass.kernels.listing import kernels_in
 from fusepass.kernels.rows.launching import row_kernels_in, start_builds
+from fusepass.listeners import Compiled, Listener, listeners_for
 from fusepass.log import headline, warn_once
-from fusepass.nonfinite.replay import Call, copied, draws_random_numbers
-from fusepass.nonfinite.watch import Tangents, Watch
+from fusepass.nonfinite.watch import Watch
 from fusepass.options import Given, Options, is_disabled_by_environment
-from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord, Miss, Origin
+from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord
 from fusepass.rows.sites import SITES
 from fusepass.rules.context import Surroundings
 
-# Every patch of torch. Each goes in when its feature is first needed.
+# Every patch of torch. Each is installed when its feature is first needed.
 PATCHES = (mask_capture.MASK_CAPTURE, *inductor_lowerings.PATCHES, dynamo.SIDE_COMPILES)
-Compiled = Callable[..., Any]
-Finish = Callable[[Compiled], Compiled]
-
-
-class Listener(Protocol):
-    wants_code: bool
-
-    def begin(self, module: GraphModule, record: GraphRecord) -> Finish:
-        """Gets a graph as traced. What it returns is called once the record is filled in."""
-
-    def add_miss(self, miss: Miss) -> None: ...
-    def add_graph_break(self, graph_break: GraphBreak) -> None: ...
-    def add_origin(self, origin: Origin, call: Call, tangents: Tangents) -> None: ...
-
-
-# Each is asked, for every graph, who wants to hear of a compile with these options.
-subscriptions: list[Callable[[Options], Listener | None]] = []
 
 
 class Backend:
@@ -56,8 +38,8 @@ class Backend:
 
     @property
     def prepared(self) -> "Backend":
-        """Dynamo's hooks must be in place before it traces, and an import patches nothing. So they
-        go in when torch looks the backend up: through the entry point, or by asking its name.
+        """This backend, with its Dynamo patches installed. They must precede tracing, and importing
+        fusepass patches nothing. So the entry point and `__name__`, which torch reads, use this.
         """
         if not is_disabled_by_environment():
             mask_capture.MASK_CAPTURE.install()
@@ -83,29 +65,31 @@ class Backend:
         if ours.disable:
             return inductor.compile_graph(gm, inputs, patches)
         source.attribute_to_caller(gm.graph, dynamo.frame_identity())
-        listeners = self.prepared._listeners(ours)
+        listeners = listeners_for(ours, self.prepared._listener)
         place = dynamo.graph_break(gm)
         record = GraphRecord(
             dynamo.frame_name(), dynamo.frame_identity(), GraphBreak(*place) if place else None
         )
         record.before = _as_text(gm) if listeners else ""
         finishes = [listener.begin(gm, record) for listener in listeners]
-        compile_graph = _compile_watched if ours.watch else _compile
-        compiled = compile_graph(gm, inputs, ours, patches, record, listeners)
+        if ours.watch:
+            watch = Watch(gm, ours, place is not None, [each.add_origin for each in listeners])
+            patches = patches | watch.inductor_options
+            compiled = _compile(gm, inputs, ours, patches, record, listeners, watch.set_program)
+            compiled = watch.around(compiled)
+        else:
+            compiled = _compile(gm, inputs, ours, patches, record, listeners)
         for finish in finishes:
             compiled = finish(compiled)
         return compiled
 
-    def _listeners(self, options: Options) -> list[Listener]:
-        return list(filter(None, [self._listener, *(ask(options) for ask in subscriptions)]))
-
     def captures_masks(self, options: Given) -> bool:
-        ours = _usable(options)
+        ours = _options_if_enabled(options)
         return ours is not None and "mask" not in ours.exclude
 
     def note_graph_break(self, place: tuple[str, int, str] | None, options: Given) -> None:
-        if place and (ours := _usable(options)):
-            for listener in self._listeners(ours):
+        if place and (ours := _options_if_enabled(options)):
+            for listener in listeners_for(ours, self._listener):
                 listener.add_graph_break(GraphBreak(*place))
 
     def reset(self) -> None:
@@ -117,42 +101,12 @@ class Backend:
         return "fusepass.backend"
 
 
-def _usable(options: Given) -> Options | None:
+def _options_if_enabled(options: Given) -> Options | None:
     try:
         ours = split_options(options)[0]
     except (TypeError, ValueError):
         return None  # raised to the user when the backend is called
     return None if ours.disable else ours
-
-
-def _compile_watched(
-    gm: GraphModule,
-    inputs: Sequence[Any],
-    options: Options,
-    patches: dict[str, Any],
-    record: GraphRecord,
-    listeners: list[Listener],
-) -> Compiled:
-    traced, around = copied(gm), Surroundings(torch.is_grad_enabled())
-    watches: list[Watch] = []
-
-    @cache
-    def unfused() -> GraphModule:
-        rewrite_module(traced, options, around)
-        return traced
-
-    def report(origin: Origin, call: Call, tangents: Tangents) -> None:
-        for listener in listeners:
-            listener.add_origin(origin, call, tangents)
-
-    def prepare() -> None:
-        ends_in_a_break = record.graph_break is not None
-        watches.append(Watch(gm, unfused, str(options.watch), ends_in_a_break, report))
-
-    if draws_random_numbers(gm):  # a replay can draw only those that eager does
-        patches = patches | {"fallback_random": True}
-    compiled = _compile(gm, inputs, options, patches, record, listeners, prepare)
-    return watches[-1].around(compiled)
 
 
 def _compile(
@@ -162,7 +116,7 @@ def _compile(
     patches: dict[str, Any],
     record: GraphRecord,
     listeners: list[Listener],
-    on_rewritten: Callable[[], None] = lambda: None,
+    on_rewritten: Callable[[GraphModule], None] = lambda _: None,
 ) -> Compiled:
     runs_kernels = inductor.can_call_list_operators(patches)
     around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
@@ -180,28 +134,28 @@ def _compile(
         warn_once("compile", f"left a graph to stock Inductor, as ours failed with {problem}")
         return stock
 
-    def hand_over(findings: Findings, config: dict[str, Any]) -> Compiled:
+    def send_to_inductor(findings: Findings, config: dict[str, Any]) -> Compiled:
         try:
             mask_capture.release_leftovers(gm)
         except RestartAnalysis:
-            # The next trace breaks the graph at these masks, and never sees why.
+            # Dynamo traces again and breaks the graph at these masks, so say why now.
             for listener, miss in product(listeners, findings.misses):
                 if miss.family == "mask":
                     listener.add_miss(miss)
             raise
-        on_rewritten()
+        on_rewritten(gm)
         record.findings, record.kernels = findings, []
         record.after = _as_text(gm) if listeners else ""
         on_code = add_code if any(listener.wants_code for listener in listeners) else None
         return inductor.compile_graph(gm, inputs, config, on_code, fall_back, start_builds)
 
     try:
-        return hand_over(outcome.findings, inductor_config(options, patches))
+        return send_to_inductor(outcome.findings, inductor_config(options, patches))
     except RestartAnalysis:
         raise
     except Exception as error:
         outcome.undo()
-        compiled = hand_over(Findings(misses=outcome.findings.misses), stock)
+        compiled = send_to_inductor(Findings(misses=outcome.findings.misses), stock)
         fall_back(error)
         return compiled
 

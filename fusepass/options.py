@@ -91,6 +91,5 @@ def _flag(value: object, label: str) -> bool:
     return _FLAGS[str(value).lower()]
 
 
-_CHECKS = {"numerics": _numerics, "exclude": _exclude, "dump_dir": _dump_dir}
-_CHECKS |= {"huge_pages": _flag, "disable": _flag, "chunk_mb": _chunk_mb, "watch": _watch}
-_CHECKS |= {"check": _flag}
+_CHECKS = {"numerics": _numerics, "exclude": _exclude, "dump_dir": _dump_dir, "huge_pages": _flag}
+_CHECKS |= {"disable": _flag, "chunk_mb": _chunk_mb, "watch": _watch, "check": _flag}

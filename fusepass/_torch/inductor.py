@@ -1,6 +1,5 @@
 """Calling Inductor the way stock torch.compile does."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch._inductor.utils import get_donated_idxs
 from torch.fx import GraphModule, Node
 
 from fusepass._torch import fakes
+from fusepass._torch.modules import copy_graphs
 
 # From torch 2.13, a pass of this class is told whether the graph is for inference.
 InferenceAwarePass: Any = getattr(
@@ -109,7 +109,7 @@ def compile_graph(
     def inner(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
         is_backward = kwargs.get("is_backward")
         on_graph(graph)
-        spare = _copy(graph) if is_backward and on_backward_error else None
+        spare = copy_graphs(graph) if is_backward and on_backward_error else None
         try:
             output = compile_fx.compile_fx_inner(graph, *args, **kwargs)
         except Exception as error:
@@ -126,9 +126,3 @@ def compile_graph(
     eager_lowering = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
     with torch._functorch.config.patch(eager_lowering if on_code else {}):
         return compile_fx.compile_fx(gm, inputs, inner_compile=inner, config_patches=patches)
-
-
-def _copy(module: GraphModule) -> GraphModule:
-    twin = GraphModule(module, copy.deepcopy(module.graph))
-    twin.meta = dict(module.meta)
-    return twin

@@ -7,9 +7,10 @@ from typing import Any
 from fusepass._torch import dynamo
 from fusepass._torch.patching import Original, Patch
 from fusepass.command import job, outside
-from fusepass.compiler import backend, subscriptions
+from fusepass.compiler import backend
 from fusepass.diagnostics.recording import Recorder
 from fusepass.engine import mask_capture
+from fusepass.listeners import subscriptions
 from fusepass.log import warn_once
 from fusepass.nonfinite.wording import rank
 from fusepass.options import PREFIX

@@ -1,7 +1,7 @@
 """Notices a backward pass from a loss that no compiled graph computed, and finds its function.
 
-The first such pass shows that there is one. Autograd then keeps the stack of each operation for one
-step, and the second pass reads from those which function holds both the model's call and the loss.
+After the first such pass, anomaly mode (without its NaN check) records each operation's stack for
+one step. The second pass finds in those the function around both the model's call and the loss.
 """
 
 import ast
@@ -25,18 +25,9 @@ from fusepass.nonfinite.tape import current_stack
 from fusepass.reporting.findings import Miss
 from fusepass.reporting.text import UNCOMPILED_LOSS
 
-_FURTHEST = 200  # autograd nodes
-_MOVES = (
-    "DDPSink",
-    "View",
-    "Reshape",
-    "Squeeze",
-    "Clone",
-    "ToCopy",
-    "Alias",
-    "BackwardHook",
-    "Register",
-)
+_MOST_NODES = 200  # autograd nodes
+# Autograd nodes with one of these in their name only move or cast a gradient.
+_MOVES = "DDPSink View Reshape Squeeze Clone ToCopy Alias BackwardHook Register".split()
 _REASON = (
     "the backward starts from a loss that was computed outside every compiled graph, so it is "
     "neither repaired nor fused"
@@ -51,12 +42,12 @@ class _Observer:
         self.keeps_stacks = False
 
     def release_anomaly_mode(self) -> None:
-        """Ours checks for no NaN. If it does, the user has set it, and may yet restore ours."""
+        """Turns it off if we turned it on. While it checks for NaN, it is the user's instead."""
         if self.keeps_stacks and not torch.is_anomaly_check_nan_enabled():
             self.keeps_stacks = False
             torch.set_anomaly_enabled(False, True)
 
-    def see(self, roots: Any) -> None:
+    def on_backward(self, roots: Any) -> None:
         stack = current_stack()
         site = source.innermost(stack)
         self.passes[site] += 1
@@ -88,7 +79,7 @@ class _Observer:
 
 
 def _is_bookkeeping(node: Any) -> bool:
-    """Scaling a loss, adding losses, or averaging one for each sample."""
+    """Whether it only scales a loss, adds losses, or averages the losses of a batch."""
     operands = [autograd.result_shape(n, i) for n, i in node.next_functions if n is not None]
     is_average = node.name().startswith(("Mean", "Sum")) and all(len(s) < 2 for s in operands)
     is_small = all(math.prod(shape) == 1 for shape in operands)
@@ -96,22 +87,18 @@ def _is_bookkeeping(node: Any) -> bool:
 
 
 def _uncompiled(roots: list[Any]) -> list[Any]:
-    """An uncompiled loss's first node, and last the model's: compiled, or the furthest seen."""
+    """The autograd nodes of an uncompiled loss, ending with the model's. May be empty."""
     queue, found, compiled = list(roots), [], []
     for node in queue:
         if autograd.is_compiled(node):
             compiled.append(node)
-        elif node.next_functions and len(queue) < _FURTHEST:
-            found += [node] * (not _is_bookkeeping(node))
+        elif node.next_functions and len(queue) < _MOST_NODES:
+            if not _is_bookkeeping(node):
+                found.append(node)
             queue += [n for n, _ in node.next_functions if n is not None and n not in queue]
     # Beside a compiled loss, what is left is a penalty on the weights or the like.
-    sizes = (
-        math.prod(autograd.result_shape(n, i))
-        for x in queue
-        for n, i in x.next_functions
-        if n in compiled
-    )
-    is_compiled = compiled and all(size == 1 for size in sizes)
+    edges = [(n, i) for node in queue for n, i in node.next_functions if n in compiled]
+    is_compiled = compiled and all(math.prod(autograd.result_shape(*edge)) == 1 for edge in edges)
     return found + compiled[:1] if found and not is_compiled else []
 
 
@@ -122,11 +109,12 @@ def _stack_of(node: Any) -> list[Place]:
 def _function_around(loss: list[Place], model: list[Place], running: list[Place]) -> str | None:
     around_model, active = set(map(_function_at, model)), set(map(_function_at, running))
     candidates = [name for name in map(_function_at, loss) if name and name not in active]
-    return ([name for name in candidates if name in around_model] or candidates[:1] or [None])[-1]  # type: ignore[list-item]
+    around_both = [name for name in candidates if name in around_model]
+    return around_both[-1] if around_both else next(iter(candidates), None)
 
 
 def _function_at(place: Place) -> str | None:
-    """As --compile takes it. A nested function counts as the one around it."""
+    """Its name as --compile takes it. A nested function counts as the one around it."""
     file, line = place
     modules = (vars(m) for m in list(sys.modules.values()) if isinstance(m, type(sys)))
     module = next((m for m in modules if m.get("__file__") == file), None)
@@ -150,7 +138,7 @@ _observers: list[_Observer] = []
 @torch.compiler.disable
 def _observe(roots: Any) -> None:
     try:
-        _observers[0].see(roots)
+        _observers[0].on_backward(roots)
     except Exception as error:
         warn_once("outside", f"cannot tell whether the loss is compiled: {headline(error)}")
 
@@ -162,7 +150,7 @@ def _backward(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> An
 
 
 def _setting_anomaly_mode(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
-    """The user's block restores the mode that it finds, so it must not find ours."""
+    """The user's `with` block restores the mode that it finds, so turn ours off first."""
     if _observers and not fakes.is_tracing() and not torch.compiler.is_compiling():
         _observers[0].release_anomaly_mode()
     original(self, *args, **kwargs)

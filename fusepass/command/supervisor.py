@@ -12,13 +12,13 @@ from types import FrameType
 
 _PASSED_ON = "SIGTERM SIGINT SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM".split()
 _PR_SET_PDEATHSIG = 1
-_GRACE = 2.0  # seconds
-_ECHO = 0.2  # seconds within which a signal to the whole job reaches the witness too
+_GRACE = 2.0  # seconds after SIGTERM before the command counts as stuck
+_PROBE_WAIT = 0.2  # seconds within which a signal to the whole job reaches the probe too
 
 
-def _witness() -> subprocess.Popen[bytes]:
-    """A terminal or a scheduler may signal every process, and `kill` only this one. This one dies
-    in the first case, so that the command gets each signal once.
+def _start_probe() -> subprocess.Popen[bytes]:
+    """An idle process that dies if a signal goes to the whole job, as from a terminal or a
+    scheduler. The command then has the signal already, and must not get it from us again.
     """
     return subprocess.Popen(
         [sys.executable, "-IS", "-c", "input()"],
@@ -28,7 +28,7 @@ def _witness() -> subprocess.Popen[bytes]:
     )
 
 
-def _dying_with_us() -> Callable[[], None] | None:
+def _kill_with_parent() -> Callable[[], None] | None:
     """SIGKILL cannot be passed on, so on Linux the child asks the kernel to send it."""
     if sys.platform != "linux":
         return None
@@ -45,8 +45,8 @@ def _dying_with_us() -> Callable[[], None] | None:
 def run(
     command: list[str], environment: Mapping[str, str], on_slow_exit: Callable[[], None]
 ) -> int:
-    """Negative if a signal killed it. A command that outlasts a signal may be stuck, and SIGKILL
-    will leave no time, so `on_slow_exit` is called then.
+    """Returns the exit status, which is negative after a signal. If the command outlasts SIGTERM,
+    `on_slow_exit` is called, since a SIGKILL may follow and leave no time for a report.
     """
     received: list[int] = []
 
@@ -56,31 +56,31 @@ def run(
     numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
     numbers = [n for n in numbers if signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
     before = {number: signal.signal(number, receive) for number in numbers}
-    witness, deadline = _witness(), None
+    probe, deadline = _start_probe(), None
     try:
         child = subprocess.Popen(
-            command, env=environment, close_fds=False, preexec_fn=_dying_with_us()
+            command, env=environment, close_fds=False, preexec_fn=_kill_with_parent()
         )
         while child.poll() is None:
             time.sleep(0.05)
             if received:
                 with suppress(subprocess.TimeoutExpired):
-                    witness.wait(_ECHO)
-                is_everyones = witness.returncode is not None and _shares_our_group(child)
-                if witness.returncode is not None:
-                    witness.communicate()
-                    witness = _witness()
+                    probe.wait(_PROBE_WAIT)
+                child_has_it = probe.returncode is not None and _shares_our_group(child)
+                if probe.returncode is not None:
+                    probe.communicate()
+                    probe = _start_probe()
                 while received:
                     if (number := received.pop(0)) == signal.SIGTERM:
                         deadline = time.monotonic() + _GRACE
-                    if not is_everyones:
+                    if not child_has_it:
                         child.send_signal(number)
             if deadline and time.monotonic() > deadline:
                 deadline = None
                 on_slow_exit()
         return child.returncode
     finally:
-        witness.communicate()
+        probe.communicate()
         for number, handler in before.items():
             signal.signal(number, handler)
 

@@ -1,4 +1,4 @@
-"""Holds one output or gradient to the contract. No tolerance depends on the result under test."""
+"""Checks one output or gradient against the contract. No tolerance depends on that result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from fusepass.reporting import text
 
 # "Within rounding": this many units of the dtype's epsilon, for float32 and wider, then for halves.
 _ROUNDINGS, _HALF_ROUNDINGS = 64, 4
-_FLOAT64_DOUBT = 1e-3
+_FLOAT64_ERROR = 1e-3  # relative, of a formula that is so unstable that it fails in eager
 _SPREADS = 4  # a few runs do not show the worst that rounding can do
 
 
@@ -37,8 +37,8 @@ def compare(
     stock: Tensor | None = None,
     disturbed: Sequence[Tensor] = (),
 ) -> Check:
-    """Stock Inductor rounds in other places than eager. So a finite result that it shares conforms
-    if it is about as near to float64 as the `disturbed` ones, eager's with other rounding.
+    """Stock Inductor rounds in other places than eager. So a finite result that equals `stock`
+    passes if it is about as near to float64 as `disturbed`, eager's runs with other rounding.
     """
     got = torch.zeros_like(eager) if got is None else got
     if got.shape != eager.shape or got.dtype != eager.dtype:
@@ -61,16 +61,16 @@ def compare(
     if worst > _largest(exact.abs()[is_known]):
         allowed += 16 * worst
     # Where eager fails outright, the same formula may have few digits left in float64 too.
-    doubt = torch.where(was_finite, 2 * eager_error, _FLOAT64_DOUBT * exact.abs())
-    is_close = (error <= allowed + doubt) & is_known
+    slack = torch.where(was_finite, 2 * eager_error, _FLOAT64_ERROR * exact.abs())
+    is_close = (error <= allowed + slack) & is_known
     is_close |= (got - eager).abs() <= allowed + unit * eager.abs().nan_to_num(0, 0)
     is_excused = is_shared = torch.zeros_like(is_close)
     if stock is not None and stock.numel() == got.numel():
         stock = _widened(stock)
         # Earlier layers in a narrow dtype leave a relative error, whatever this tensor's dtype is.
         noise = _median((eager_error / exact.abs())[was_finite & is_known & (exact != 0)])
-        is_close |= is_known & (error <= allowed + doubt + 8 * noise * exact.abs())
-        # Stock is finite where eager is not if it has widened a half, and has a half's digits.
+        is_close |= is_known & (error <= allowed + slack + 8 * noise * exact.abs())
+        # Stock widens halves, so it may be right, to a half's precision, where eager fails.
         half_unit = _HALF_ROUNDINGS * torch.finfo(torch.bfloat16).eps
         spread = max(worst, _spread(disturbed, truth, was_finite))
         margin = allowed + _SPREADS * spread + torch.where(was_finite, 0, half_unit * size)
@@ -106,9 +106,9 @@ def _widened(x: Tensor) -> Tensor:
     return x.to("cpu", torch.promote_types(x.dtype, torch.float64)).flatten()
 
 
-def _spread(runs: Sequence[Tensor], truth: Tensor, counts: Tensor) -> float:
+def _spread(runs: Sequence[Tensor], truth: Tensor, included: Tensor) -> float:
     errors = [(_widened(run) - truth).abs() for run in runs if run.numel() == truth.numel()]
-    return max((_largest(error[counts & error.isfinite()]) for error in errors), default=0.0)
+    return max((_largest(error[included & error.isfinite()]) for error in errors), default=0.0)
 
 
 def _median(values: Tensor) -> float:

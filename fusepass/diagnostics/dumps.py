@@ -1,17 +1,15 @@
 """Writes each graph, its kernels and one index.html into a folder of this process's own."""
 
-import itertools
 import os
 import re
 from pathlib import Path
 
-from fusepass.compiler import Compiled
 from fusepass.diagnostics.recording import Recorder
-from fusepass.diagnostics.splits import Ends
+from fusepass.diagnostics.splits import Boundary
+from fusepass.listeners import Compiled
 from fusepass.log import warn_once
 from fusepass.nonfinite import repro
-from fusepass.nonfinite.replay import Call
-from fusepass.nonfinite.watch import Tangents
+from fusepass.nonfinite.replay import Call, Tangents
 from fusepass.options import Options
 from fusepass.reporting import page
 from fusepass.reporting.findings import GraphRecord, Origin
@@ -35,8 +33,8 @@ class Dumper(Recorder):
         self._root = root
         self.folder: Path | None = None
 
-    def add(self, record: GraphRecord, ends: Ends, compiled: Compiled) -> Compiled:
-        watched = super().add(record, ends, compiled)
+    def add(self, record: GraphRecord, boundary: Boundary, compiled: Compiled) -> Compiled:
+        watched = super().add(record, boundary, compiled)
         stem = _stem(len(self.records) - 1, record)
         breaks = [record.graph_break] if record.graph_break else []
         files = {
@@ -92,11 +90,11 @@ def _claim_folder(root: Path) -> Path:
             return root
         except FileExistsError:
             pass
-    for run in itertools.count(1):
+    run = 1
+    while True:
         folder = root / (f"run{run}_rank{rank}" if rank.isdigit() else f"run{run}")
         try:
             folder.mkdir()
             return folder
         except FileExistsError:
-            continue
-    raise AssertionError("unreachable")
+            run += 1

@@ -1,6 +1,5 @@
-"""fusepass.explain: compile once on the side, and report."""
+"""fusepass.explain: compile once, apart from the user's own compiles, and report."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -14,7 +13,7 @@ from fusepass.diagnostics import state
 from fusepass.diagnostics.recording import Recorder
 from fusepass.engine.settings import split_options
 from fusepass.nonfinite import wording
-from fusepass.nonfinite.tape import Site, is_spoiled
+from fusepass.nonfinite.tape import function_site, has_nan_or_inf
 from fusepass.nonfinite.watch import NonFiniteError
 from fusepass.options import Given
 from fusepass.reporting.findings import Origin
@@ -30,7 +29,7 @@ def check_arguments(caller: str, fn: Any, options: Given) -> None:
 
 
 @contextmanager
-def compiled_aside(fn: Function, options: Given, recorder: Recorder) -> Iterator[Function]:
+def compiled_in_isolation(fn: Function, options: Given, recorder: Recorder) -> Iterator[Function]:
     """A compile that neither uses nor disturbs the user's own."""
     with dynamo.side_compile():
         yield torch.compile(
@@ -47,9 +46,12 @@ def explain(fn: Function, options: Given = None) -> Callable[..., Report]:
     check_arguments("fusepass.explain", fn, options)
 
     def call(recorder: Recorder, settings: Given, args: Any, kwargs: Any) -> bool:
-        """Whether a result is not finite."""
-        with state.preserved(fn, args, kwargs), compiled_aside(fn, settings, recorder) as compiled:
-            args, kwargs, _ = state.stand_ins(args, kwargs)
+        """Compiles and calls fn, and returns whether its result looks wrong."""
+        with (
+            state.preserved(fn, args, kwargs),
+            compiled_in_isolation(fn, settings, recorder) as compiled,
+        ):
+            args, kwargs, _ = state.detached_arguments(args, kwargs)
             with suppress(NonFiniteError):  # it is in the report
                 return _looks_wrong(compiled(*args, **kwargs))
         return False
@@ -60,19 +62,18 @@ def explain(fn: Function, options: Given = None) -> Callable[..., Report]:
             return recorder.report()
         watching = {**(options or {}), "fusepass.watch": "raise", "fusepass.dump_dir": None}
         call(watched, watching, args, kwargs)
-        return replace(recorder.report(), origins=watched.report().origins or [_unknown(fn)])
+        return replace(recorder.report(), origins=watched.report().origins or [_unknown_origin(fn)])
 
     return run
 
 
 def _looks_wrong(result: Any) -> bool:
     """An infinity among many elements may be a mask, but one that stands alone is a loss."""
-    spoiled = (x for _, x in state.reachable({"": result}) if is_spoiled(x))
-    return any(x.numel() == 1 or x.isnan().any() for x in spoiled)
+    bad = (x for _, x in state.reachable({"": result}) if has_nan_or_inf(x))
+    return any(x.numel() == 1 or x.isnan().any() for x in bad)
 
 
-def _unknown(fn: Function) -> Origin:
-    code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
-    site = Site("the result", [(code.co_filename, code.co_firstlineno)] if code else [])
+def _unknown_origin(fn: Function) -> Origin:
+    site = function_site("the result", fn)
     reason = "a result is not finite, and no compiled operation was found to be the cause"
     return wording.origin_at(site, "forward", reason, "call fusepass.locate on the function")

@@ -1,6 +1,5 @@
 """fusepass.locate: run a step uncompiled, and name the line where its NaN or inf was born."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -16,8 +15,8 @@ from fusepass.diagnostics.explain import Function, check_arguments
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.engine.settings import split_options
 from fusepass.nonfinite import wording
-from fusepass.nonfinite.search import birth_of
-from fusepass.nonfinite.tape import Site, Tape, is_readable, is_spoiled
+from fusepass.nonfinite.search import find_cause
+from fusepass.nonfinite.tape import Tape, function_site, has_nan_or_inf, is_readable
 from fusepass.patterns import CONVENTION, REPAIR
 from fusepass.reporting.findings import Origin, Rewrite
 from fusepass.rules.context import Surroundings
@@ -49,60 +48,46 @@ def _advice(repairs: list[Rewrite]) -> str:
 
 
 def _tensors_in(result: Any) -> list[Tensor]:
-    """In containers and in the user's own classes, but not the weights of a returned module."""
+    """Looks inside containers and the user's own classes, but skips a module's weights."""
     found = (x for _, x in state.reachable({"": result}) if is_readable(x))
     return [x for x in found if not isinstance(x, torch.nn.Parameter)]
 
 
 def _backward(results: list[Tensor]) -> None:
-    """From the losses, if there are any, and else from all that is finite."""
+    """Starts from the scalar results if there are any, else from every finite element."""
     roots = [x for x in results if x.requires_grad and x.grad_fn]
     roots = [x for x in roots if x.numel() == 1] or roots
     generator = torch.Generator().manual_seed(0)  # with all ones, a softmax has no gradient
-    weights = [
-        torch.rand(x.shape, generator=generator).to(x) + 0.5
-        if x.numel() > 1
-        else torch.ones_like(x)
-        for x in roots
-    ]
+    weights = []
+    for x in roots:
+        weight = torch.rand(x.shape, generator=generator).to(x) + 0.5 if x.numel() > 1 else 1
+        weights.append(torch.ones_like(x) * weight * x.isfinite())
     try:
-        torch.autograd.backward(
-            roots, [w * x.isfinite() for w, x in zip(weights, roots, strict=True)]
-        )
+        torch.autograd.backward(roots, weights)
     except RuntimeError as error:
         if "a second time" not in str(error):  # the function has run its own backward
             raise
 
 
-def _named(function: Function, args: Any, kwargs: Any) -> dict[str, Any]:
-    try:
-        return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
-    except (TypeError, ValueError):
-        return {"args": args, "kwargs": kwargs}
-
-
 def _search(fn: Function, args: Any, kwargs: Any) -> Origin | None:
-    function = inspect.unwrap(getattr(fn, "forward", fn))
-    code = getattr(function, "__code__", None)
-    entry = Site("input", [(code.co_filename, code.co_firstlineno)] if code else [])
     with state.preserved(fn, args, kwargs) as leaves:
-        args, kwargs, cut = state.stand_ins(args, kwargs)
-        tape, given = Tape(), _named(function, args, kwargs)
+        args, kwargs, cut = state.detached_arguments(args, kwargs)
+        tape, given = Tape(), state.named_arguments(fn, args, kwargs)
         names = {name: x for name, x in state.reachable(given | {"": fn}) if is_readable(x)}
         with tape.recording():
             results = _tensors_in(fn(*args, **kwargs))
-        births = (birth_of(tape, x, x.numel() == 1) for x in results)
-        birth = next(filter(None, births), None)
-        if birth is None:
+        causes = (find_cause(tape, x, x.numel() == 1) for x in results)
+        cause = next(filter(None, causes), None)
+        if cause is None:
             with tape:
                 _backward(results)
             gradients = (x.grad for x in (*leaves.values(), *cut.values()) if x.grad is not None)
-            birth = next(filter(None, (birth_of(tape, x, True) for x in gradients)), None)
-        return wording.origin_of(birth, names, entry) if birth else None
+            cause = next(filter(None, (find_cause(tape, x, True) for x in gradients)), None)
+        return wording.origin_of(cause, names, function_site("input", fn)) if cause else None
 
 
 def _repairs(fn: Function, args: Any, kwargs: Any, origin: Origin) -> list[Rewrite]:
-    """The rules that fire, if with them the step is finite."""
+    """The repairs that fusepass would make, provided that they make the whole step finite."""
     found: list[Rewrite] = []
 
     def rewrite(module: GraphModule, _: Any) -> Any:
@@ -112,12 +97,12 @@ def _repairs(fn: Function, args: Any, kwargs: Any, origin: Origin) -> list[Rewri
         return module.forward
 
     with suppress(Exception), state.preserved(fn, args, kwargs) as leaves, dynamo.side_compile():
-        args, kwargs, cut = state.stand_ins(args, kwargs)
+        args, kwargs, cut = state.detached_arguments(args, kwargs)
         with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
             results = _tensors_in(torch.compile(fn, backend=rewrite)(*args, **kwargs))
         _backward(results)
         gradients = [x.grad for x in (*leaves.values(), *cut.values())]
         own = [each for each in found if (each.file, each.line) == (origin.file, origin.line)]
-        if not any(map(is_spoiled, [*results, *gradients])):
+        if not any(map(has_nan_or_inf, [*results, *gradients])):
             return own or found
     return []

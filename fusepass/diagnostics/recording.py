@@ -5,10 +5,9 @@ from functools import partial
 
 from torch.fx import GraphModule
 
-from fusepass.compiler import Compiled, Finish
-from fusepass.diagnostics.splits import Ends, SplitFinder
-from fusepass.nonfinite.replay import Call
-from fusepass.nonfinite.watch import Tangents
+from fusepass.diagnostics.splits import Boundary, SplitFinder
+from fusepass.listeners import Compiled, Finish
+from fusepass.nonfinite.replay import Call, Tangents
 from fusepass.reporting.findings import GraphBreak, GraphRecord, Miss, Origin
 from fusepass.reporting.report import Report, report_of
 
@@ -39,17 +38,17 @@ class Recorder:
         self.changed()
 
     def changed(self) -> None:
-        """For those that write findings as they are made."""
+        """A hook for subclasses that write each finding out as soon as it is made."""
 
     def begin(self, module: GraphModule, record: GraphRecord) -> Finish:
-        return partial(self.add, record, Ends.of(module, record.graph_break))
+        return partial(self.add, record, Boundary.of(module, record.graph_break))
 
-    def add(self, record: GraphRecord, ends: Ends, compiled: Compiled) -> Compiled:
+    def add(self, record: GraphRecord, boundary: Boundary, compiled: Compiled) -> Compiled:
         self.records.append(record)
         if record.graph_break:
             self.add_graph_break(record.graph_break)
         self.changed()
-        return self._splits.watch(ends, compiled)
+        return self._splits.watch(boundary, compiled)
 
     def report(self) -> Report:
         report = report_of(self.records, self.misses, list(self.graph_breaks))

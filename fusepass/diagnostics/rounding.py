@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusepass._torch import autograd
-from fusepass.nonfinite.tape import is_readable
+from fusepass.nonfinite.tape import is_readable, op_name
 
 # Operations that only select stay exact, since autograd finds a maximum again by equality.
 _ROUNDING = {
@@ -15,7 +15,7 @@ _ROUNDING = {
 }
 
 
-class Disturbed(autograd.DispatchMode):
+class RandomRounding(autograd.DispatchMode):
     """Moves each result of arithmetic by up to one epsilon of its own dtype."""
 
     supports_higher_order_operators = True
@@ -26,8 +26,7 @@ class Disturbed(autograd.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = str(getattr(func, "__name__", "")).partition(".")[0]
-        if name in _ROUNDING and is_readable(result) and result.is_floating_point():
+        if op_name(func) in _ROUNDING and is_readable(result) and result.is_floating_point():
             result.copy_(self._moved(result))
         return result
 

@@ -15,7 +15,7 @@ from fusepass.graph.table import Op
 from fusepass.reporting.findings import GraphBreak, Miss
 
 # The rule that a result of the first operation would match if the second consumed it.
-_HALVES = {
+_RULE_FOR_PAIR = {
     **{(op, Op.WHERE): "where.branch" for op in table.SINGULAR},
     **{(op, Op.MUL): "xlogy.bare" for op in (*table.LOGS, Op.LOG1P)},
     **{(Op.EXP, op): "softmax.unshifted" for op in (Op.SUM, Op.DIV)},
@@ -26,7 +26,7 @@ _HALVES = {
 
 
 @dataclass(frozen=True)
-class Ends:
+class Boundary:
     """The operation behind each output of a graph, and the consumers of each input."""
 
     producers: list[Op]
@@ -34,7 +34,7 @@ class Ends:
     graph_break: GraphBreak | None
 
     @classmethod
-    def of(cls, module: GraphModule, graph_break: GraphBreak | None) -> "Ends":
+    def of(cls, module: GraphModule, graph_break: GraphBreak | None) -> "Boundary":
         nodes = list(module.graph.nodes)
         outputs = nodes[-1].args[0]
         return cls(
@@ -65,9 +65,9 @@ class SplitFinder:
         self._report = report
         self._origins = WeakIdKeyDictionary()
 
-    def watch(self, ends: Ends, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def watch(self, boundary: Boundary, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a compiled graph so that its first call is observed."""
-        pending = [ends]
+        pending = [boundary]
 
         def run(*args: Any) -> Any:
             outputs = compiled(*args)
@@ -77,16 +77,16 @@ class SplitFinder:
 
         return run
 
-    def _observe(self, ends: Ends, inputs: Any, outputs: Any) -> None:
-        for tensor, consumers in zip(inputs, ends.consumers, strict=False):
+    def _observe(self, boundary: Boundary, inputs: Any, outputs: Any) -> None:
+        for tensor, consumers in zip(inputs, boundary.consumers, strict=False):
             if isinstance(tensor, torch.Tensor) and tensor in self._origins:
                 producer, cut = self._origins[tensor]
                 for consumer, file, line in consumers:
-                    if rule := _HALVES.get((producer, consumer)):
+                    if rule := _RULE_FOR_PAIR.get((producer, consumer)):
                         self._report(_miss(rule, file, line, producer, cut))
-        for tensor, producer in zip(outputs, ends.producers, strict=False):
-            if isinstance(tensor, torch.Tensor) and ends.graph_break:
-                self._origins[tensor] = (producer, ends.graph_break)
+        for tensor, producer in zip(outputs, boundary.producers, strict=False):
+            if isinstance(tensor, torch.Tensor) and boundary.graph_break:
+                self._origins[tensor] = (producer, boundary.graph_break)
 
 
 def _miss(rule: str, file: str, line: int, producer: Op, cut: GraphBreak) -> Miss:

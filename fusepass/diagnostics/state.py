@@ -1,6 +1,7 @@
 """Runs the user's code and then puts their tensors, gradients and random state back."""
 
 import functools
+import inspect
 import random
 import sys
 import types
@@ -29,6 +30,14 @@ def reachable(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             seen[id(item)] = item
             yield name, item
             queue.extend(_children(name, item))
+
+
+def named_arguments(fn: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    try:
+        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+        return dict(signature.bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        return {"args": args, **kwargs}
 
 
 def _is_users(item: Any) -> bool:
@@ -142,8 +151,8 @@ def _is_same(a: Tensor, b: Tensor) -> bool:
     return a.shape != b.shape or bool(((a == b) | ((a != a) & (b != b))).all())
 
 
-def stand_ins(args: Any, kwargs: Any) -> tuple[Any, Any, dict[int, Tensor]]:
-    """Cut arguments off from the user's autograd graph. Also gives each one's new leaf, by id."""
+def detached_arguments(args: Any, kwargs: Any) -> tuple[Any, Any, dict[int, Tensor]]:
+    """Cuts arguments off from the user's autograd graph. Also gives each one's new leaf, by id."""
     leaves: dict[int, Tensor] = {}
     replacements: dict[int, Tensor] = {}
 

@@ -1,6 +1,5 @@
 """fusepass.verify: hold a compile to the contract on the user's own inputs."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -12,10 +11,10 @@ from torch import Tensor
 
 from fusepass.diagnostics import state
 from fusepass.diagnostics.comparison import Check, compare
-from fusepass.diagnostics.explain import Function, check_arguments, compiled_aside
+from fusepass.diagnostics.explain import Function, check_arguments, compiled_in_isolation
 from fusepass.diagnostics.float64 import InFloat64
 from fusepass.diagnostics.recording import Recorder
-from fusepass.diagnostics.rounding import Disturbed
+from fusepass.diagnostics.rounding import RandomRounding
 from fusepass.engine.settings import split_options
 from fusepass.options import Given
 from fusepass.reporting import text
@@ -45,8 +44,8 @@ class Verification:
         lines += [f"{text.place(r)}  {text.verdict(r)}  {r.rule}" for r in self.report.rewrites]
         for check in self.checks:
             if check.breach:
-                nobody = "Inductor, and no rule" if check.stock_agrees else "no single rule"
-                culprit = ", ".join(check.rules) or nobody
+                fallback = "Inductor, and no rule" if check.stock_agrees else "no single rule"
+                culprit = ", ".join(check.rules) or fallback
                 lines.append(f"BREACH in {check.name}: {check.breach} (caused by {culprit})")
         return "\n".join([*lines, "the contract holds" if self.ok else "the contract is broken"])
 
@@ -69,7 +68,7 @@ def verify(fn: Function, options: Given = None) -> Callable[..., Verification]:
         def compiled_results(extra: dict[str, Any]) -> tuple[Results, Report]:
             recorder = Recorder(wants_code=False)
             settings = {**(options or {}), **extra, "fallback_random": True}
-            with compiled_aside(fn, settings, recorder) as compiled:
+            with compiled_in_isolation(fn, settings, recorder) as compiled:
                 return _evaluate(compiled, fn, args, kwargs), recorder.report()
 
         stock = cache(lambda: compiled_results({"fusepass.disable": True})[0])
@@ -85,7 +84,7 @@ def verify(fn: Function, options: Given = None) -> Callable[..., Verification]:
                     others = [results[name] for results in disturbed() if name in results]
                     check = compare(*sides, stock().get(name), others)
                 checks.append(check)
-            return _with_half_repairs(checks), report
+            return _flag_partial_repairs(checks), report
 
         checks, report = checked()
         if any(check.breach and not check.stock_agrees for check in checks):
@@ -103,20 +102,20 @@ def _disturbed_results(fn: Function, args: Any, kwargs: Any) -> list[Results]:
     found = []
     for seed in range(_DISTURBED_RUNS):
         # A disturbed value may fail a check of its range, such as that of a probability.
-        with suppress(Exception), torch.compiler.set_stance("force_eager"), Disturbed(seed):
+        with suppress(Exception), torch.compiler.set_stance("force_eager"), RandomRounding(seed):
             found.append(_evaluate(fn, fn, args, kwargs))
     return found
 
 
-def _with_half_repairs(checks: list[Check]) -> list[Check]:
-    """A repair that leaves every output finite also silences the user's own test for NaN."""
+def _flag_partial_repairs(checks: list[Check]) -> list[Check]:
+    """Objects to a NaN gradient behind repaired outputs, which hide it from the user's checks."""
     outputs = [c for c in checks if c.name.startswith("output")]
     unrepaired = [c for c in outputs if c.still_not_finite]
     if unrepaired or not any(c.repaired for c in outputs):
         return checks
     problem = "not finite, although the output was repaired to a finite value"
-    halves = {c: f"{text.counted(c.still_not_finite, 'element')} {problem}" for c in checks}
-    return [replace(c, breach=c.breach or halves[c]) if c.still_not_finite else c for c in checks]
+    texts = {c: f"{text.counted(c.still_not_finite, 'element')} {problem}" for c in checks}
+    return [replace(c, breach=c.breach or texts[c]) if c.still_not_finite else c for c in checks]
 
 
 def _evaluate(
@@ -124,8 +123,8 @@ def _evaluate(
 ) -> Results:
     """Outputs, and the gradients of a fixed random weighting of them."""
     with state.preserved(fn, args, kwargs) as reached:
-        named = list(state.reachable(_by_name(fn, args, kwargs)))
-        args, kwargs, cut = state.stand_ins(args, kwargs)
+        named = list(state.reachable(state.named_arguments(fn, args, kwargs)))
+        args, kwargs, cut = state.detached_arguments(args, kwargs)
         leaves = {
             n: cut.get(id(t), t) for n, t in named if isinstance(t, Tensor) and t.requires_grad
         }
@@ -135,7 +134,7 @@ def _evaluate(
             returned = call(*args, **kwargs)
         outputs = {n: t for n, t in state.reachable({"output": returned}) if isinstance(t, Tensor)}
         results = {name: output.detach().clone() for name, output in outputs.items()}
-        sources = {n: wide.twin(t) if wide else t for n, t in leaves.items() if t.is_leaf}
+        sources = {n: wide.widen(t) if wide else t for n, t in leaves.items() if t.is_leaf}
         roots = [t for t in outputs.values() if t.requires_grad and t.is_floating_point()]
         # A function that calls backward() itself has left its gradients in .grad.
         if roots and sources and all(leaf.grad is None for leaf in sources.values()):
@@ -147,11 +146,3 @@ def _evaluate(
             if leaf.grad is not None:
                 results[f"gradient of {name}"] = leaf.grad.to_dense().clone()
         return results
-
-
-def _by_name(fn: Function, args: Any, kwargs: Any) -> dict[str, Any]:
-    try:
-        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
-        return dict(signature.bind(*args, **kwargs).arguments)
-    except (TypeError, ValueError):
-        return {"args": args, **kwargs}

@@ -7,6 +7,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fusepass._torch import inductor
+from fusepass._torch.modules import copy_graphs
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.engine.settings import rewriting_options, split_options
 from fusepass.frontends import exported
@@ -29,9 +30,9 @@ def rewrite(program: Program, options: Given = None) -> Program:
         )
     settings = rewriting_options("fusepass.rewrite", options)
     source = program.graph_module if isinstance(program, ExportedProgram) else program
-    module = exported.structural_copy(source)
+    module = copy_graphs(source)
     exported.adopt_export_metadata(module)
-    # Whether an input needs a gradient is not part of a program.
+    # A program does not record which inputs need a gradient, so assume that all do.
     outcome = rewrite_module(module, settings, Surroundings(assume_gradients=True))
     result: Any = module
     if isinstance(program, ExportedProgram):

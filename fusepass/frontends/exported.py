@@ -10,33 +10,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
+from fusepass._torch.modules import graph_modules
 
-# The inserted methods that return no tensor.
+# The ATen operator for each method that rules insert and that does not return one tensor.
 _QUERIES = {
     "size": torch.ops.aten.sym_size.int,
     "numel": torch.ops.aten.sym_numel.default,
     "split": torch.ops.aten.split_with_sizes.default,
 }
-
-
-def graph_modules(module: GraphModule) -> list[GraphModule]:
-    return [m for m in module.modules() if isinstance(m, GraphModule)]
-
-
-def structural_copy(module: GraphModule) -> GraphModule:
-    """New graphs throughout; tensors and other submodules are shared."""
-    twin = copy.copy(module)
-    twin.graph = copy.deepcopy(module.graph)
-    for table in ("_modules", "_parameters", "_buffers"):
-        setattr(twin, table, dict(getattr(module, table)))
-    for hooks in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"):
-        setattr(twin, hooks, copy.copy(getattr(module, hooks)))
-    for name, child in module.named_children():
-        if isinstance(child, GraphModule):
-            twin._modules[name] = structural_copy(child)
-    module.graph.owning_module = module
-    twin.training = module.training
-    return twin
 
 
 def adopt_export_metadata(module: GraphModule) -> None:

@@ -23,6 +23,13 @@ _ENUMS: dict[str, list[Any]] = {
 }
 
 
+class Variable(str):
+    """A name in generated code. Its repr has no quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
 def flatten(graph: Any) -> Any:
     """Inline every call, and fold the argument checks of torch.nn.functional away."""
     torch._C._jit_pass_inline(graph)

@@ -4,9 +4,9 @@ torch.compile rejects a ScriptModule, and TorchScript's own CPU fuser needs an L
 lack. Control flow becomes Python's, so Dynamo treats it as it would in any program.
 """
 
-import inspect
 import re
 from collections.abc import Callable
+from inspect import Parameter, Signature
 from operator import attrgetter
 from typing import Any
 
@@ -50,12 +50,7 @@ _PYTHON = {
 
 
 class Unsupported(Exception):
-    pass
-
-
-class _Variable(str):
-    def __repr__(self) -> str:
-        return str(self)
+    """The message names the construct that cannot be written as Python."""
 
 
 class _Writer:
@@ -69,7 +64,7 @@ class _Writer:
         self._depth = 1
         self._block(graph)
         self._write(f"return {self._list(graph.outputs())}")
-        parameters = [*self.attributes, *map(self._name, inputs[is_method:])]
+        parameters = [*self.attributes, *map(self._name, inputs[1:] if is_method else inputs)]
         header = f"def scripted({', '.join(parameters)}):"
         self.source = "\n".join([*self._functions, header, *self._lines])
 
@@ -77,7 +72,7 @@ class _Writer:
         self._lines.append("    " * self._depth + line)
 
     def _name(self, value: Any) -> str:
-        return _Variable(f"v{value.unique()}")
+        return script_ir.Variable(f"v{value.unique()}")
 
     def _read(self, value: Any) -> Any:
         return value.toIValue() if value.node().kind() == "prim::Constant" else self._name(value)
@@ -163,7 +158,7 @@ class _Writer:
         self._assign(node.outputs(), carried)
 
     def _as_function(self, body: Any, name: str) -> str:
-        """The call. Dynamo gives up on a whole frame that has a graph break inside a loop."""
+        """Moves a loop's body into a function, as Dynamo skips frames that break inside a loop."""
         outer, (self._lines, self._depth) = (self._lines, self._depth), ([], 1)
         self._block(body)
         self._write(f"return {self._list(body.outputs())}")
@@ -183,12 +178,8 @@ class _Writer:
         operator = script_ir.operator_of(node)
         makes_tensors = any("Tensor" in str(value.type()) for value in outputs)
         is_builtin = name in ("__getitem__", "append", "list", "NumToTensor")
-        is_python = not makes_tensors or operator is None or is_builtin
-        is_python = is_python or (
-            bool(inputs)
-            and node.inputsAt(0).type().kind() == "ListType"
-            and name in ("add", "slice")
-        )
+        is_on_list = name in ("add", "slice") and node.inputsAt(0).type().kind() == "ListType"
+        is_python = not makes_tensors or operator is None or is_builtin or is_on_list
         if is_python and name in _PYTHON:
             texts = [f"({self._text(item)})" for item in inputs]
             call = _PYTHON[name].format(*texts, all=", ".join(texts), rest=", ".join(texts[1:]))
@@ -204,28 +195,22 @@ class _Writer:
         self._write(f"{targets} = {call}" if outputs else call)
 
 
+def _parameter(argument: Any) -> Parameter:
+    default = argument.default_value if argument.has_default_value() else Parameter.empty
+    return Parameter(argument.name, Parameter.POSITIONAL_OR_KEYWORD, default=default)
+
+
 def through_python(
     scripted: Any, compile: Callable[[Callable[..., Any]], Callable[..., Any]]
 ) -> Callable[..., Any]:
     """Raises Unsupported, naming the construct, if the graph cannot be written as Python."""
     is_method = isinstance(scripted, torch.jit.ScriptModule)
-    schema = (scripted.forward if is_method else scripted).schema
+    arguments = scripted.forward.schema.arguments[1:] if is_method else scripted.schema.arguments
     writer = _Writer(script_ir.flatten(scripted.graph.copy()), is_method)
     exec(writer.source, writer.namespace)
     compiled = compile(writer.namespace["scripted"])
     getters = [attrgetter(path) for path in writer.attributes.values()]
-    signature = inspect.Signature(
-        [
-            inspect.Parameter(
-                argument.name,
-                inspect.Parameter.POSITIONAL_OR_KEYWORD,
-                default=argument.default_value
-                if argument.has_default_value()
-                else inspect.Parameter.empty,
-            )
-            for argument in schema.arguments[is_method:]
-        ]
-    )
+    signature = Signature(list(map(_parameter, arguments)))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)

@@ -40,16 +40,16 @@ _GATE = """live, v = torch.broadcast_tensors(v0, v1)
 
 def rewritten_copy(scripted: Any, rewrite: RewriteBlock, misses: list[Miss]) -> Any:
     if isinstance(scripted, torch.jit.ScriptFunction):
-        graph = _rewritten(scripted.graph, rewrite, misses)
+        graph = scripted.graph.copy()
+        _rewrite_in_place(graph, rewrite, misses)
         return _function_like(scripted, graph)
     # copy.deepcopy would share the methods' graphs with the original; a saved copy has its own.
     buffer = io.BytesIO()
     try:
         torch.jit.save(scripted, buffer)
     except RuntimeError as error:
-        reason = (
-            f"a module that cannot be saved cannot be copied: {str(error).strip().splitlines()[0]}"
-        )
+        problem = str(error).strip().splitlines()[0]
+        reason = f"a module that cannot be saved cannot be copied: {problem}"
         misses.append(Miss("where.branch", "where", "<module>", 0, reason))
         warn_once(reason, f"returned a ScriptModule as it was, because {reason}")
         return torch.jit._recursive.wrap_cpp_module(scripted._c)
@@ -58,12 +58,6 @@ def rewritten_copy(scripted: Any, rewrite: RewriteBlock, misses: list[Miss]) -> 
     for name in scripted._c._method_names():
         _rewrite_in_place(copy._c._get_method(name).graph, rewrite, misses)
     return copy
-
-
-def _rewritten(graph: Any, rewrite: RewriteBlock, misses: list[Miss]) -> Any:
-    graph = graph.copy()
-    _rewrite_in_place(graph, rewrite, misses)
-    return graph
 
 
 def _rewrite_in_place(graph: Any, rewrite: RewriteBlock, misses: list[Miss]) -> None:
@@ -109,19 +103,17 @@ def _function_like(original: Any, graph: Any) -> Any:
 
 
 def _inline_our_operators(graph: Any) -> None:
-    """So that the result loads where fusepass is not installed."""
+    """Replaces them with ATen operators, so that the result loads without fusepass."""
     for node in [n for n in script_ir.walk(graph) if n.kind().startswith("fusepass::")]:
         inputs = list(node.inputs())
         with graph.insert_point_guard(node):
             if node.kind() == "fusepass::sieve":
                 a, mask, fill = inputs
-                results = [
-                    graph.insert("aten::where", [mask, *pair]) for pair in ([a, fill], [fill, a])
-                ]
+                pairs = ([a, fill], [fill, a])
+                results = [graph.insert("aten::where", [mask, *pair]) for pair in pairs]
             else:
-                definition = torch.jit.script(
-                    getattr(decompositions, node.kind().partition("::")[2])
-                )
+                name = node.kind().removeprefix("fusepass::")
+                definition = torch.jit.script(getattr(decompositions, name))
                 results = graph.insertGraph(script_ir.flatten(definition.graph.copy()), inputs)
         for old, new in zip(node.outputs(), results, strict=True):
             old.replaceAllUsesWith(new)
@@ -146,11 +138,10 @@ def _tests_nan(node: Any) -> bool:
 
 
 def _is_pure(node: Any) -> bool:
-    if node.kind() == "prim::Return" or _PURE_PRIMITIVES.match(node.kind()):
+    kind = node.kind()
+    if kind == "prim::Return" or _PURE_PRIMITIVES.match(kind):
         return True
-    return (
-        node.kind().startswith("aten::") and "!" not in node.schema() and "grad" not in node.kind()
-    )
+    return kind.startswith("aten::") and "!" not in node.schema() and "grad" not in kind
 
 
 def _opaque(*inputs: Any) -> None:
@@ -187,16 +178,14 @@ class _BlockAsFx:
     def _argument(self, value: Any) -> Any:
         if value.unique() in self._arguments:
             return self._arguments[value.unique()]
-        if value.node().kind() == "prim::Constant" and not value.type().kind().startswith(
-            ("Function", "Class")
-        ):
+        is_data = not value.type().kind().startswith(("Function", "Class"))
+        if value.node().kind() == "prim::Constant" and is_data:
             constant = value.toIValue()
             if not isinstance(constant, torch.Tensor):
                 return constant
             if constant.ndim == 0 and not constant.is_complex() and not constant.requires_grad:
-                return self._define(
-                    value, self._graph.call_function(torch.scalar_tensor, (constant.item(),))
-                )
+                scalar = self._graph.call_function(torch.scalar_tensor, (constant.item(),))
+                return self._define(value, scalar)
         with self._graph.inserting_before(None):
             name = re.sub(r"\W", "_", value.debugName().partition(".")[0])
             name = "module" if name == "self" else name
@@ -247,9 +236,8 @@ class _BlockAsFx:
         call = self._graph.call_function
         if source.kind() == "prim::Exit":
             target, *args = self._contexts.pop()
-            self._grad_enabled = (
-                args[0] if target is torch._C._set_grad_enabled else self._grad_enabled
-            )
+            if target is torch._C._set_grad_enabled:
+                self._grad_enabled = args[0]
             return call(target, tuple(args))
         mode = script_ir.grad_mode_entered(source.input())
         if mode is None:
@@ -290,7 +278,7 @@ def _detach_gradient_free_work(graph: Graph) -> None:
     autodiff would send it gradients of zero, and bring the NaN back.
     """
     live: set[Node] = set()
-    idle: list[tuple[Node, list[Node]]] = []
+    gradient_free: list[tuple[Node, list[Node]]] = []
     for node in reversed(graph.nodes):
         call = parse(node)
         operands = nodes_in(call.operands) if call else node.all_input_nodes
@@ -299,10 +287,10 @@ def _detach_gradient_free_work(graph: Graph) -> None:
         if call is None or node in live:
             live.update([node, *operands])
         elif call.op not in table.REARRANGEMENTS:
-            idle.append((node, operands))
-    already = {node for node, _ in idle}
-    for node, operands in idle:
-        for operand in set(operands) - already:
+            gradient_free.append((node, operands))
+    detached = {node for node, _ in gradient_free}
+    for node, operands in gradient_free:
+        for operand in set(operands) - detached:
             if operand.type is None and op_of(operand) is not Op.QUERY:
                 with graph.inserting_before(node):
                     node.replace_input_with(operand, graph.call_method("detach", (operand,)))
@@ -329,9 +317,10 @@ def _emit(graph: Any, node: Node) -> Any:
     """Compile one line of TorchScript for the node, so that its front end picks the overload."""
     inputs = node.all_input_nodes
     values = [source.meta[_SOURCE] for source in inputs]
-    if isinstance(values[:1] and values[0], list):
-        return values[0][node.args[1]]  # an item of a call with several results
-    names = {source: _Name(f"v{index}") for index, source in enumerate(inputs)}
+    if values and isinstance(values[0], list):
+        index: Any = node.args[1]
+        return values[0][index]  # an item of a call with several results
+    names = {source: script_ir.Variable(f"v{index}") for index, source in enumerate(inputs)}
     args, kwargs = map_arg((node.args, node.kwargs), names.__getitem__)
     parameters = ", ".join(f"v{i}: {value.type().annotation_str}" for i, value in enumerate(values))
     expression = re.sub(r"\b(inf|nan)\b", r"float('\1')", _expression(node, args, kwargs))
@@ -344,15 +333,10 @@ def _emit(graph: Any, node: Node) -> Any:
 
 
 def _is_gate(node: Node) -> bool:
-    """where(live, v, v.detach())"""
+    """Whether it is where(live, v, v.detach()), which rules use to withhold a gradient."""
     inputs = node.all_input_nodes
     is_select = op_of(node) is Op.WHERE and len(inputs) == 3
     return is_select and op_of(inputs[2]) is Op.DETACH and inputs[2].args == (inputs[1],)
-
-
-class _Name(str):
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def _expression(node: Node, args: Any, kwargs: Any) -> str:

@@ -14,6 +14,7 @@ from fusepass.graph.calls import parse
 from fusepass.graph.names import first_argument, name_of, op_of, tensor_of
 from fusepass.graph.table import Op
 
+Slices = list[tuple[str, int]]  # each a kind, and for "rows" the input that holds the indices
 _LARGE = 1 << 16  # elements
 
 
@@ -27,8 +28,8 @@ def local(x: Any) -> Tensor | None:
     return x if x.numel() and x.element_size() > 1 and x.layout == torch.strided else None
 
 
-def may_be_spoiled(tensors: Sequence[Tensor]) -> bool:
-    """A sum is the cheapest way to read them. If it overflows, the caller looks closer."""
+def may_have_nan_or_inf(tensors: Sequence[Tensor]) -> bool:
+    """Tests their sum, which is cheap. A sum can overflow, so the caller must confirm a True."""
     by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for x in tensors:
         by_device[x.device].append(x)
@@ -36,16 +37,16 @@ def may_be_spoiled(tensors: Sequence[Tensor]) -> bool:
         large = [x for x in own if device.type == "cpu" and x.numel() >= _LARGE]
         small = [x for x in own if device.type != "cpu" or x.numel() < _LARGE]
         totals = [x.sum() for x in large] + (autograd.norms(small) if small else [])
-        if not math.isfinite(torch.stack(totals).sum() if totals[1:] else totals[0]):
+        if not math.isfinite(torch.stack(totals).sum() if len(totals) > 1 else totals[0]):
             return True
     return False
 
 
-def witnesses(weight: Node) -> list[tuple[str, int]] | None:
-    """The parts of a large weight's gradient in which any NaN that reaches it shows, or None.
+def slices_to_check(weight: Node) -> Slices | None:
+    """The parts of a large weight's gradient that would show any NaN, or None to check it all.
 
-    A matmul spreads one over a whole row or column, and a lookup writes only the rows that it read.
-    So this misses only a float32 sum that overflows within the last matmul itself.
+    A matmul spreads a NaN over a whole row or column, so the first of each ("edges") will do. An
+    embedding writes only the "rows" that it read. This misses only an overflow inside the matmul.
     """
     example, inputs = tensor_of(weight), weight.graph.find_nodes(op="placeholder")
     if example is None or example.ndim != 2 or not isinstance(example.numel(), int):
@@ -70,16 +71,13 @@ def witnesses(weight: Node) -> list[tuple[str, int]] | None:
     return list(dict.fromkeys(found))
 
 
-def parts(
-    gradient: Tensor, wanted: list[tuple[str, int]] | None, inputs: Sequence[Any]
-) -> list[Tensor]:
+def sliced(gradient: Tensor, wanted: Slices | None, inputs: Sequence[Any]) -> list[Tensor]:
     if wanted is None or gradient.ndim != 2:
         return [gradient]
     found = []
     for kind, index in wanted:
-        found += (
-            [gradient[0], gradient[:, 0]]
-            if kind == "edges"
-            else [gradient[inputs[index].to(gradient.device)]]
-        )
+        if kind == "edges":
+            found += [gradient[0], gradient[:, 0]]
+        else:
+            found.append(gradient[inputs[index].to(gradient.device)])
     return [x for x in found if x.numel()]

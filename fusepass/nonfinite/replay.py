@@ -1,4 +1,4 @@
-"""Runs one call of a compiled graph again, uncompiled and on tape."""
+"""Runs one call of a compiled graph again, uncompiled, while a Tape records it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import autograd, fakes
+from fusepass._torch.modules import copy_graphs, graph_modules
 from fusepass.graph import source
 from fusepass.graph.editor import ORIGIN
 from fusepass.graph.effects import Effects, subgraphs
@@ -19,48 +20,36 @@ from fusepass.graph.table import Op
 from fusepass.nonfinite.tape import Site, Tape, is_readable
 from fusepass.rules.where.dead_rows import arguments
 
+Tangents = dict[int, Tensor]  # the gradient that reached each output, by its position
 _INLINED = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "hints_wrapper")
 
 
 class CannotReplay(Exception):
-    """With the reason."""
-
-
-def copied(module: GraphModule) -> GraphModule:
-    """Compiling changes a module and its bodies in place."""
-    graph = torch.fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    twin = GraphModule(module, graph)
-    for name, body in twin.named_children():
-        if isinstance(body, GraphModule):
-            setattr(twin, name, copied(body))
-    return twin
+    """The message says why."""
 
 
 class Program:
     """A graph, and the state of torch in which it runs."""
 
     def __init__(self, module: GraphModule) -> None:
-        self.module = copied(module)
+        self.module = copy_graphs(module)
         self.inputs = self.module.graph.find_nodes(op="placeholder")
-        self.names = list(map(_name, module.graph.find_nodes(op="placeholder")))
+        self.names = list(map(_input_name, module.graph.find_nodes(op="placeholder")))
         self.grad_enabled = torch.is_grad_enabled()
         devices = [d for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
         self.autocast = {device: torch.get_autocast_dtype(device) for device in devices}
         effects = Effects(self.module.graph)
         self.overwritten = [i for i, n in enumerate(self.inputs) if effects.is_written_after(n, 0)]
-        modules = (m for m in self.module.modules() if isinstance(m, GraphModule))
-        nodes = [node for m in modules for node in m.graph.nodes]
+        nodes = [node for m in graph_modules(self.module) for node in m.graph.nodes]
         self.communicates = any("c10d" in (name_of(node) or "") for node in nodes)
-        self.is_random = draws_random_numbers(self.module)
+        self.is_random = is_random(self.module)
 
 
-def draws_random_numbers(module: GraphModule) -> bool:
-    modules = (m for m in module.modules() if isinstance(m, GraphModule))
-    return any(_is_random(node) for m in modules for node in m.graph.nodes)
+def is_random(module: GraphModule) -> bool:
+    return any(_draws_random_numbers(node) for m in graph_modules(module) for node in m.graph.nodes)
 
 
-def _is_random(node: Node) -> bool:
+def _draws_random_numbers(node: Node) -> bool:
     name, op = (name_of(node) or "").rstrip("_"), op_of(node)
     if op in (Op.SCALED_DOT_PRODUCT_ATTENTION, Op.MULTI_HEAD_ATTENTION_FORWARD):
         given = arguments(node)
@@ -73,8 +62,8 @@ def _is_random(node: Node) -> bool:
     )
 
 
-def _name(placeholder: Node) -> str:
-    """L['self']._modules['a']._parameters['weight'] is self.a.weight."""
+def _input_name(placeholder: Node) -> str:
+    """Shortens Dynamo's `L['self']._modules['a']._parameters['weight']` to `self.a.weight`."""
     name = getattr(
         getattr(placeholder.meta.get("grapharg"), "source", None), "name", placeholder.name
     )
@@ -94,27 +83,27 @@ class Call:
             self.inputs[i] = x.detach().clone().requires_grad_() if x.requires_grad else x.clone()
         self.tensors = [x for x in self.inputs if isinstance(x, Tensor)]
         self.versions = list(map(autograd.version_of, self.tensors))
-        self.random: dict[int, Tensor] = {}  # by GPU, and -1 for the CPU
+        self.random: dict[int, Tensor] = {}  # generator states by GPU index; -1 is the CPU
         if program.is_random:
             gpus = {x.get_device() for x in self.tensors if x.is_cuda}
-            self.random = {-1: torch.get_rng_state()} | {
-                d: torch.cuda.get_rng_state(d) for d in gpus
-            }
+            self.random = {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
+            self.random[-1] = torch.get_rng_state()
 
     @contextmanager
-    def _as_it_was(self) -> Iterator[None]:
+    def _original_torch_state(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.program.grad_enabled))
-            # Those of an enclosing checkpoint count what is saved.
+            # An enclosing checkpoint counts saved tensors with its hooks, so hide ours from it.
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
             )
             for kind, dtype in self.program.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             for device, state in self.random.items():
-                torch.set_rng_state(state) if device < 0 else torch.cuda.set_rng_state(
-                    state, device
-                )
+                if device < 0:
+                    torch.set_rng_state(state)
+                else:
+                    torch.cuda.set_rng_state(state, device)
             yield
 
     @contextmanager
@@ -127,7 +116,7 @@ class Call:
             raise CannotReplay("an input has been overwritten since")
         with torch.random.fork_rng([d for d in self.random if d >= 0]):
             replay = Replay(self)
-            with self._as_it_was():
+            with self._original_torch_state():
                 replay.forward(module)
             yield replay
 
@@ -149,16 +138,15 @@ class Replay:
             inputs = [x.clone() if i in written else x for i, x in enumerate(self.leaves)]
             self.outputs = tree_leaves(_Interpreter(module, self.tape).run(*inputs))
 
-    def backward(self, tangents: dict[int, Tensor]) -> list[Tensor | None]:
+    def backward(self, tangents: Tangents) -> list[Tensor | None]:
         leaves = [x for x in self.leaves if isinstance(x, Tensor) and x.requires_grad]
         roots = {i: g for i, g in tangents.items() if self.outputs[i].requires_grad}
+        outputs, given = [self.outputs[i] for i in roots], list(roots.values())
         with self.tape:
-            outputs = [self.outputs[i] for i in roots]
-            return list(
-                torch.autograd.grad(
-                    outputs, leaves, list(roots.values()), retain_graph=True, allow_unused=True
-                )
+            grads = torch.autograd.grad(
+                outputs, leaves, given, retain_graph=True, allow_unused=True
             )
+        return list(grads)
 
 
 class _Interpreter(Interpreter):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch.fx import GraphModule
 
-from fusepass.nonfinite.replay import Call
+from fusepass.nonfinite.replay import Call, Tangents
 from fusepass.reporting.findings import Origin
 
 _IMPORTS = '''"""Repeats a step that gave NaN or inf, as fusepass had rewritten it."""
@@ -53,7 +53,7 @@ def _as_class(name: str, module: GraphModule) -> str:
     return f"class {name}:\n" + textwrap.indent("\n".join(members), "    ")
 
 
-def write(folder: Path, origin: Origin, call: Call, tangents: dict[int, torch.Tensor]) -> None:
+def write(folder: Path, origin: Origin, call: Call, tangents: Tangents) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     inputs = [
         x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in call.inputs

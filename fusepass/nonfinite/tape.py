@@ -1,8 +1,9 @@
 """Records the operations that read or write a NaN or inf, forward and backward.
 
-Elements are known by their place in memory, so views and in-place writes need no rules.
+Elements are identified by their address in memory, so views and in-place writes need no rules.
 """
 
+import inspect
 import sys
 import traceback
 from collections import defaultdict
@@ -31,22 +32,22 @@ class Site:
 
 
 @dataclass(eq=False)
-class Held:
-    """A tensor where it lay, and its elements as they were."""
+class Snapshot:
+    """`view` locates a tensor in memory. `elements` keeps its values, even once overwritten."""
 
     view: Tensor
     elements: Tensor
 
     @staticmethod
-    def of(tensor: Tensor) -> "Held":
-        return Held(tensor.detach(), tensor.detach())
+    def of(tensor: Tensor) -> "Snapshot":
+        return Snapshot(tensor.detach(), tensor.detach())
 
     def address(self, index: tuple[int, ...]) -> tuple[int, int]:
         steps = sum(i * stride for i, stride in zip(index, self.view.stride(), strict=True))
         return autograd.memory_of(self.view), int(self.view.storage_offset()) + steps
 
     def index(self, address: tuple[int, int]) -> tuple[int, ...] | None:
-        """Of the element at that address. Nothing writes to a tensor that overlaps itself."""
+        """The index of the element at an address. Tensors that are written never self-overlap."""
         rest, index = address[1] - int(self.view.storage_offset()), [0] * self.view.ndim
         for dim in sorted(range(self.view.ndim), key=self.view.stride, reverse=True):
             if self.view.size(dim) > 1 and self.view.stride(dim) and rest > 0:
@@ -59,18 +60,23 @@ class Held:
 class Record:
     time: int
     operator: Any
-    arguments: Any  # (args, kwargs), with each tensor held
-    results: list[Held]
+    arguments: Any  # (args, kwargs), with each tensor as a Snapshot
+    results: list[Snapshot]
     site: Site
     is_backward: bool
 
     @property
     def name(self) -> str:
-        return str(getattr(self.operator, "__name__", self.operator)).partition(".")[0]
+        return op_name(self.operator)
 
     @property
-    def operands(self) -> list[Held]:
-        return [x for x in tree_leaves(self.arguments) if isinstance(x, Held)]
+    def operands(self) -> list[Snapshot]:
+        return [x for x in tree_leaves(self.arguments) if isinstance(x, Snapshot)]
+
+
+def op_name(func: Any) -> str:
+    """The name without its overload, such as "add" for aten.add.Tensor."""
+    return str(getattr(func, "__name__", func)).partition(".")[0]
 
 
 def is_readable(x: object) -> bool:
@@ -78,24 +84,24 @@ def is_readable(x: object) -> bool:
     return is_plain and x.layout == torch.strided and not x.is_meta and not x.is_nested  # type: ignore[attr-defined]
 
 
-def stored(x: Any) -> Any:
+def stored_values(x: Any) -> Any:
     """The elements that a sparse tensor stores. Anything else is returned as it is."""
     if not isinstance(x, Tensor) or x.layout not in _SPARSE:
         return x
     return x._values() if x.layout == torch.sparse_coo else x.detach().values()
 
 
-def is_spoiled(x: Any) -> bool:
-    x = stored(x)
+def has_nan_or_inf(x: Any) -> bool:
+    x = stored_values(x)
     if not is_readable(x) or not (x.is_floating_point() or x.is_complex()) or not x.numel():
         return False
     return x.element_size() > 1 and not x.sum().isfinite() and not x.isfinite().all()
 
 
-def outcome(operator: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
+def written_tensors(operator: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
     """What an operation has written, in a fixed order."""
     found = tree_leaves((autograd.written_by(operator, args, kwargs), result))
-    return list(filter(is_readable, map(stored, found)))
+    return list(filter(is_readable, map(stored_values, found)))
 
 
 class Tape(autograd.DispatchMode):
@@ -104,15 +110,15 @@ class Tape(autograd.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.site: Site | None = None
-        self.spelling: str | None = None
+        self.called_function: str | None = None
         self.records: list[Record] = []
         self._writers: dict[int, list[Record]] = defaultdict(list)
-        self._unchanged: dict[int, list[Held]] = defaultdict(list)
+        self._not_yet_copied: dict[int, list[Snapshot]] = defaultdict(list)
         self._forward_sites: dict[int, Site] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with _Spellings(self), self:
+        with _CalledFunctions(self), self:
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,53 +126,47 @@ class Tape(autograd.DispatchMode):
         # A checkpoint runs its forward again within the backward.
         is_backward = running is not None and not torch.is_grad_enabled()
         site = self._forward_sites.get(running or -1) if is_backward else None
-        site = site or self._here(func)
+        site = site or self._current_site(func)
         if not is_backward:
             self._forward_sites.setdefault(autograd.latest_node(), site)
-        written = outcome(func, args, kwargs, None)
-        arguments = tree_map_only(Tensor, self._hold, (args, kwargs))
-        given = [x for x in tree_leaves(arguments) if isinstance(x, Held)]
-        for memory in map(autograd.memory_of, written):
-            for held in self._unchanged.pop(memory, []) + given:
-                if autograd.memory_of(held.view) == memory:
-                    held.elements = held.elements.clone()
+        written = written_tensors(func, args, kwargs, None)
+        arguments = tree_map_only(Tensor, self._snapshot, (args, kwargs))
+        given = [x for x in tree_leaves(arguments) if isinstance(x, Snapshot)]
+        for memory in map(autograd.memory_of, written):  # copy what is about to be overwritten
+            for saved in self._not_yet_copied.pop(memory, []) + given:
+                if autograd.memory_of(saved.view) == memory:
+                    saved.elements = saved.elements.clone()
         result = func(*args, **kwargs)
-        seen = {autograd.memory_of(held.view) for held in given}
-        results = outcome(func, args, kwargs, result)
+        seen = {autograd.memory_of(saved.view) for saved in given}
+        results = written_tensors(func, args, kwargs, result)
         is_a_view = not written and all(autograd.memory_of(x) in seen for x in results)
-        if (not is_a_view or "lift_fresh" in str(func)) and any(map(is_spoiled, results)):
-            is_sparse = any(stored(x) is not x for x in tree_leaves((args, kwargs, result)))
+        if (not is_a_view or "lift_fresh" in str(func)) and any(map(has_nan_or_inf, results)):
+            is_sparse = any(stored_values(x) is not x for x in tree_leaves((args, kwargs, result)))
             # The operator cannot run again on stored elements alone, so only its name is kept.
-            operator = str(getattr(func, "__name__", func)) if is_sparse else func
-            record = Record(
-                len(self.records),
-                operator,
-                arguments,
-                list(map(Held.of, results)),
-                site,
-                is_backward,
-            )
+            operator = op_name(func) if is_sparse else func
+            snapshots = list(map(Snapshot.of, results))
+            record = Record(len(self.records), operator, arguments, snapshots, site, is_backward)
             self.records.append(record)
-            for held in record.results:
-                self._writers[autograd.memory_of(held.view)].append(record)
-            for held in given + record.results:
-                self._unchanged[autograd.memory_of(held.view)].append(held)
+            for saved in record.results:
+                self._writers[autograd.memory_of(saved.view)].append(record)
+            for saved in given + record.results:
+                self._not_yet_copied[autograd.memory_of(saved.view)].append(saved)
         return result
 
     @staticmethod
-    def _hold(tensor: Tensor) -> Held | Tensor:
-        elements = stored(tensor)
-        return Held.of(elements) if is_readable(elements) else tensor
+    def _snapshot(tensor: Tensor) -> Snapshot | Tensor:
+        elements = stored_values(tensor)
+        return Snapshot.of(elements) if is_readable(elements) else tensor
 
-    def _here(self, func: Any) -> Site:
-        op = self.spelling or str(getattr(func, "__name__", func)).partition(".")[0]
+    def _current_site(self, func: Any) -> Site:
+        op = self.called_function or op_name(func)
         if self.site:
             return Site(self.site.op or op, self.site.stack)
         return Site(op, current_stack())
 
     @contextmanager
     def at(self, site: Site) -> Iterator[None]:
-        """For a caller who knows the line better than Python's stack does."""
+        """Attributes operations to `site`, for a replay, where Python's stack is no help."""
         self.site, first = site, autograd.latest_node() + 1
         yield
         for number in range(first, autograd.latest_node() + 1):  # those of an autograd.Function
@@ -174,13 +174,19 @@ class Tape(autograd.DispatchMode):
         self.site = Site("", [])
 
     def writer(self, address: tuple[int, int], before: int) -> tuple[Record, int, Any] | None:
-        """(the operation that last wrote there, which of its results, the index in that)"""
+        """The operation that last wrote there, which of its results, and the index in that."""
         for record in reversed(self._writers[address[0]]):
-            for slot, held in enumerate(record.results if record.time < before else ()):
-                is_there = autograd.memory_of(held.view) == address[0]
-                if is_there and (index := held.index(address)) is not None:
+            for slot, saved in enumerate(record.results if record.time < before else ()):
+                is_there = autograd.memory_of(saved.view) == address[0]
+                if is_there and (index := saved.index(address)) is not None:
                     return record, slot, index
         return None
+
+
+def function_site(op: str, fn: Any) -> Site:
+    """The first line of a function, or of a module's forward."""
+    code = getattr(inspect.unwrap(getattr(fn, "forward", fn)), "__code__", None)
+    return Site(op, [(code.co_filename, code.co_firstlineno)] if code else [])
 
 
 def current_stack() -> list[Place]:
@@ -188,17 +194,17 @@ def current_stack() -> list[Place]:
     return [(frame.f_code.co_filename, line) for frame, line in frames][::-1]
 
 
-class _Spellings(TorchFunctionMode):
-    """So that an origin is in cross_entropy, and not in nll_loss_forward."""
+class _CalledFunctions(TorchFunctionMode):
+    """Notes the function that the user called, such as cross_entropy for nll_loss_forward."""
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape = tape
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = str(getattr(func, "__name__", "")).partition(".")[0].strip("_")
-        self.tape.spelling = None if name in ("backward", "grad", "get") else name
+        name = op_name(func).strip("_")
+        self.tape.called_function = None if name in ("backward", "grad", "get") else name
         try:
             return func(*args, **(kwargs or {}))
         finally:
-            self.tape.spelling = None
+            self.tape.called_function = None

@@ -1,4 +1,4 @@
-"""Says what a birth was: the operands, where they are, and what to do about it."""
+"""Describes the cause of a NaN or inf: the operands, where they are, and what to do about it."""
 
 import math
 import os
@@ -10,8 +10,8 @@ from torch import Tensor
 from fusepass._torch import autograd
 from fusepass.graph import source
 from fusepass.graph.table import REAL, op_named
-from fusepass.nonfinite.search import Arrival, Birth, Element, first, number_in
-from fusepass.nonfinite.tape import Held, Record, Site
+from fusepass.nonfinite.search import BadInput, Cause, Element, first, number_in
+from fusepass.nonfinite.tape import Record, Site, Snapshot
 from fusepass.reporting.findings import Origin
 from fusepass.reporting.places import in_library
 
@@ -28,141 +28,126 @@ def rank() -> int | None:
 
 def origin_at(site: Site, phase: str, reason: str, hint: str) -> Origin:
     file, line = source.innermost(site.stack)
-    own = [
-        p
-        for p in site.stack
-        if not (source.is_machinery(p[0]) or in_library(p[0]) or p[0].startswith("<"))
-    ]
+    own = [p for p in site.stack if not (source.is_machinery(p[0]) or in_library(p[0]))]
+    own = [p for p in own if not p[0].startswith("<")]
     caller = "{}:{}".format(*own[-1]) if own and in_library(file) else ""
     ranks = () if (number := rank()) is None else (number,)
     return Origin(file, line, site.op, phase, reason, hint, caller, ranks)
 
 
-def origin_of(birth: Birth, names: Mapping[str, Tensor], entry: Site) -> Origin:
+def origin_of(cause: Cause, names: Mapping[str, Tensor], entry: Site) -> Origin:
     """`names` are the tensors that existed before, and `entry` is the function itself."""
-    element = birth.reader if isinstance(birth, Arrival) else birth
+    element = cause.reader if isinstance(cause, BadInput) else cause
     site = element.record.site if element else entry
     phase = "backward" if element and element.record.is_backward else "forward"
-    words = _arrival(birth, names) if isinstance(birth, Arrival) else _born(birth)
+    words = (
+        _describe_input(cause, names) if isinstance(cause, BadInput) else _describe_operation(cause)
+    )
     return origin_at(site, phase, *words)
 
 
 def _extent(mask: Tensor, index: tuple[int, ...]) -> str:
     if mask.numel() == 1:
         return ""
-    return (
-        f" in {int(mask.sum())} of {mask.numel()} elements, first at {list(first(mask) or index)}"
-    )
+    index = first(mask) or index
+    return f" in {int(mask.sum())} of {mask.numel()} elements, first at {list(index)}"
 
 
-def _like(x: Tensor, number: float) -> Tensor:
+def _equal_to(x: Tensor, number: float) -> Tensor:
     return x.isnan() if math.isnan(number) else x.isinf() if x.is_complex() else x == number
 
 
-def _arrival(birth: Arrival, names: Mapping[str, Tensor]) -> tuple[str, str]:
-    memory, number = (
-        autograd.memory_of(birth.held.view),
-        number_in(birth.held.elements, birth.index),
-    )
+def _describe_input(cause: BadInput, names: Mapping[str, Tensor]) -> tuple[str, str]:
+    memory = autograd.memory_of(cause.saved.view)
+    number = number_in(cause.saved.elements, cause.index)
     known = (pair for pair in names.items() if autograd.memory_of(pair[1]) == memory)
-    name, whole = next(known, ("a tensor from outside", birth.held.elements))
+    name, whole = next(known, ("a tensor from outside", cause.saved.elements))
     is_parameter = isinstance(whole, torch.nn.Parameter)
-    whole = whole if _like(whole, number).any() else birth.held.elements  # it was overwritten
-    reason = f"{name} came in with {_spelled(number)}{_extent(_like(whole, number), birth.index)}"
+    whole = whole if _equal_to(whole, number).any() else cause.saved.elements  # it was overwritten
+    reason = (
+        f"{name} came in with {_as_text(number)}{_extent(_equal_to(whole, number), cause.index)}"
+    )
     if is_parameter:
-        return (
-            f"the parameter {reason}",
-            "an earlier step spoiled it: run with fusepass.watch from the start",
-        )
+        hint = "an earlier step spoiled it: run with fusepass.watch from the start"
+        return f"the parameter {reason}", hint
     return reason, "check the data, or the code that computed it"
 
 
-def _spelled(number: float) -> str:
+def _as_text(number: float) -> str:
     return "NaN" if math.isnan(number) else f"{number + 0.0:.6g}"
 
 
-def _born(element: Element) -> tuple[str, str]:
+def _describe_operation(element: Element) -> tuple[str, str]:
     record, number = element.record, element.number
     result = record.results[element.slot].elements
-    mask, dtype = _like(result, number), str(result.dtype).removeprefix("torch.")
+    mask, dtype = _equal_to(result, number), str(result.dtype).removeprefix("torch.")
     name = record.name.strip("_").removeprefix("special_")
     if torch.Tag.pointwise in getattr(record.operator, "tags", ()):
-        for x in (held.elements for held in record.operands):
+        for x in (saved.elements for saved in record.operands):
             mask = mask & ~x.isnan()
         index = first(mask) or element.index
         numbers = [
-            number_in(x.elements.expand(result.shape), index) if isinstance(x, Held) else x
+            number_in(x.elements.expand(result.shape), index) if isinstance(x, Snapshot) else x
             for x in record.arguments[0]
-            if isinstance(x, (Held, int, float))
+            if isinstance(x, (Snapshot, int, float))
         ]
-        what, hint = _pointwise(name, numbers, number, dtype)
+        what, hint = _describe_pointwise(name, numbers, number, dtype)
     else:
-        what, hint = _whole(record, name, number, dtype)
+        what, hint = _describe_other(record, name, number, dtype)
     if record.is_backward:
         what = f"in the gradient of {record.site.op or 'this'}, {what}"
         hint = "the slope is too steep here: keep the operands away from this point"
     return what + _extent(mask, element.index), hint
 
 
-def _pointwise(name: str, numbers: list[float], result: float, dtype: str) -> tuple[str, str]:
+def _describe_pointwise(
+    name: str, numbers: list[float], result: float, dtype: str
+) -> tuple[str, str]:
     if name == "reciprocal":
         name, numbers = "div", [1, *numbers]
-    texts, row = list(map(_spelled, numbers)), op_named(name).row
+    texts, row = list(map(_as_text, numbers)), op_named(name).row
     call = f" {_INFIX[name]} ".join(texts[:2]) if name in _INFIX else f"{name}({', '.join(texts)})"
     if any(map(math.isnan, numbers)):
         return f"{call} writes NaN", ""
     if any(map(math.isinf, numbers)):
-        return (
-            call,
-            "an intended infinity is used as a number: mask the result with torch.where",
-        )
+        hint = "an intended infinity is used as a number: mask the result with torch.where"
+        return call, hint
     if name == "div" and numbers[1] == 0:
-        return (
-            call,
-            "add an epsilon to the divisor, or leave these elements out with torch.where",
-        )
+        hint = "add an epsilon to the divisor, or leave these elements out with torch.where"
+        return call, hint
     if math.isnan(result):
         domain = "" if row.domain == REAL else " to [{:g}, {:g}]".format(*row.domain)
         return f"{call} is undefined", f"clamp the operand{domain}, or find out why it is outside"
     if numbers[0] in (row.poles or ()) or numbers[0] == 0:
-        return (
-            f"{call} is {_spelled(result)}",
-            "keep the operand away from that point, or work in log space",
-        )
+        hint = "keep the operand away from that point, or work in log space"
+        return f"{call} is {_as_text(result)}", hint
     return f"{call} overflows {dtype}", _OVERFLOW_HINT
 
 
-def _whole(record: Record, name: str, result: float, dtype: str) -> tuple[str, str]:
-    operands = [held.elements for held in record.operands if held.elements.is_floating_point()]
+def _describe_other(record: Record, name: str, result: float, dtype: str) -> tuple[str, str]:
+    operands = [saved.elements for saved in record.operands if saved.elements.is_floating_point()]
     op, sizes = record.site.op, [x.nan_to_num(0, 0, 0).abs().max() for x in operands if x.numel()]
     if "empty" in name:
         return f"{op} leaves memory uninitialised", "use torch.zeros, or write every element"
     if not operands:
-        return f"{op} writes {_spelled(result)}", ""
+        return f"{op} writes {_as_text(result)}", ""
     if any((x == -math.inf).any() for x in operands):
         if "softmax" in name:
-            return (
-                f"{op} of a row that is all -inf",
-                "leave one entry of each row unmasked, or discard such rows",
-            )
-        return (
-            f"{op} meets a -inf that was written on purpose",
-            "a masked entry is used, perhaps as the label",
-        )
+            hint = "leave one entry of each row unmasked, or discard such rows"
+            return f"{op} of a row that is all -inf", hint
+        hint = "a masked entry is used, perhaps as the label"
+        return f"{op} meets a -inf that was written on purpose", hint
     if "nll_loss" in name and math.isnan(result):
-        return (
-            "0 / 0: a mean over no labels, as all are ignored or weigh 0",
-            "skip such batches, or sum and divide by a count that is at least 1",
-        )
+        hint = "skip such batches, or sum and divide by a count that is at least 1"
+        return "0 / 0: a mean over no labels, as all are ignored or weigh 0", hint
     if math.isnan(result) and name in ("mean", "std", "var", "nanmean", "var_mean", "std_mean"):
+        hint = "skip this case, or sum and divide by a count that is at least 1"
         return (
             f"0 / 0: {op} of too few elements, in a tensor of shape {list(operands[0].shape)}",
-            "skip this case, or sum and divide by a count that is at least 1",
+            hint,
         )
     largest = f"from operands as large as {float(max(sizes, default=0)):.6g}"
     if math.isinf(result):
         return f"{op} overflows {dtype} {largest}", _OVERFLOW_HINT
-    return (
-        f"{op} gives NaN in {dtype} {largest}",
-        "check that the operands are in its domain and its range",
-    )
+    hint = "check that the operands are in its domain and its range"
+    return f"{op} gives NaN in {dtype} {largest}", hint

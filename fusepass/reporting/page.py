@@ -7,15 +7,7 @@ from pathlib import Path
 
 from fusepass.reporting import text
 from fusepass.reporting.drawing import draw
-from fusepass.reporting.findings import (
-    Contents,
-    GraphRecord,
-    Kernel,
-    Miss,
-    Origin,
-    Rewrite,
-    source_line,
-)
+from fusepass.reporting.findings import Contents, GraphRecord, Kernel, Miss, Origin, Rewrite
 
 _LONGEST_LISTING = 400  # lines; the whole text is in the file beside the page
 _MOST_LINKS = 4
@@ -46,12 +38,11 @@ def _headlines(report: Contents) -> str:
 
 
 def _folded(cards: dict[text.Entry, str]) -> list[str]:
-    hidden = [card for entry, card in cards.items() if not text.is_prominent(entry)]
-    title = f"<summary>{len(hidden)} more inside libraries</summary>"
-    rest = f"<details>{title}{''.join(hidden)}</details>"
-    return [card for entry, card in cards.items() if text.is_prominent(entry)] + [rest] * bool(
-        hidden
-    )
+    shown = [card for entry, card in cards.items() if text.is_prominent(entry)]
+    if hidden := [card for entry, card in cards.items() if not text.is_prominent(entry)]:
+        title = f"<summary>{len(hidden)} more inside libraries</summary>"
+        shown.append(f"<details>{title}{''.join(hidden)}</details>")
+    return shown
 
 
 def fragment(report: Contents) -> str:
@@ -66,7 +57,7 @@ def document(report: Contents, records: dict[str, GraphRecord]) -> str:
     entries = text.entries(report)
     rows = [
         f'<tr><td><a href="#entry{i}">{escape(os.path.basename(text.place(entry)))}</a></td>'
-        f"<td>{_tag(entry)}</td><td><code>{escape(source_line(entry)[:110])}</code></td></tr>"
+        f"<td>{_tag(entry)}</td><td><code>{escape(text.source_line(entry)[:110])}</code></td></tr>"
         for i, entry in enumerate(entries)
         if text.is_prominent(entry)
     ]
@@ -96,7 +87,7 @@ def _tag(entry: text.Entry) -> str:
 
 def _card(entry: text.Entry, anchor: str, links: str, expanded: bool) -> str:
     parts = [f"<p><b>{escape(text.place(entry))}</b> {_tag(entry)}</p>"]
-    if line := source_line(entry):
+    if line := text.source_line(entry):
         parts.append(f"<pre>{escape(line)}</pre>")
     parts.append(f"<p>{escape(text.explanation(entry))}</p>")
     if isinstance(entry, Origin) and entry.caller:

@@ -2,22 +2,21 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from fusepass.reporting import findings, page, text
 from fusepass.reporting.findings import Contents, GraphBreak, GraphRecord, Miss, Origin, Rewrite
 
 FORMAT_VERSION = 1
-Entry = TypeVar("Entry", Rewrite, Miss)
 
 
 class Report(Contents):
     """Renders as text in a terminal, and as HTML in a notebook."""
 
     def to_json(self) -> str:
-        """Ranks and origins are written only if there are any, so version 1 reads as it did."""
+        """Ranks and origins are written only if there are any, so version 1 is unchanged."""
         empty: list[object] = [("ranks", ()), ("origins", [])]
         fields = asdict(self, dict_factory=lambda pairs: dict(p for p in pairs if p not in empty))
         return json.dumps({"version": FORMAT_VERSION, **fields}, indent=1)
@@ -69,53 +68,56 @@ def _ranked(entry: dict[str, Any]) -> dict[str, Any]:
     return entry | {"ranks": tuple(entry.get("ranks", ()))}
 
 
-def merged(entries: Iterable[Entry]) -> list[Entry]:
-    """One entry per rule and line, with a count, in source order."""
-    groups: dict[tuple[str, int, str], Entry] = {}
+def _key(entry: text.Entry) -> Hashable:
+    return entry.file, entry.line, getattr(entry, "rule", "")
+
+
+def _merged(entries: Iterable[Any], combine: Callable[[Any, Any], Any]) -> list[Any]:
+    """One entry for each rule and line."""
+    found: dict[Hashable, Any] = {}
     for entry in entries:
-        key = (entry.file, entry.line, entry.rule)
-        first = groups.get(key)
-        groups[key] = replace(first, count=first.count + entry.count) if first else entry
-    return sorted(groups.values(), key=lambda entry: (entry.file, entry.line))
+        key = _key(entry)
+        found[key] = combine(found[key], entry) if key in found else entry
+    return list(found.values())
+
+
+def _added(first: Any, second: Any) -> Any:
+    return replace(first, count=first.count + second.count)
+
+
+def _more_frequent(first: Any, second: Any) -> Any:
+    return max(first, second, key=lambda entry: getattr(entry, "count", 1))
 
 
 def report_of(records: list[GraphRecord], misses: list[Miss], breaks: list[GraphBreak]) -> Report:
-    return Report(
-        merged(_once_a_frame((r.frame, r.findings.rewrites) for r in records)),
-        merged([*misses, *_once_a_frame((r.frame, r.findings.misses) for r in records)]),
-        [kernel for record in records for kernel in record.kernels],
-        breaks,
-        len(records),
-    )
+    """Counts are added, except that recompiling a function, as for a new shape, adds nothing."""
 
+    def counted(field: str, others: Sequence[Miss] = ()) -> list[Any]:
+        frames: dict[Hashable, list[Any]] = defaultdict(list)
+        for index, record in enumerate(records):
+            frames[record.frame or index] += _merged(getattr(record.findings, field), _added)
+        found = [x for entries in frames.values() for x in _merged(entries, _more_frequent)]
+        return sorted(_merged([*others, *found], _added), key=lambda x: (x.file, x.line))
 
-def _once_a_frame(graphs: Iterable[tuple[Hashable, list[Entry]]]) -> list[Entry]:
-    """A function that is compiled again, as for a new shape, has not gained any rewrites."""
-    most: dict[Hashable, Entry] = {}
-    for index, (frame, entries) in enumerate(graphs):
-        for entry in merged(entries):
-            key = (frame or index, entry.file, entry.line, entry.rule)
-            most[key] = max(most.get(key, entry), entry, key=lambda each: each.count)
-    return list(most.values())
+    kernels = [kernel for record in records for kernel in record.kernels]
+    return Report(counted("rewrites"), counted("misses", misses), kernels, breaks, len(records))
 
 
 def of_job(reports: list[tuple[int | None, Report]]) -> Report:
     """One report from those of several processes, each with its rank. Processes that run the same
     code find the same things, so counts are not added.
     """
-    everyone = {rank for rank, _ in reports if rank is not None}
+    all_ranks = {rank for rank, _ in reports if rank is not None}
 
     def gathered(field: str) -> list[Any]:
-        best: dict[Hashable, Any] = {}
-        ranks: dict[Hashable, set[int]] = defaultdict(set)
-        for rank, entry in ((rank, x) for rank, report in reports for x in getattr(report, field)):
-            key = (entry.file, entry.line, getattr(entry, "rule", ""))
-            best[key] = max(best.get(key, entry), entry, key=lambda x: getattr(x, "count", 1))
-            ranks[key] |= set() if rank is None else {rank}
-        return [
-            replace(x, ranks=tuple(sorted(ranks[key])) * (ranks[key] != everyone))
-            for key, x in best.items()
-        ]
+        found = [(rank, entry) for rank, report in reports for entry in getattr(report, field)]
+        ranks = defaultdict(set)
+        for rank, entry in found:
+            if rank is not None:
+                ranks[_key(entry)].add(rank)
+        named = {key: tuple(sorted(own)) for key, own in ranks.items() if own != all_ranks}
+        entries = _merged((entry for _, entry in found), _more_frequent)
+        return [replace(entry, ranks=named.get(_key(entry), ())) for entry in entries]
 
     graphs = max((report.graphs for _, report in reports), default=0)
     rewrites, misses, breaks = map(gathered, ("rewrites", "misses", "graph_breaks"))

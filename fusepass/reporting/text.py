@@ -3,6 +3,7 @@
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 
 from fusepass.reporting.findings import Contents, GraphBreak, Miss, Origin, Rewrite, source_line
 from fusepass.reporting.places import in_library, short
@@ -12,6 +13,7 @@ UNCOMPILED_LOSS = "loss.not_compiled"
 Entry = Rewrite | Miss | GraphBreak | Origin
 _SPEED_FAMILIES = ("rows", "mask")  # a miss of theirs costs time or memory, and risks no NaN
 _MOST_PLACES = 3
+_wrap_at_spaces = partial(textwrap.wrap, width=96, break_on_hyphens=False, break_long_words=False)
 
 
 def place(entry: Entry) -> str:
@@ -26,14 +28,15 @@ def verdict(entry: Entry) -> str:
 
 def label(entry: Entry) -> str:
     """What follows the verdict."""
+    words = []
     if isinstance(entry, Origin):
-        words = [f"{entry.op}, in the {entry.phase}"]
-    elif isinstance(entry, GraphBreak):
-        words = []
-    else:
-        words = [entry.rule, *[f"({entry.count} times)"] * (entry.count > 1)]
-    ranks = f"(only rank{'s' * (len(entry.ranks) > 1)} {', '.join(map(str, entry.ranks))})"
-    return "  ".join(words + [ranks] * bool(entry.ranks))
+        words.append(f"{entry.op}, in the {entry.phase}")
+    elif not isinstance(entry, GraphBreak):
+        words.append(f"{entry.rule}  ({entry.count} times)" if entry.count > 1 else entry.rule)
+    if entry.ranks:
+        noun = "ranks" if len(entry.ranks) > 1 else "rank"
+        words.append(f"(only {noun} {', '.join(map(str, entry.ranks))})")
+    return "  ".join(words)
 
 
 def is_urgent(entry: Entry) -> bool:
@@ -41,7 +44,7 @@ def is_urgent(entry: Entry) -> bool:
 
 
 def is_prominent(entry: Entry) -> bool:
-    """Of what is inside libraries, only the fate of a loss is worth a busy reader's time."""
+    """Whether it is shown by default. Inside libraries, only losses and urgent entries are."""
     is_a_loss = isinstance(entry, (Rewrite, Miss)) and entry.rule in ("rows.program", "rows.head")
     return is_urgent(entry) or is_a_loss or not in_library(entry.file)
 
@@ -57,23 +60,24 @@ def counted(count: int, singular: str, plural: str = "") -> str:
 
 def _places(found: Sequence[Entry]) -> str:
     names = list(dict.fromkeys(map(place, found)))
-    more = f" and {len(names) - _MOST_PLACES} more" * (len(names) > _MOST_PLACES)
+    more = f" and {len(names) - _MOST_PLACES} more" if len(names) > _MOST_PLACES else ""
     return ", ".join(names[:_MOST_PLACES]) + more
 
 
+def _headline_for(entry: Entry) -> str | None:
+    if isinstance(entry, Rewrite):
+        return "Made faster" if entry.effect == "exact" else "Repaired"
+    if is_urgent(entry):
+        return "NaN or inf born" if isinstance(entry, Origin) else "Loss not compiled"
+    if isinstance(entry, Miss):
+        return "Could be faster" if entry.family in _SPEED_FAMILIES else "Still at risk"
+    return None
+
+
 def headlines(report: Contents) -> list[tuple[str, str]]:
-    groups: dict[str, list[Entry]] = defaultdict(list)
+    groups: dict[str | None, list[Entry]] = defaultdict(list)
     for entry in entries(report):
-        if isinstance(entry, Rewrite):
-            groups["Made faster" if entry.effect == "exact" else "Repaired"].append(entry)
-        elif isinstance(entry, Miss) and not is_urgent(entry):
-            groups[
-                "Could be faster" if entry.family in _SPEED_FAMILIES else "Still at risk"
-            ].append(entry)
-        elif is_urgent(entry):
-            groups["NaN or inf born" if isinstance(entry, Origin) else "Loss not compiled"].append(
-                entry
-            )
+        groups[_headline_for(entry)].append(entry)
     unknown = "whatever is not compiled" if groups["Loss not compiled"] or not report.graphs else ""
     always = {
         "Repaired": "nothing",
@@ -105,22 +109,16 @@ def render(report: Contents, by_hand: bool = True, verbose: bool = False) -> str
     alike: dict[Hashable, list[Entry]] = defaultdict(list)
     hidden: list[Entry] = []
     for entry in entries(report):
-        key = (
-            entry
-            if verbose or is_urgent(entry)
-            else (verdict(entry), explanation(entry), entry.ranks)
-        )
+        stands_alone = verbose or is_urgent(entry)
+        key = entry if stands_alone else (verdict(entry), explanation(entry), entry.ranks)
         (alike[key] if verbose or is_prominent(entry) else hidden).append(entry)
     blocks = ["\n".join(f"{title + ':':19}{places}" for title, places in headlines(report))]
     blocks += [_entry(group, by_hand) for group in alike.values()]
     if hidden:
-        libraries = dict.fromkeys(
-            short(x.file).replace("\\", "/").partition("/")[0] for x in hidden
-        )
+        packages = (short(x.file).replace("\\", "/").partition("/")[0] for x in hidden)
+        libraries = ", ".join(dict.fromkeys(packages))
         more = counted(len(hidden), "more entry", "more entries")
-        blocks.append(
-            f"{more} inside {', '.join(libraries)}: see --verbose, or to_text(verbose=True)"
-        )
+        blocks.append(f"{more} inside {libraries}: see --verbose, or to_text(verbose=True)")
     return "\n\n".join([*blocks, totals(report)])
 
 
@@ -131,22 +129,11 @@ def _entry(group: list[Entry], by_hand: bool) -> str:
     if isinstance(entry, Origin) and entry.caller:
         lines.append(f"called from {short(entry.caller)}")
     if isinstance(entry, (Miss, Origin)) and entry.hint:
-        lines += textwrap.wrap(
-            f"help: {entry.hint}",
-            96,
-            subsequent_indent=" " * 6,
-            break_on_hyphens=False,
-            break_long_words=False,
-        )
+        lines += _wrap_at_spaces(f"help: {entry.hint}", subsequent_indent=" " * 6)
     if isinstance(entry, Rewrite) and by_hand and entry.after:
         first, *rest = entry.after.split("\n")
         lines += [f"by hand: {first}", *(" " * 9 + line for line in rest)]
     if others:
-        lines += textwrap.wrap(
-            f"also at {', '.join(map(place, others))}",
-            96,
-            break_on_hyphens=False,
-            break_long_words=False,
-        )
+        lines += _wrap_at_spaces(f"also at {', '.join(map(place, others))}")
     heading = f"{place(entry)}  {verdict(entry)}  {label(entry)}".rstrip()
     return "\n".join([heading, *("    " + line for line in lines)])

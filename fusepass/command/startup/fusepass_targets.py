@@ -22,7 +22,7 @@ class Target:
     name: str
 
     def note(self, event: str) -> None:
-        """An empty file, so that a process which is killed has nothing left to write."""
+        """Records the event at once as an empty file, in case the process is killed later."""
         with suppress(OSError):
             open(os.path.join(os.environ["FUSEPASS_JOB"], f"{self.index}.{event}"), "w").close()
 
@@ -118,7 +118,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def _runs_another_script(code: CodeType) -> bool:
-    """As cProfile, `torchrun --run-path` and a user's own launcher do."""
+    """Whether it is a launcher, such as cProfile, `torchrun --run-path` or the user's own."""
     is_torchrun = not {"--run-path", "--run_path"}.isdisjoint(sys.argv)
     return is_torchrun or not _RUNNERS.isdisjoint(_names_in(code))
 
@@ -134,8 +134,8 @@ def _await_main(
         sys.settrace(None)
     if code.co_name != "<module>" or main.get("__name__") not in _MAIN or "__file__" not in main:
         return None
-    is_pythons = getattr(main.get("__spec__"), "name", None) in sys.stdlib_module_names
-    own = [] if is_pythons else [target for target in targets if target.is_in(main)]
+    is_stdlib = getattr(main.get("__spec__"), "name", None) in sys.stdlib_module_names
+    own = [] if is_stdlib else [target for target in targets if target.is_in(main)]
     for target in own:
         target.note("imported")
     pending = [t for t in own if t.name.partition(".")[0] in code.co_names]

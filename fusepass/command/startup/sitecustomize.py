@@ -59,7 +59,7 @@ class Loader:
     def __init__(self) -> None:
         self.lock, self.is_tried = threading.RLock(), False
         self.originals: dict[tuple[ModuleType, str], tuple[Any, Any]] = {}  # with their stand-ins
-        self.targets: dict[tuple[ModuleType, str], Any] = {}  # for those who kept a stand-in
+        self.targets: dict[tuple[ModuleType, str], Any] = {}  # where each stand-in now forwards
 
     def stand_in_for(self, name: str, module: ModuleType) -> None:
         original = getattr(module, name, None)
@@ -92,7 +92,7 @@ class Loader:
                 print(warning, file=sys.stderr)
 
     def install(self, fusepass: ModuleType) -> None:
-        """A stand-in that somebody has wrapped stays, and passes calls on to its original."""
+        """Removes the stand-ins, except any that other code has wrapped, and installs fusepass."""
         restored = []
         for (module, name), (original, stand_in) in self.originals.items():
             if getattr(module, name) is stand_in:
