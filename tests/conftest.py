@@ -1,9 +1,11 @@
 import gc
 import os
+from functools import partial
 
 import pytest
 import torch
 from helpers import unfused
+from overhead import build_dtype_rules_once, with_large_stack
 
 import fusepass
 from fusepass import log
@@ -15,6 +17,7 @@ DEVICES = os.environ.get("TEST_DEVICES", "cpu cuda" if torch.cuda.is_available()
 
 if "fusepass" not in torch.compiler.list_backends():  # a checkout that is not installed
     torch._dynamo.register_backend(fusepass.backend, name="fusepass")
+build_dtype_rules_once()
 
 
 @pytest.fixture(params=DEVICES)
@@ -54,4 +57,11 @@ def clean_slate(monkeypatch):
 def pytest_collection_finish():
     """Collections that walk all of torch's objects would take a tenth of the run."""
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(200_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pyfuncitem, "obj", partial(with_large_stack, pyfuncitem.obj))
+        return (yield)

@@ -1,9 +1,13 @@
 """Runs rewritten graphs without compiling them, and compares results."""
 
+import atexit
+import json
+import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -107,6 +111,31 @@ def python(*arguments, status=0, **settings):
     run = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **settings)
     assert run.returncode == status, run.stdout[-2000:] + run.stderr[-6000:]
     return run
+
+
+def warm_python(*arguments, status=0, cwd=".", env=None):
+    """Like `python` for a script or `-c`, but about six seconds sooner, as torch is imported.
+
+    Not for tests of how Python starts, nor of variables that torch reads while it is imported.
+    """
+    if sys.platform != "linux" or torch.cuda.is_available():  # forking is not safe there
+        return python(*arguments, status=status, cwd=cwd, env=env)
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        request = {"arguments": list(map(str, arguments)), "cwd": os.path.abspath(cwd)}
+        request |= {"env": dict(env or os.environ), "stdout": stdout.name, "stderr": stderr.name}
+        print(json.dumps(request), file=_fork_server().stdin, flush=True)
+        returncode = int(_fork_server().stdout.readline())
+        run = subprocess.CompletedProcess(arguments, returncode, stdout.read(), stderr.read())
+    assert run.returncode == status, run.stdout[-2000:] + run.stderr[-6000:]
+    return run
+
+
+@cache
+def _fork_server():
+    command = [sys.executable, ROOT / "tests/fork_server.py"]
+    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(server.communicate)
+    return server
 
 
 def is_finite(results):

@@ -20,14 +20,16 @@ from fusepass.engine.settings import split_options
 from fusepass.kernels import tuning
 
 X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 3, 0.5, 4]]).repeat(1, 10)
+BATCHES = 4  # Each graph costs two runs of the C++ compiler, but one huge graph costs far more.
 
 
 def chain(x, y):
     return x * torch.where(x == 0, 0, torch.log(y))
 
 
-def test_idioms_of_every_rule_survive_code_generation(device):
-    chosen = list({idiom.rule: idiom for idiom in IDIOMS}.values())
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_idioms_of_every_rule_survive_code_generation(batch, device):
+    chosen = list({idiom.rule: idiom for idiom in IDIOMS}.values())[batch::BATCHES]
     inputs = [x for idiom in chosen for x in idiom.inputs]
 
     def together(functions):

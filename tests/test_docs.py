@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, python, rewritten
+from helpers import ROOT, rewritten, warm_python
 
 from fusepass.cli import rules_table
 from fusepass.rules import RULES
@@ -22,7 +22,8 @@ def examples(page):
 def test_examples_run(page, tmp_path):
     script = tmp_path / "example.py"
     script.write_text("\nprint(end='\\f')\n".join(examples(page)))
-    printed = python(script, cwd=tmp_path).stdout.replace(f"{tmp_path}{os.sep}", "").split("\f")
+    run = warm_python(script, cwd=tmp_path)
+    printed = run.stdout.replace(f"{tmp_path}{os.sep}", "").split("\f")
     outputs = iter(filter(None, printed))
     text = page.read_text("utf-8")
     current = re.sub(r"(?s)(```output\n).*?```", lambda m: f"{m[1]}{next(outputs)}```", text)

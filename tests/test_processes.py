@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, python
+from helpers import ROOT, python, warm_python
 
 CACHED = """
 import json, sys, torch
@@ -64,7 +64,7 @@ assert source() == before
 
 
 def test_plain_torch_compile_generates_the_same_source_before_and_after():
-    assert python("-c", ISOLATED).returncode == 0
+    assert warm_python("-c", ISOLATED).returncode == 0
 
 
 IMPORTED = """
@@ -79,7 +79,7 @@ print([patch.feature for patch in PATCHES if patch.is_tried])
 
 @pytest.mark.parametrize("backend", ["'fusepass'", "fusepass.backend"])
 def test_nothing_is_patched_until_the_backend_is_named(backend):
-    assert python("-c", IMPORTED.format(backend)).stdout == "['mask capture']\n"
+    assert warm_python("-c", IMPORTED.format(backend)).stdout == "['mask capture']\n"
 
 
 def test_importing_leaves_torchscript_machinery_alone():
@@ -98,7 +98,8 @@ def test_a_wheel_runs_the_readme_example_outside_the_checkout(tmp_path):
     assert (site / "fusepass/py.typed").exists() and (site / "fusepass_command.py").exists()
     example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
     check = f"\nimport fusepass\nassert fusepass.__file__.startswith({str(site)!r})"
-    run = python("-c", example + check, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    path = os.pathsep.join([str(site), str(ROOT / "tests/fast_start")])
+    run = python("-c", example + check, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
     assert "tensor([" in run.stdout and "nan" not in run.stdout
 
 

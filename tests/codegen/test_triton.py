@@ -6,13 +6,13 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, python
+from helpers import ROOT, python, warm_python
 
 from fusepass.rules import FAMILIES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 ENVIRONMENT = os.environ | {
-    "PYTHONPATH": os.pathsep.join(str(ROOT / d) for d in ("", "tests", "tools"))
+    "PYTHONPATH": os.pathsep.join(str(ROOT / d) for d in ("", "tests", "tools", "tests/fast_start"))
 }
 # A sum over rows takes a second kernel, and so does the mask of a slice.
 LAUNCHES = dict.fromkeys(["xlogy.cross_entropy", "where.discarded"], [2, 1])
@@ -44,7 +44,7 @@ def test_kernels_are_right_few_and_compile_for_sm90(tmp_path):
         assert all(
             "fusepass::" not in source.partition("@triton.jit")[2] for _, source in case["kernels"]
         )
-    compiled = python("-c", COMPILE, path, env=ENVIRONMENT).stdout.split()
+    compiled = warm_python("-c", COMPILE, path, env=ENVIRONMENT).stdout.split()
     assert len(compiled) > len(cases) and set(compiled) == {"True"}
 
 
@@ -53,7 +53,7 @@ def test_row_kernels_are_right_in_the_interpreter():
 
 
 def test_row_kernels_move_the_floor_share_their_exponentials_and_compile_once():
-    run = python(ROOT / "tests/programs/row_kernels_for_sm90.py", env=ENVIRONMENT)
+    run = warm_python(ROOT / "tests/programs/row_kernels_for_sm90.py", env=ENVIRONMENT)
     # Softmaxes, and the forward's passes. A mixture takes one more exponential for its logarithm.
     expected = {"distillation": (2, 1), "skewed_jensen_shannon": (2, 2)}
     expected |= dict.fromkeys(["focal", "with_metrics"], (1, 2))
@@ -89,5 +89,5 @@ def test_traffic_is_never_above_stock_and_is_below_on_row_losses_and_masks():
 
 def test_the_cuda_command_says_in_one_line_that_there_is_no_gpu():
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    run = python(ROOT / "scripts/cuda", status=1, env=env)
+    run = warm_python(ROOT / "scripts/cuda", status=1, env=env)
     assert run.stderr == "No CUDA device is available, so nothing was run.\n"

@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from helpers import COMMAND, ROOT, python
+from helpers import COMMAND, ROOT, python, warm_python
 
 from fusepass import cli
 from fusepass.compiler import PATCHES
@@ -18,13 +18,15 @@ def fusepass(*arguments, **settings):
 def test_neither_the_launcher_nor_an_idle_child_imports_torch(tmp_path):
     child = "import sys; print('torch' in sys.modules)"
     launcher = f"import fusepass_command; assert fusepass_command.main() == 0; {child}"
+    env = os.environ | {"PYTHONPATH": str(ROOT)}  # with no sitecustomize but ours
     options = ["--watch", "--compile", "absent:f", "--report", tmp_path / "report.json"]
-    run = python("-c", launcher, "run", *options, sys.executable, "-c", child, cwd=ROOT)
+    run = python("-c", launcher, "run", *options, sys.executable, "-c", child, env=env)
     assert run.stdout == "False\nFalse\n" and (tmp_path / "report.json").exists()
 
 
 def test_the_module_is_the_same_command():
-    assert python("-m", "fusepass", "--help").stdout == fusepass("--help").stdout
+    as_module = "import runpy; runpy.run_module('fusepass', run_name='__main__')"
+    assert warm_python("-c", as_module, "--help").stdout == fusepass("--help").stdout
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,7 @@ def test_a_bad_variable_gets_one_line(variable, message, monkeypatch, capsys):
 
 def test_a_script_that_goes_to_nan_comes_out_finite_and_the_line_is_named():
     script = "examples/train_to_nan.py"
-    assert python(script, cwd=ROOT).stdout.endswith("loss nan\n")
+    assert warm_python(script, cwd=ROOT).stdout.endswith("loss nan\n")
     run = fusepass("run", script, cwd=ROOT)
     assert float(run.stdout.split()[-1]) < 0.05
     assert f"{script}:13  repaired  logexp.log_one_minus_sigmoid" in run.stderr

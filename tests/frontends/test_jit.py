@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import ROOT, assert_matches, evaluate, is_finite, python
+from helpers import ROOT, assert_matches, evaluate, is_finite, warm_python
 from idioms import IDIOMS
 
 import fusepass
@@ -94,7 +94,7 @@ y = torch.zeros(1, requires_grad=True)
 torch.jit.load("new.pt")(torch.zeros(1), y).backward()
 print(y.grad.item(), "fusepass" in sys.modules)
 """
-    assert python("-c", code, cwd=tmp_path).stdout == "0.0 False\n"
+    assert warm_python("-c", code, cwd=tmp_path).stdout == "0.0 False\n"
 
 
 def test_the_public_ops_can_be_scripted():

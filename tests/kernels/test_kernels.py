@@ -6,7 +6,7 @@ import platform
 import check_ulp
 import pytest
 import torch
-from helpers import INF, NAN, ROOT, assert_matches, evaluate, python
+from helpers import INF, NAN, ROOT, assert_matches, evaluate, python, warm_python
 
 import fusepass
 from fusepass import kernels
@@ -30,7 +30,7 @@ def test_avx512_compiles_on_any_x86(tmp_path):
 
 
 def test_generated_loops_match_float64_natively():
-    assert python(ROOT / "tests/programs/vector_code.py").stdout == f"{CAPABILITY}\n"
+    assert warm_python(ROOT / "tests/programs/vector_code.py").stdout == f"{CAPABILITY}\n"
 
 
 @pytest.mark.skipif(CAPABILITY != "AVX512", reason="AVX2 is the native path, or is absent")

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import INF, python
+from helpers import INF, warm_python
 from test_locate import X, a_steep_ratio, equal_rewards, marked
 
 import fusepass
@@ -174,7 +174,7 @@ def test_a_dump_repeats_the_failure_and_reports_it(fn, graphs, tmp_path):
     assert fusepass.Report.from_json(text).origins == [origin] and json.loads(text)["version"] == 1
     assert str(fusepass.Report.from_json(text)).startswith("NaN or inf born:")
     assert origin.reason in (tmp_path / "index.html").read_text()
-    errors = python(tmp_path / "nonfinite0/repro.py", status=1).stderr
+    errors = warm_python(tmp_path / "nonfinite0/repro.py", status=1).stderr
     assert f"in the {origin.phase}" in errors and origin.reason[-40:] in errors
 
 
