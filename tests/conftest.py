@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from helpers import unfused
-from overhead import build_dtype_rules_once, with_large_stack
+from overhead import trim_torch, with_large_stack
 
 import fusepass
 from fusepass import log
@@ -17,7 +17,7 @@ DEVICES = os.environ.get("TEST_DEVICES", "cpu cuda" if torch.cuda.is_available()
 
 if "fusepass" not in torch.compiler.list_backends():  # a checkout that is not installed
     torch._dynamo.register_backend(fusepass.backend, name="fusepass")
-build_dtype_rules_once()
+trim_torch()
 
 
 @pytest.fixture(params=DEVICES)

@@ -12,12 +12,12 @@ import sys
 from pathlib import Path
 
 import torch
-from overhead import build_dtype_rules_once, with_large_stack
+from overhead import trim_torch, with_large_stack
 
 
 def warm_up():
     """A first compile loads much of Inductor. Its pool of threads would not survive a fork."""
-    build_dtype_rules_once()
+    trim_torch()
     with torch._inductor.config.patch(compile_threads=1, fx_graph_cache=False):
         torch.compile(lambda x: x.exp())(torch.ones(64))
     torch.compiler.reset()

@@ -1,5 +1,12 @@
-"""Removes costs of CPython and Inductor that have nothing to do with what is tested."""
+"""Removes costs of CPython and torch that have nothing to do with what is tested.
 
+As a script, it runs another script without them: python overhead.py SCRIPT [ARGS ...]
+"""
+
+import runpy
+import sys
+
+from torch._dynamo import guards, utils
 from torch._inductor.dtype_propagation import DtypePropagationOpsHandler
 from torch._inductor.utils import op_dtype_propagation_rules
 
@@ -17,7 +24,7 @@ def with_large_stack(function, /, *args, **kwargs):
 with_large_stack.__code__ = with_large_stack.__code__.replace(co_stacksize=1 << 17)
 
 
-def build_dtype_rules_once():
+def _build_dtype_rules_once():
     """Inductor's table of dtype rules is a singleton, but its `__init__` fills it again for every
     operation that is generated. That is up to half the time of generating a large kernel.
     """
@@ -29,3 +36,17 @@ def build_dtype_rules_once():
             self.rule_count = len(op_dtype_propagation_rules)
 
     DtypePropagationOpsHandler.__init__ = fill_if_changed
+
+
+def trim_torch():
+    _build_dtype_rules_once()
+    # These only feed torch's telemetry. The first flushes the CPU's cache to time a frame's guards.
+    guards.profile_guard_manager = lambda *_: 0.0
+    utils._get_dynamo_config_for_logging = lambda: None
+    utils._scrubbed_inductor_config_for_logging = lambda: None
+
+
+if __name__ == "__main__":
+    trim_torch()
+    del sys.argv[0]
+    with_large_stack(runpy.run_path, sys.argv[0], run_name="__main__")

@@ -28,9 +28,14 @@ for name, source in {tuple(kernel) for case in cases for kernel in case["kernels
 """
 
 
+def interpreted(program, *arguments):
+    command = [ROOT / "tests/overhead.py", ROOT / "tests/programs" / program, *arguments]
+    return python(*command, env=ENVIRONMENT | {"TRITON_INTERPRET": "1"})
+
+
 def test_kernels_are_right_few_and_compile_for_sm90(tmp_path):
     path = tmp_path / "kernels.json"
-    python(ROOT / "tests/programs/interpreted_cuda.py", path, env=ENVIRONMENT)
+    interpreted("interpreted_cuda.py", path)
     cases = json.loads(path.read_text())
     assert {name.partition(".")[0] for name in cases} >= set(FAMILIES) - {"rows"}
     for name, case in cases.items():
@@ -49,7 +54,7 @@ def test_kernels_are_right_few_and_compile_for_sm90(tmp_path):
 
 
 def test_row_kernels_are_right_in_the_interpreter():
-    assert not python(ROOT / "tests/programs/interpreted_rows.py", env=ENVIRONMENT).stdout
+    assert not interpreted("interpreted_rows.py").stdout
 
 
 def test_row_kernels_move_the_floor_share_their_exponentials_and_compile_once():
