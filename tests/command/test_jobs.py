@@ -8,7 +8,7 @@ import sys
 import textwrap
 
 import pytest
-from helpers import COMMAND, python
+from helpers import COMMAND, python, warm_python
 
 from fusepass.command import supervisor
 from fusepass.command.job import with_startup
@@ -50,7 +50,7 @@ def test_install_takes_inductors_place_here_and_in_children_and_no_other(tmp_pat
             worker = multiprocessing.get_context("spawn").Process(target=child)
             worker.start(), worker.join()
     """
-    output = python(write(tmp_path / "main.py", script)).stdout
+    output = warm_python(write(tmp_path / "main.py", script)).stdout
     assert output.split() == ["0.0", "0.0", "0.0", "nan", "nan", "0.0"]
 
 
