@@ -54,6 +54,10 @@ def clean_slate(monkeypatch):
     torch.compiler.reset()
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("early") is None)
+
+
 def pytest_collection_finish():
     """Collections that walk all of torch's objects would take a tenth of the run."""
     gc.freeze()

@@ -27,6 +27,7 @@ def chain(x, y):
     return x * torch.where(x == 0, 0, torch.log(y))
 
 
+@pytest.mark.early
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_idioms_of_every_rule_survive_code_generation(batch, device):
     chosen = list({idiom.rule: idiom for idiom in IDIOMS}.values())[batch::BATCHES]

@@ -73,6 +73,7 @@ class Residual(nn.Module):
         return -(p * p.log()).sum(-1).mean()
 
 
+@pytest.mark.early
 @pytest.mark.parametrize(
     "everything",
     [pytest.param(False, marks=pytest.mark.long), True],

@@ -33,6 +33,7 @@ def interpreted(program, *arguments):
     return python(*command, env=ENVIRONMENT | {"TRITON_INTERPRET": "1"})
 
 
+@pytest.mark.early
 def test_kernels_are_right_few_and_compile_for_sm90(tmp_path):
     path = tmp_path / "kernels.json"
     interpreted("interpreted_cuda.py", path)
@@ -69,12 +70,13 @@ def test_row_kernels_move_the_floor_share_their_exponentials_and_compile_once():
         assert kernels["forward"]["vector loads"] and kernels["backward"]["vector stores"], name
     assert [kernel["variants"] for kernel in found.pop("head").values()] == [1, 1]
     for name, kernels in found.items():
-        (softmaxes, passes), is_mixture = expected.get(name, (1, 1)), "jensen" in name
+        softmaxes, passes = expected.get(name, (1, 1))
+        for_mixture = 1 if "jensen" in name else 0
         forward, backward = kernels["forward"], kernels["backward"]
         assert forward["sweeps"] == [passes] * softmaxes, name
         assert sorted(backward["sweeps"]) == [1] * (softmaxes - 1) + [2], name
-        assert forward["exponentials"] == softmaxes * passes + is_mixture, name
-        assert backward["exponentials"] == softmaxes + is_mixture, name
+        assert forward["exponentials"] == softmaxes * passes + for_mixture, name
+        assert backward["exponentials"] == softmaxes + for_mixture, name
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="stock's nonzero needs a CUDA build of torch")
@@ -84,7 +86,7 @@ def test_traffic_is_never_above_stock_and_is_below_on_row_losses_and_masks():
         stock, ours, work = row["inductor"], row["fusepass"], row["work"]
         # The tangents of a row program's rows take a small kernel of their own.
         has_rows = work.startswith(("distillation", "entropy of a", "Jensen"))
-        assert ours["kernels"] <= stock["kernels"] + has_rows, work
+        assert ours["kernels"] <= stock["kernels"] + (1 if has_rows else 0), work
         assert ours["moved"] <= stock["moved"], work
         # A row program saves a few float32 scalars for each of 2048 rows.
         assert ours["saved"] <= stock["saved"] + 4 * 4 * 2048, work

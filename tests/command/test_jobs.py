@@ -153,8 +153,8 @@ def test_a_loss_outside_every_graph_gets_its_argument(tmp_path):
             (Task().loss(torch.ones(2, 3)) / 2).backward()
         assert not torch.is_anomaly_enabled()
 
-        for check_nan in (True, False):
-            exec("Task().loss(torch.ones(2, 3)).backward()".rjust(99 + check_nan, "\\n"))
+        for width, check_nan in [(100, True), (99, False)]:  # each on a line of its own
+            exec("Task().loss(torch.ones(2, 3)).backward()".rjust(width, "\\n"))
             with torch.autograd.set_detect_anomaly(True, check_nan):
                 Task().loss(torch.ones(2, 3)).backward()
                 assert torch.is_anomaly_enabled()

@@ -113,7 +113,7 @@ def test_huge_pages_are_asked_for_large_buffers_only(is_on, monkeypatch):
     options = {"fusepass.huge_pages": is_on}
     fn = torch.compile(lambda x: (x * 2, x[0] * 3), backend=fusepass.backend, options=options)
     assert fn(torch.ones(8192, 1024))[0].mean() == 2
-    assert [round(length / 2**20) for length in asked] == [32] * is_on
+    assert [round(length / 2**20) for length in asked] == ([32] if is_on else [])
 
 
 def test_huge_pages_have_no_effect_where_the_system_lacks_them(monkeypatch, tmp_path):

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("no_row_kernels")
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_loss_is_one_program_and_is_right(loss, numerics, dynamic, device):
     fn, record = rewritten(loss, dynamic, numerics=numerics)
-    for given in (inputs(), inputs(2, 7, 333))[: 1 + dynamic]:
+    for given in [inputs(), inputs(2, 7, 333)] if dynamic else [inputs()]:
         assert_matches(
             evaluate(fn, given, device=device), evaluate(loss, given, torch.float64), atol=1e-5
         )

@@ -20,6 +20,7 @@ def test_generated_programs_keep_the_contract(shard):
     assert not found, "\n\n".join(found)
 
 
+@pytest.mark.early
 @pytest.mark.parametrize("first", [20000, pytest.param(20012, marks=pytest.mark.long)])
 def test_generated_programs_keep_it_through_inductor(first):
     found = list(shards.through_inductor([in_one_graph(first + n) for n in range(12)]))
