@@ -117,6 +117,7 @@ def test_a_huge_scale_is_safe_where_products_are_contracted():
         return -(z.softmax(-1) * z.log_softmax(-1)).sum(-1), e / e.sum(-1, keepdim=True)
 
     options = {"cpp.enable_floating_point_contract_flag": "fast"}
+    options["cpp_cache_precompile_headers"] = False  # slow to build, and no other test would use it
     got = torch.compile(fn, backend="fusepass", options=options)(X)
     assert_matches(got, [torch.zeros(8), F.one_hot(X.argmax(-1), 200)])
 

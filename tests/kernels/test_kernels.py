@@ -36,6 +36,7 @@ def test_generated_loops_match_float64_natively():
 @pytest.mark.skipif(CAPABILITY != "AVX512", reason="AVX2 is the native path, or is absent")
 def test_generated_loops_match_float64_on_avx2():
     env = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
+    env["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"  # they would serve only one kernel
     assert python(ROOT / "tests/programs/vector_code.py", env=env).stdout == "AVX2\n"
 
 

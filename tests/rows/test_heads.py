@@ -157,8 +157,9 @@ def test_a_half_weight_is_chunked_only_where_the_peak_falls(tokens, words, monke
     monkeypatch.setattr(launching, "built", lambda *_: lambda *_: 0)
     logits_and_gradient = (tokens + 32) * 16384 * 2
     # On a CPU with bfloat16 instructions, oneDNN adds a workspace of its own to each matmul.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert peak_bytes(lambda: fn(h, w, y)) < 1.02 * logits_and_gradient and words in summary(record)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        peak = peak_bytes(lambda: fn(h, w, y))
+    assert peak < 1.02 * logits_and_gradient and words in summary(record)
 
 
 def test_logits_that_are_smaller_than_a_half_weight_stay_whole():
