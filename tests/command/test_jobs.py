@@ -8,12 +8,12 @@ import sys
 import textwrap
 
 import pytest
-from helpers import python
+from helpers import COMMAND, python, warm_python
 
 from fusepass.command import supervisor
-from fusepass.command.installing import with_startup
+from fusepass.command.job import with_startup
 
-RUN = ["-m", "fusepass", "run"]
+RUN = [COMMAND, "run"]
 # Every graph is rewritten and reported, and none goes through the C++ compiler.
 UNCOMPILED = """
 import torch
@@ -50,7 +50,7 @@ def test_install_takes_inductors_place_here_and_in_children_and_no_other(tmp_pat
             worker = multiprocessing.get_context("spawn").Process(target=child)
             worker.start(), worker.join()
     """
-    output = python(write(tmp_path / "main.py", script)).stdout
+    output = warm_python(write(tmp_path / "main.py", script)).stdout
     assert output.split() == ["0.0", "0.0", "0.0", "nan", "nan", "0.0"]
 
 
@@ -153,8 +153,8 @@ def test_a_loss_outside_every_graph_gets_its_argument(tmp_path):
             (Task().loss(torch.ones(2, 3)) / 2).backward()
         assert not torch.is_anomaly_enabled()
 
-        for check_nan in (True, False):
-            exec("Task().loss(torch.ones(2, 3)).backward()".rjust(99 + check_nan, "\\n"))
+        for width, check_nan in [(100, True), (99, False)]:  # each on a line of its own
+            exec("Task().loss(torch.ones(2, 3)).backward()".rjust(width, "\\n"))
             with torch.autograd.set_detect_anomaly(True, check_nan):
                 Task().loss(torch.ones(2, 3)).backward()
                 assert torch.is_anomaly_enabled()

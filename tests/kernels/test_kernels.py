@@ -6,7 +6,7 @@ import platform
 import check_ulp
 import pytest
 import torch
-from helpers import INF, NAN, ROOT, assert_matches, evaluate, python
+from helpers import INF, NAN, ROOT, assert_matches, evaluate, python, warm_python
 
 import fusepass
 from fusepass import kernels
@@ -30,12 +30,13 @@ def test_avx512_compiles_on_any_x86(tmp_path):
 
 
 def test_generated_loops_match_float64_natively():
-    assert python(ROOT / "tests/programs/vector_code.py").stdout == f"{CAPABILITY}\n"
+    assert warm_python(ROOT / "tests/programs/vector_code.py").stdout == f"{CAPABILITY}\n"
 
 
 @pytest.mark.skipif(CAPABILITY != "AVX512", reason="AVX2 is the native path, or is absent")
 def test_generated_loops_match_float64_on_avx2():
     env = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
+    env["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"  # they would serve only one kernel
     assert python(ROOT / "tests/programs/vector_code.py", env=env).stdout == "AVX2\n"
 
 
@@ -113,7 +114,7 @@ def test_huge_pages_are_asked_for_large_buffers_only(is_on, monkeypatch):
     options = {"fusepass.huge_pages": is_on}
     fn = torch.compile(lambda x: (x * 2, x[0] * 3), backend=fusepass.backend, options=options)
     assert fn(torch.ones(8192, 1024))[0].mean() == 2
-    assert [round(length / 2**20) for length in asked] == [32] * is_on
+    assert [round(length / 2**20) for length in asked] == ([32] if is_on else [])
 
 
 def test_huge_pages_have_no_effect_where_the_system_lacks_them(monkeypatch, tmp_path):
