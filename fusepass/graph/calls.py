@@ -381,7 +381,9 @@ def _normalize(node: Node, name: str) -> Call:
 
 @_parses(Op.FLIP)
 def _flip(node: Node, name: str) -> Call:
-    x, dims = _bind(node, "input dims").values()
+    x, dims = (
+        (node.args[0], node.args[1:]) if len(node.args) > 2 else _bind(node, "input dims").values()
+    )
     _refuse_if(dims in ((), []))
     return Call(op_named(name), (x,), {"dims": _dims(x, dims)})
 

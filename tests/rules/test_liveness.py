@@ -109,7 +109,7 @@ def test_what_a_mask_discards_behind_a_call_sends_no_nan(name, dynamic):
 
 def test_a_nan_that_is_sorted_to_the_end_and_cut_off_sends_no_nan():
     def loss(x):
-        return x.log().sort(-1).values[:, :2].sum()
+        return x.log().sort(-1).values[:, :2].sum() * 2
 
     x = torch.tensor([[2.0, -1.0, 4.0, 8.0]])
     assert evaluate(rewritten(loss)[0], [x])[1].tolist() == [[0.5, 0, 0.25, 0]]
