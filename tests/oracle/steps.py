@@ -98,6 +98,17 @@ F.cross_entropy({a}, k[:, 0] % 4, ignore_index=1).expand(4, 4)
 F.nll_loss(log({a}), k[:, 0] % 4).expand(4, 4)
 F.binary_cross_entropy_with_logits({a}, (k > 2).to({a}.dtype), reduction="none")
 where({m}[:, :1], F.linear({a}, buffer), 0)
+where({m}[:, :1], F.conv1d({a}[..., None], buffer[..., None])[..., 0], 0)
+F.conv1d({a}[:, None], buffer[:1, None, :2], padding=1)[:, 0, :4] * (k[0] > 2)
+where({m}[:, :1], torch.einsum("ij,kj->ik", log({a}), buffer), 0)
+F.linear({a}, buffer).roll(1, 0)[1:].sum(0).expand(4, 4)
+{v} = F.linear({a}, buffer); {v}[2] = 0
+{v} = F.linear({a}, buffer); {v}[1:3] = {b}[:2]
+where({m}, log({a}).roll(1, {d}), 0)
+where({m}, log({a}).index_select({d}, k[0] % 4), 0)
+where({m}, log({a}).sort({d}, stable=True).values, 0)
+where({m}, F.avg_pool1d(log({a}), 3, 1, 1), 0)
+where({m}, F.max_pool1d({a}.sqrt(), 3, 1, 1), 0)
 where({m}, {a}.sqrt(), {b})
 where({m}, {a}, {a} / {b})
 where({m}, where({n}, log({a}), {b}), {b} * {a})
@@ -203,6 +214,8 @@ where({m}, {e}, 0)
 {e}.softmax({d})
 {e}.log_softmax({d})
 {e}.cumsum({d})
+{e}.roll(1, {d})
+{e}.flip({d})
 {e}[k[0] % 4]
 """
 # What an operand {} may be turned into.
@@ -236,6 +249,7 @@ torch.logaddexp({a}, {a} - 1)
 torch.stack([{a}, {a} * 2]).logsumexp(0)
 log({a}.abs())[[0, 1, 2, 3]]
 log({a}.abs()).roll(4, 1)
+F.pad(log({a}.abs()), (0, 0))
 """
 AFTER = "{a}", "{a}", "{a}.abs().sqrt()", "{a}.square().sum() ** 0.5", "exp(-{a}.abs())"
 MASKS = "(x > 0)", "(y != 0)", "(x < 0.6)", "(x > 500)", "(k > 2)"
