@@ -44,11 +44,7 @@ def apply_patterns(context: Context, is_late: bool = False) -> None:
         if obstacle := view.effects.obstacle(node):
             if call.op in _REPORTED_AT_AN_OBSTACLE and by_root[call.op]:
                 context.missed(by_root[call.op][0], node, Refusal(obstacle))
-        elif (
-            by_root[value.op]
-            and view.computes(node)
-            and origin_of(node) is not Origin.ALREADY_GUARDED
-        ):
+        elif view.computes(node) and origin_of(node) is not Origin.ALREADY_GUARDED:
             any(_settles(context, node, rule) for rule in by_root[value.op])
 
 

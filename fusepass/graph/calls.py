@@ -96,6 +96,11 @@ def _parsed(node: Node) -> Call | None:
         return None
 
 
+def parsed_op(node: Node) -> Op:
+    """OPAQUE unless the call is modelled, arguments and all."""
+    return call.op if (call := parse(node)) else Op.OPAQUE
+
+
 def reader_of(node: Node) -> Node:
     """The node that reads a call's operands. For an item of a tuple, that is the tuple's call."""
     call = parse(node)
@@ -381,9 +386,9 @@ def _normalize(node: Node, name: str) -> Call:
 
 @_parses(Op.FLIP)
 def _flip(node: Node, name: str) -> Call:
-    x, dims = (
-        (node.args[0], node.args[1:]) if len(node.args) > 2 else _bind(node, "input dims").values()
-    )
+    if len(node.args) > 2:  # x.flip(0, 1)
+        return Call(Op.FLIP, _first(node), {"dims": _dims(node.args[0], node.args[1:])})
+    x, dims = _bind(node, "input dims").values()
     _refuse_if(dims in ((), []))
     return Call(op_named(name), (x,), {"dims": _dims(x, dims)})
 

@@ -117,13 +117,9 @@ def _of_a_loss(node: Node, shape: Shape, result: Shape) -> Labels:
 
 def _of_a_reshape(node: Node, shape: Shape, result: Shape) -> Labels:
     def label(dim: int) -> int:
-        for target in range(len(result)):
-            is_as_long = fakes.known(shape[dim] == result[target]) and not fakes.known(
-                shape[dim] == 1
-            )
-            if is_as_long and fakes.known(
-                math.prod(shape[dim + 1 :]) == math.prod(result[target + 1 :])
-            ):
+        for target in () if fakes.known(shape[dim] == 1) else range(len(result)):
+            after, result_after = math.prod(shape[dim + 1 :]), math.prod(result[target + 1 :])
+            if fakes.known(shape[dim] == result[target]) and fakes.known(after == result_after):
                 return target - len(result)
         return dim
 

@@ -46,8 +46,13 @@ class Masking(NamedTuple):
         """What it discards is multiplied by 0, which a NaN survives."""
         return op_of(self.user) is Op.MUL
 
-    def kept(self, view: View, mask: Node) -> Node:
-        return view.insert(operator.ne if self.keeps_nonzero else operator.eq, mask, 0)
+    def live(self, liveness: Liveness) -> Live:
+        test = operator.ne if self.keeps_nonzero else operator.eq
+
+        def build() -> Node:
+            return liveness.insert(test, liveness.read(self.mask, self.user), 0)
+
+        return Live((), build, long_dims(self.mask))
 
 
 def masking_of(view: View, user: Node, operand: Node) -> Masking | None:
@@ -178,7 +183,7 @@ def _by_label(liveness: Liveness, node: Node, call: Call) -> Discard | None:
         return insert("scatter", insert(torch.zeros_like, x, dtype=torch.bool), dim, safe, counts)
 
     # The softmax inside cross_entropy is itself at risk, from a row of -inf.
-    is_at_risk = has_a_softmax and view[x].hazards.may_be_nonfinite
+    is_at_risk = has_a_softmax and view[x].may_be_nonfinite
     kept = Live((), build, long_dims(x) - {dim - rank} if is_by_row else long_dims(x))
     return Discard(kept, Risk.NONE if is_at_risk else Risk.NAN_OPERAND)
 
@@ -194,11 +199,8 @@ def _not_overwritten(liveness: Liveness, node: Node, operand: Node) -> Callable[
     places = args[1:-1] if takes_elements else (*args[1:], *kwargs.values())
 
     def filled(like: Any, number: bool) -> Any:
-        return (
-            view.filled(like, view.sizes(like), number, torch.bool)
-            if tensor_of(like) is not None
-            else number
-        )
+        is_a_number = tensor_of(like) is None
+        return number if is_a_number else view.filled(like, view.sizes(like), number, torch.bool)
 
     def build() -> Node:
         where = map_arg(places, lambda n: liveness.read(n, node))
@@ -222,4 +224,4 @@ def _overflows(value: Value) -> bool:
     def carries(each: Value) -> bool:
         return each.op in _CARRIES_AN_OVERFLOW and each.hazards.finiteness is Finiteness.UNKNOWN
 
-    return any(x.op in table.OVERFLOWING and x.hazards.is_singular for x in value.cone(carries))
+    return any(x.op in table.OVERFLOWING and x.is_singular for x in value.cone(carries))

@@ -17,10 +17,9 @@ from fusepass.graph import composites
 from fusepass.graph.calls import parse
 from fusepass.graph.composites import Composite
 from fusepass.graph.effects import Effects, nodes_in
-from fusepass.graph.names import example_of, name_of, op_of, tensor_of
+from fusepass.graph.names import example_of, name_of, tensor_of
 from fusepass.graph.origins import Origin, origin_of, with_origin
 from fusepass.graph.refusals import Refusal, mutated_operand
-from fusepass.graph.table import Op
 
 Target = str | Callable[..., Any]  # a function, or the name of a method
 _INHERITED_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
@@ -195,10 +194,8 @@ class Editor:
         pending = list(nodes)
         while pending:
             node = pending.pop()
-            if node.users or node not in self.effects.mode or node in self.effects.writers:
-                continue
-            is_pure = parse(node) is not None or op_of(node) is Op.QUERY
-            if is_pure and not fakes.data_dependent_symbols(example_of(node)):
+            is_unused = node in self.effects.mode and not node.users and self.effects.is_pure(node)
+            if is_unused and not fakes.data_dependent_symbols(example_of(node)):
                 pending += node.all_input_nodes
                 self.erase(node)
 

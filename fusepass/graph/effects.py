@@ -247,6 +247,10 @@ class Effects:
     def is_ever_written(self, node: Node) -> bool:
         return bool(self.writes_to(node))
 
+    def is_pure(self, node: Node) -> bool:
+        """Whether it only gives a result, so that it may be moved, or erased if that is unused."""
+        return (parse(node) is not None or op_of(node) is Op.QUERY) and node not in self.writers
+
     def obstacle(self, node: Node) -> str | None:
         """Why no rewrite may read or replace this node, if none may."""
         if self._storage[node] is fakes.UNKNOWN_STORAGE:

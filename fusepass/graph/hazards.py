@@ -12,6 +12,10 @@ from fusepass.graph.names import name_of, op_of
 from fusepass.graph.table import Kind, Op, Reads, Slope
 from fusepass.graph.values import Value
 
+_ARITHMETIC = (Kind.POINTWISE, Kind.REDUCTION, Kind.ROWWISE)
+_MASKABLE_LAYERS = {op for op in table.LAYERS if op.traits.reads is not Reads.ALL}
+_MASKABLE_LAYERS |= {Op.EMBEDDING, Op.DROPOUT}
+
 
 class Finiteness(IntEnum):
     ASSUMED_FINITE = 0  # constants, parameters, and the outputs of layers
@@ -37,15 +41,6 @@ class Hazards(NamedTuple):
     passed_unmaskable_op: bool = False  # a NaN may have come through one that no mask gets past
     has_unguardable_log: bool = False  # a logarithm lies behind such an operation
 
-    @property
-    def may_be_nonfinite(self) -> bool:
-        return self.finiteness is not Finiteness.ASSUMED_FINITE
-
-    @property
-    def is_singular(self) -> bool:
-        """Whether the operation can give a non-finite value or slope at finite operands."""
-        return self.risk is Risk.SINGULAR
-
 
 def infer(value: Value) -> Hazards:
     operands, risk = [arg.hazards for arg in value.args], _risk(value)
@@ -67,10 +62,8 @@ def infer(value: Value) -> Hazards:
 def _finiteness(value: Value, risk: Risk) -> Finiteness:
     if value.number is not None and not math.isfinite(value.number):
         return Finiteness.UNKNOWN if math.isnan(value.number) else Finiteness.HAS_INF_FILL
-    is_discrete = value.op in table.PREDICATES or (
-        value.dtype and not value.dtype.is_floating_point
-    )
-    if is_discrete or value.op in (Op.CONST, Op.SCALAR):
+    is_discrete = value.dtype is not None and not value.dtype.is_floating_point
+    if is_discrete or value.op in (Op.CONST, Op.SCALAR, *table.PREDICATES):
         return Finiteness.ASSUMED_FINITE
     if value.op is Op.OPAQUE:
         is_a_layer = value.producer is not None and op_of(value.producer) in table.LAYERS
@@ -109,14 +102,11 @@ def _may_meet_a_singularity(value: Value) -> bool:
 def _slope_reads_nonfinite_operand(value: Value) -> bool:
     if value.op in (Op.MUL, Op.DIV):
         a, b = value.args
-        return any(x.differentiable and y.hazards.may_be_nonfinite for x, y in ((a, b), (b, a)))
+        return any(x.differentiable and y.may_be_nonfinite for x, y in ((a, b), (b, a)))
     traits = value.op.traits
     if traits.slope is Slope.CONSTANT or traits.kind not in _ARITHMETIC:
         return False
-    return any(arg.hazards.may_be_nonfinite for arg in value.args)
-
-
-_ARITHMETIC = (Kind.POINTWISE, Kind.REDUCTION, Kind.ROWWISE)
+    return any(arg.may_be_nonfinite for arg in value.args)
 
 
 def _is_unmaskable(opaque: Value) -> bool:
@@ -127,10 +117,7 @@ def _is_unmaskable(opaque: Value) -> bool:
     is_harmless = (name_of(maker) or "").startswith(("fusepass.", "broadcast_t"))
     if is_harmless or not node.op.startswith("call"):
         return False
-    op = op_of(node)
-    if op in (Op.EMBEDDING, Op.DROPOUT) or (
-        op in table.LAYERS and op.traits.reads is not Reads.ALL
-    ):
+    if op_of(node) in _MASKABLE_LAYERS:
         return any(opaque.view[n].hazards.passed_unmaskable_op for n in node.all_input_nodes)
     return True
 
@@ -140,7 +127,7 @@ def _reads_a_singular_log(opaque: Value) -> bool:
         return False
     return any(
         value.hazards.has_unguardable_log
-        or (value.differentiable and value.op in table.LOGS and value.hazards.is_singular)
+        or (value.differentiable and value.op in table.LOGS and value.is_singular)
         for source in opaque.node.all_input_nodes
         for value in opaque.view[source].cone(lambda each: each.hazards.zero_grad_may_become_nan)
     )

@@ -79,9 +79,8 @@ class Hoister:
                 self._repeat(write, {node: copy})
             return copy
         if op_of(node) in READS_SECOND_ARG_FOR_METADATA:
-            source = view.insert(
-                "to", self.hoist(first_argument(node)), example.device, example.dtype
-            )
+            source = self.hoist(first_argument(node))
+            source = view.insert("to", source, example.device, example.dtype)
             method = "expand" if op_of(node) is Op.EXPAND else "reshape"
             return view.insert(method, source, view.sizes(node))
         return self._repeat(node, {})

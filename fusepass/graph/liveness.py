@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -74,13 +74,11 @@ class Liveness:
         return self.view.repeat(node, others | {operand: stand_in}, crosses_autocast=True)
 
     def emit(self, mask: Live) -> Node:
-        pending = [mask]
+        pending, is_built = [mask], lambda each: self.view.is_available(self._built.get(each))
         while pending:
-            if self.view.is_available(self._built.get(last := pending[-1])):
+            if is_built(last := pending[-1]):
                 pending.pop()
-            elif missing := [
-                p for p in last.parts if not self.view.is_available(self._built.get(p))
-            ]:
+            elif missing := [part for part in last.parts if not is_built(part)]:
                 pending += missing
             else:
                 self._built[last] = last.build(*(self._built[part] for part in last.parts))
@@ -109,11 +107,8 @@ class Liveness:
         parts = tuple(seen.values())
         if len(parts) < 2:
             return next(iter(parts), None)
-        return Live(
-            parts,
-            lambda *nodes: reduce(lambda a, b: self.insert(operator.or_, a, b), nodes),
-            frozenset().union(*(part.varies for part in parts)),
-        )
+        varies = frozenset().union(*(part.varies for part in parts))
+        return Live(parts, lambda *nodes: reduce(partial(self.insert, operator.or_), nodes), varies)
 
     def on_operand(self, mask: Live | None, node: Node, index: int) -> Live | None:
         """The elements of an operand that the live elements of the node's result read."""
@@ -122,15 +117,15 @@ class Liveness:
             return mask and self.folded(mask, operand)
         labels = labels_of(node, index)
         if reads in _SELECTIONS and self._follows_selection(mask, node, labels):
-            return self._selected(mask, node, operand, labels)
+            return self._selected(mask, node, labels)
         if mask is None or reads is Reads.ALL:
             return None
         if self.hoister and (labels is None or fakes.data_dependent_symbols(example_of(node))):
             return None
         varies = frozenset(d for d, label in _by_dim(labels) if label in mask.varies)
-        is_exact = labels is None or reads in (Reads.PRESENT_ALONG_DIMS, Reads.SORTED)
-        # These refinements matter only if the mask varies along a dim that does not line up.
-        if reads in _EXACT and (is_exact or not mask.varies <= set(labels or ())):
+        # The exact mask is the coarse one unless the mask varies along a dim that does not line up.
+        may_differ = labels is None or not mask.varies <= set(labels)
+        if reads in _EXACT and (may_differ or reads is Reads.PRESENT_ALONG_DIMS):
             if build := _EXACT[reads](self, node, index):
                 moved = frozenset(d for d, label in _by_dim(labels) if label >= 0)
                 return Live((mask,), build, (varies | moved) & long_dims(operand))
@@ -164,9 +159,8 @@ class Liveness:
         sizes = [self.view.size(mask, kept[label]) if label in kept else 1 for label in want]
         order = [kept[label] for label in want if label in kept]
         if order != sorted(order):
-            mask = self.insert(
-                "permute", mask, [d for d in range(-rank, 0) if d not in order] + order
-            )
+            dropped = [dim for dim in range(-rank, 0) if dim not in order]
+            mask = self.insert("permute", mask, dropped + order)
         return self.insert("reshape", mask, sizes)
 
     def ranked(self, mask: Node, node: Node) -> Node:
@@ -195,62 +189,54 @@ class Liveness:
         if self.hoister is None:
             return True
         indices = [n for n in reader_of(node).all_input_nodes if n is not operands_of(node)[0]]
-        if (
-            not labels
-            or not self.can_read(*indices)
-            or fakes.data_dependent_symbols(example_of(node))
-        ):
+        has_a_known_size = not fakes.data_dependent_symbols(example_of(node))
+        if not labels or not has_a_known_size or not self.can_read(*indices):
             return False
         if any(label >= 0 for label in labels[:-1]):
             return True
         return reads_of(node) is Reads.SLICED and (mask is None or not mask.varies <= set(labels))
 
-    def _selected(
-        self, mask: Live | None, node: Node, operand: Node, labels: Labels | None
-    ) -> Live:
-        view, insert = self.view, self.insert
-        # The dims of the operand along which the answer is the same, each with its label.
-        same = {
-            d: label
-            for d, label in _by_dim(labels)
-            if label < 0 and _call(node).op is not Op.GATHER
-        }
-        same = {d: label for d, label in same.items() if mask is None or label not in mask.varies}
-        is_a_lookup = reads_of(node) is Reads.LOOKED_UP
-        whole = {*same, -1} if is_a_lookup and self.hoister and labels and labels[-1] >= 0 else same
+    def _selected(self, mask: Live | None, node: Node, labels: Labels | None) -> Live:
+        operand, varies = operands_of(node)[0], mask.varies if mask else frozenset()
+        # The answer is the same along these dims, unless gather's index says otherwise.
+        uniform = {d: label for d, label in _by_dim(labels) if label < 0 and label not in varies}
+        uniform = {} if _call(node).op is Op.GATHER else uniform
+        is_a_lookup, short = reads_of(node) is Reads.LOOKED_UP, set(uniform)
+        if is_a_lookup and self.hoister and labels and labels[-1] >= 0:
+            short.add(-1)  # whole rows will do, and the mask stays small
 
         def build(live: Node | None = None) -> Node:
-            sizes = view.sizes(operand)
-            small = [1 if d in whole else size for d, size in _by_dim(sizes)]
-            for label in set(same.values()) & long_dims(live) if live else ():
-                live = insert("any", live, label, keepdim=True)
-            if not is_a_lookup:
-                blank = view.filled(operand, small, False, torch.bool)
-                insert(
-                    "copy_" if live else "fill_", self.repeat_on(node, operand, blank), live or True
-                )
-                return blank
-            # The same lookup in a tensor of positions says where each element came from.
-            counts = view.filled(operand, small, 0, torch.int64 if live else torch.bool)
-            flat, device = insert("flatten", counts), example_of(operand).device
-            positions = insert(torch.arange, view.size(flat, 0), device=device)
-            positions = insert("expand", insert("reshape_as", positions, counts), sizes)
-            sources = self.repeat_on(node, operand, positions)
-            for label in same.values():
-                sources = insert(
-                    operator.getitem, sources, (..., slice(1), *[slice(None)] * (-1 - label))
-                )
-            if live is None:
-                return insert(
-                    "reshape_as",
-                    insert("scatter", flat, 0, insert("flatten", sources), True),
-                    counts,
-                )
-            hits = insert("flatten", insert("long", insert("expand_as", live, sources)))
-            flat = insert("scatter_add", flat, 0, insert("flatten", sources), hits)
-            return insert("reshape_as", insert(operator.gt, flat, 0), counts)
+            sizes = [1 if d in short else size for d, size in _by_dim(self.view.sizes(operand))]
+            for label in set(uniform.values()) & long_dims(live) if live else ():
+                live = self.insert("any", live, label, keepdim=True)
+            blank = self.view.filled(operand, sizes, False, torch.bool)
+            if is_a_lookup:
+                return self._looked_up(live, node, blank, set(uniform.values()))
+            part = self.repeat_on(node, operand, blank)
+            self.insert("copy_" if live else "fill_", part, live or True)
+            return blank
 
-        return Live((mask,) if mask else (), build, long_dims(operand) - set(whole))
+        return Live((mask,) if mask else (), build, long_dims(operand) - short)
+
+    def _looked_up(self, live: Node | None, node: Node, blank: Node, uniform: set[int]) -> Node:
+        """The same lookup in a tensor of positions says where each element came from."""
+        view, insert, operand = self.view, self.insert, operands_of(node)[0]
+        found = insert("flatten", blank)
+        positions = insert(torch.arange, view.size(found, 0), device=example_of(blank).device)
+        positions = insert("expand", insert("reshape_as", positions, blank), view.sizes(operand))
+        sources = self.repeat_on(node, operand, positions)
+        for dim in uniform:  # one element will do, if there is one
+            first = (..., slice(1), *[slice(None)] * (-1 - dim))
+            sources = insert(operator.getitem, sources, first)
+        if live is None:
+            found = insert("scatter", found, 0, insert("flatten", sources), True)
+        else:
+            hits = insert("flatten", insert("long", insert("expand_as", live, sources)))
+            counts = insert(
+                "scatter_add", insert("long", found), 0, insert("flatten", sources), hits
+            )
+            found = insert(operator.gt, counts, 0)
+        return insert("reshape_as", found, blank)
 
 
 def _by_dim(items: Sequence[Any] | None) -> list[tuple[int, Any]]:
@@ -317,19 +303,12 @@ def _rolled(liveness: Liveness, node: Node, index: int) -> Build | None:
     shifts = given["shifts"] if isinstance(given["shifts"], (list, tuple)) else [given["shifts"]]
 
     def build(mask: Node) -> Node:
-        back = [
-            insert(operator.neg, liveness.read(n, node)) if isinstance(n, Node) else -n
-            for n in shifts
-        ]
-        mask = liveness.ranked(mask, node)
+        known = (liveness.read(shift, node) for shift in shifts)
+        back = [insert(operator.neg, n) if isinstance(n, Node) else -n for n in known]
         if given.get("dims") not in (None, [], ()):
-            return insert("roll", mask, back, given["dims"])
-        full = (
-            insert("expand", mask, liveness.view.sizes(node))
-            if tensor_of(node) is not None
-            else mask
-        )
-        return insert("roll", full, back)  # with no dims, the flattened tensor is rolled
+            return insert("roll", liveness.ranked(mask, node), back, given["dims"])
+        # With no dims, the flattened tensor is rolled.
+        return insert("roll", insert("expand", mask, liveness.view.sizes(node)), back)
 
     return build if liveness.can_read(*shifts) else None
 

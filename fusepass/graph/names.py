@@ -116,9 +116,8 @@ def named_arguments(node: Node, names: str) -> dict[str, Any]:
 
 def attention_arguments(node: Node) -> dict[str, Any]:
     if op_of(node) is Op.SCALED_DOT_PRODUCT_ATTENTION:
-        return named_arguments(
-            node, "query key value attn_mask dropout_p is_causal scale enable_gqa"
-        )
+        names = "query key value attn_mask dropout_p is_causal scale enable_gqa"
+        return named_arguments(node, names)
     names = """query key value embed_dim_to_check num_heads in_proj_weight in_proj_bias bias_k
         bias_v add_zero_attn dropout_p out_proj_weight out_proj_bias training key_padding_mask
         need_weights attn_mask"""

@@ -100,10 +100,8 @@ def _call(node: Node, text: Callable[..., str]) -> tuple[str, int]:
     module = getattr(node.target, "__module__", "") or ""
     args = node.args
     if op_of(node) is Op.GATE:
-        return (
-            f"torch.where({text(args[0])}, {text(args[1])}, {text(args[1], _ATOM)}.detach())",
-            _ATOM,
-        )
+        live, value = text(args[0]), text(args[1], _ATOM)
+        return f"torch.where({live}, {value}, {value}.detach())", _ATOM
     is_operator = module == "_operator" or name.startswith("__")
     if is_operator and name.strip("_") in _INFIX:
         symbol, level = _INFIX[name.strip("_")]

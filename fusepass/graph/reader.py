@@ -105,11 +105,8 @@ class Reader(Editor):
     def computes(self, node: Node) -> bool:
         """False for a node that only passes a value on, as clone() does."""
         call = parse(node)
-        if (
-            call is None
-            or call.op in _PASS_VALUES_ON
-            or origin_of(node) is Origin.RESTORES_METADATA
-        ):
+        only_restores = origin_of(node) is Origin.RESTORES_METADATA
+        if call is None or call.op in _PASS_VALUES_ON or only_restores:
             return False
         if call.op not in (Op.NEG, Op.MUL):
             return True
@@ -139,13 +136,11 @@ class Reader(Editor):
         if version not in self._opaques[node]:
             tensor, effects = tensor_of(node), self.effects
             op = Op.SCALAR if is_a_number or is_symbolic_number(node) else Op.OPAQUE
-            value = self._new(
-                op, (), {}, tensor, op is Op.OPAQUE and self._may_need_gradient(tensor)
-            )
+            differentiable = op is Op.OPAQUE and self._may_need_gradient(tensor)
+            value = self._new(op, (), {}, tensor, differentiable)
             value.node, value.holders = node, {node: version}
-            value.is_altered = (
-                version is not effects.version_created(node) or node in effects.watched
-            )
+            is_overwritten = version is not effects.version_created(node)
+            value.is_altered = is_overwritten or node in effects.watched
             self._opaques[node][version] = _analysed(value)
         return self._opaques[node][version]
 
@@ -165,9 +160,8 @@ class Reader(Editor):
             return self._opaque(node, self.effects.version_created(node), is_a_number)
         reader, tensor = reader_of(node), tensor_of(node)
         args = tuple(self.read(operand, reader) for operand in call.operands)
-        params: Any = call.params and dict(
-            map_arg(cast(Any, call.params), lambda n: cast(Any, self.read(n, reader)))
-        )
+        params: Any = call.params
+        params = params and dict(map_arg(params, lambda n: cast(Any, self.read(n, reader))))
         if "composite" in params:
             return self._intern(call.op, args, params, tensor, self.effects.mode[node].grad_enabled)
         if origin_of(node) is Origin.RESTORES_METADATA and (found := self._restored(node, args[0])):
@@ -196,9 +190,8 @@ class Reader(Editor):
         if call.op is not Op.CAST or source.dtype == tensor.dtype:
             return None
         params: Params = {"dtype": tensor.dtype, "is_transparent": True}
-        return self._intern(
-            Op.CAST, (source,), params, tensor, self.effects.mode[node].grad_enabled
-        )
+        grad_enabled = self.effects.mode[node].grad_enabled
+        return self._intern(Op.CAST, (source,), params, tensor, grad_enabled)
 
     def _with_broadcasts_shown(self, args: Values, result: torch.Tensor) -> Values:
         """Rules take a constant for a plain number, so one that enlarges the result is hidden."""
@@ -245,9 +238,8 @@ class Reader(Editor):
                 return a
             if is_identity:
                 return make(Op.DETACH, a)
-            if a.op is Op.CONST and (
-                is_exact(a.number) or (op is not Op.CAST and tensor is not None)
-            ):
+            keeps_number = is_exact(a.number) or (op is not Op.CAST and tensor is not None)
+            if a.op is Op.CONST and keeps_number:
                 return make(Op.CONST, number=_stored_as(a.number, tensor))
         if op is Op.CAST and params.get("dtype") == torch.bool and a.dtype != torch.bool:
             return make(Op.NOT, make(Op.EQ, a, self.read(0, node)))
@@ -262,11 +254,7 @@ class Reader(Editor):
             return make(Op.NOT, make(Op.GT, b, a))
         if op is Op.WHERE and a.op is Op.NOT:
             return make(Op.WHERE, a.args[0], args[2], args[1])
-        if (
-            op in (Op.NOT, Op.NEG)
-            and a.op == op
-            and (op is Op.NOT or _can_see_through(a, grad_enabled))
-        ):
+        if op is a.op and (op is Op.NOT or (op is Op.NEG and _can_see_through(a, grad_enabled))):
             return a.args[0]
         if op is Op.NEG and a.op is Op.CONST and a.number:
             return make(Op.CONST, number=-a.number)
@@ -287,9 +275,7 @@ class Reader(Editor):
         self, op: Op, args: Values, params: Params, tensor: torch.Tensor | None, grad_enabled: bool
     ) -> Value:
         operands = map(_operand_key, args)
-        is_discrete = op in table.PREDICATES or (
-            tensor is not None and not tensor.is_floating_point()
-        )
+        is_discrete = op in table.PREDICATES if tensor is None else not tensor.is_floating_point()
         passes_gradient = grad_enabled and op is not Op.DETACH and not is_discrete
         differentiable = passes_gradient and any(arg.differentiable for arg in args)
         key = (
@@ -306,7 +292,9 @@ class Reader(Editor):
 
 def _analysed(value: Value) -> Value:
     value.bounds = bounds.infer(value)
-    value.hazards = hazards.infer(value)
+    value.hazards = found = hazards.infer(value)
+    value.may_be_nonfinite = found.finiteness is not hazards.Finiteness.ASSUMED_FINITE
+    value.is_singular = found.risk is hazards.Risk.SINGULAR
     return value
 
 

@@ -293,9 +293,7 @@ class Op(Enum):
     def __init__(self, traits: Traits) -> None:
         self.traits, self.kind = traits, traits.kind
 
-    __hash__ = (
-        object.__hash__
-    )  # Enum's own is written in Python, and operations are keys everywhere
+    __hash__ = object.__hash__  # faster than Enum's own, and operations are keys everywhere
 
     def __repr__(self) -> str:
         return self.name.lower()
@@ -327,4 +325,5 @@ COMPARISONS = frozenset(op for op in PREDICATES if op.traits.arguments)
 LOSSES = frozenset(op for op in Op if "|" in (op.traits.arguments or ""))
 CLASSIFICATIONS = (Op.CROSS_ENTROPY, Op.NLL_LOSS)  # their integer targets are labels
 OVERFLOWING = (Op.EXP, Op.EXP2, Op.EXPM1, Op.SINH, Op.COSH, Op.I0)
+SELECTS = (Op.WHERE, Op.GATE)
 LOGS = (Op.LOG, Op.LOG2, Op.LOG10)

@@ -38,6 +38,10 @@ class Value(Expression):
     is_altered: bool = False
     bounds: "Bounds" = field(init=False)
     hazards: "Hazards" = field(init=False)
+    may_be_nonfinite: bool = field(init=False)
+    is_singular: bool = field(
+        init=False
+    )  # at finite operands, its value or slope may not be finite
 
     def apply(self, op: Op | str, *args: Any, **kwargs: Any) -> "Value":
         return self.view.emit(op, *args, **kwargs)

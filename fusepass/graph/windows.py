@@ -34,9 +34,8 @@ def window_of(node: Node) -> Window | None:
         return numbers * rank if len(numbers) == 1 else numbers
 
     is_pooling = "kernel_size" in given
-    size = for_each_dim(
-        given["kernel_size"] if is_pooling else example_of(given["weight"]).shape[2:]
-    )
+    kernel = given["kernel_size"] if is_pooling else example_of(given["weight"]).shape[2:]
+    size = for_each_dim(kernel)
     stride = for_each_dim(given.get("stride") or (size if is_pooling else 1))
     dilation, padding = for_each_dim(given.get("dilation", 1)), given.get("padding", 0)
     if not all(isinstance(n, int) for n in (*size, *stride, *dilation)):
@@ -44,11 +43,8 @@ def window_of(node: Node) -> Window | None:
     if padding == "same":
         padding = [d * (k - 1) // 2 for d, k in zip(dilation, size, strict=True)]
     padding = for_each_dim(0 if padding == "valid" else padding)
-    return (
-        Window(size, stride, padding, dilation)
-        if all(isinstance(n, int) for n in padding)
-        else None
-    )
+    is_static = all(isinstance(n, int) for n in padding)
+    return Window(size, stride, padding, dilation) if is_static else None
 
 
 def covered(editor: Editor, mask: Node, window: Window, node: Node, operand: Node) -> Node:
@@ -57,9 +53,8 @@ def covered(editor: Editor, mask: Node, window: Window, node: Node, operand: Nod
     """
     insert, rank = editor.insert, len(window.size)
     leading, lengths = editor.sizes(mask)[:-rank], editor.sizes(node)[-rank:]
-    planes = insert(
-        "reshape", insert("expand", insert("float", mask), leading + lengths), [-1, 1, *lengths]
-    )
+    full = insert("expand", insert("float", mask), leading + lengths)
+    planes = insert("reshape", full, [-1, 1, *lengths])
     ones = insert("new_ones", planes, [1, 1, *window.size])
     transposed = getattr(F, f"conv_transpose{rank}d")
     counts = insert(transposed, planes, ones, stride=window.stride, dilation=window.dilation)

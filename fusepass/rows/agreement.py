@@ -15,15 +15,8 @@ from fusepass.graph.walking import walk
 
 # Each element of these results is an element of an operand, or exactly its negation.
 _EXACT = {Op.OPAQUE, Op.CONST, Op.SCALAR, Op.DETACH, Op.NEG, Op.ABS, Op.WHERE, Op.AMAX, Op.AMIN}
-_EXACT |= {
-    Op.GATE,
-    Op.CLAMP,
-    Op.MAXIMUM,
-    Op.MINIMUM,
-    Op.RELU,
-    *table.REARRANGEMENTS,
-    *table.PREDICATES,
-}
+_EXACT |= {Op.GATE, Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU}
+_EXACT |= table.REARRANGEMENTS | table.PREDICATES
 
 
 def rounded_inside(values: Iterable[Value], inputs: Container[Value]) -> set[Node]:

@@ -53,9 +53,8 @@ def program_of(
         return [new[root] for root in roots]
 
     # A row that is read is live, so its kernel need not ask again.
-    certain = {c: TRUE for c in ex.parts(Fn.AND, live)} | {
-        c.args[0]: ex.FALSE for c in ex.parts(Fn.AND, live) if c.fn is Fn.NOT
-    }
+    certain = dict.fromkeys(ex.parts(Fn.AND, live), TRUE)
+    certain |= {c.args[0]: ex.FALSE for c in certain if c.fn is Fn.NOT}
     roots = renumbered(ex.substituted(roots, certain.get))
     if len(ex.ordered(roots)) > _LARGEST_PROGRAM:
         raise Refusal("it does too much for one kernel")
@@ -85,9 +84,8 @@ def _repeated_in(twin: Twin, results: list[Result], kept: list[Expr | None]) -> 
 
 def check_sizes(program: RowProgram, inputs: list[torch.Tensor]) -> None:
     """A kernel trusts these, and would read past the end of an input that is too short."""
-    rows, length = (
-        fakes.size_hint(n) for n in (math.prod(inputs[0].shape[:-1]), inputs[0].size(-1))
-    )
+    *leading, length = map(fakes.size_hint, inputs[0].shape)
+    rows = math.prod(leading)
     counts = {Shape.WIDE: rows * length, Shape.COLUMN: length, Shape.ROW: rows, Shape.LABEL: rows}
     for kind, x in zip(program.inputs, inputs, strict=True):
         if fakes.size_hint(x.numel()) != counts[kind.shape]:

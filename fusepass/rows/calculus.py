@@ -43,9 +43,8 @@ class Term:
         # A small constant may be what keeps the product in range when the next slope is huge.
         is_small = term.wide is not ONE and 0 < abs(slope.number or 0) < 0.25
         # A select keeps the scale from what it leaves out, but not the slopes that lie behind it.
-        must_reach_all = not term.selects_are_guarded and not math.isfinite(
-            slope.number or math.nan
-        )
+        is_a_number = slope.number is not None and math.isfinite(slope.number)
+        must_reach_all = not is_a_number and not term.selects_are_guarded
         if slope.is_wide or is_small or must_reach_all:
             return replace(term, wide=_times(term.wide, slope))
         return replace(term, scale=_times(term.scale, slope))
@@ -76,9 +75,8 @@ class Term:
     @property
     def elements(self) -> Expr:
         """Where it is live."""
-        return (
-            self.scale if self.selects_are_guarded else where(self.selected, self.scale, 0)
-        ) * self.wide
+        scale = self.scale if self.selects_are_guarded else where(self.selected, self.scale, 0)
+        return scale * self.wide
 
 
 def _times(gradient: Expr, slope: Expr) -> Expr:

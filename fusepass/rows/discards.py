@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from fusepass.graph import table
-from fusepass.graph.calls import parse
+from fusepass.graph.calls import parse, parsed_op
 from fusepass.graph.dims import operands_of
 from fusepass.graph.discards import Masking, masking_of
 from fusepass.graph.hoisting import Hoister
@@ -47,9 +47,7 @@ def maskings_of(
         return onward
 
     unmasked = list(walk([result], unmasked_users, "the per-row maths before this loss's mask"))
-    is_observed = any(
-        n in view.effects.watched or view.effects.is_ever_written(n) for n in unmasked
-    )
+    is_observed = any(n in view.effects.watched or view.effects.writes_to(n) for n in unmasked)
     if escapes or is_observed or not read_by_programs.isdisjoint(unmasked):
         return []
     masks = {(_zeros_of(view.read(each.mask, each.user)), each.keeps_nonzero) for each in found}
@@ -58,7 +56,7 @@ def maskings_of(
 
 def _keeps_rows_apart(node: Node) -> bool:
     """binary_cross_entropy does too, but it raises on what a row that is not read may give."""
-    op = call.op if (call := parse(node)) else Op.OPAQUE
+    op = parsed_op(node)
     return op is Op.RESHAPE or (op in table.POINTWISE and op is not Op.BINARY_CROSS_ENTROPY)
 
 
@@ -71,12 +69,9 @@ def _can_skip_rows(view: View, masking: Masking, result: Node, live: set[Node]) 
     is_summed = all(op_of(n) in (Op.SUM, Op.MEAN) for n in masking.user.users if n in live)
     if (masking.is_product and not is_summed) or not has_as_many_elements(masking.mask, result):
         return False
-    sources = walk(
-        [masking.mask], lambda n: n.all_input_nodes if parse(n) else (), "this loss's mask"
-    )
-    return not any(map(may_be_a_result, sources)) and hoister_for(view, result).is_data(
-        masking.mask
-    )
+    mask, hoister = masking.mask, hoister_for(view, result)
+    sources = walk([mask], lambda n: n.all_input_nodes if parse(n) else (), "this loss's mask")
+    return not any(map(may_be_a_result, sources)) and hoister.is_data(mask)
 
 
 def _zeros_of(mask: Value) -> Value:
@@ -84,9 +79,7 @@ def _zeros_of(mask: Value) -> Value:
     while mask.op in (Op.RESHAPE, Op.CAST):
         source, dtype = mask.args[0], mask.dtype
         is_discrete = source.dtype is not None and not source.dtype.is_floating_point
-        is_wider = (
-            is_discrete and dtype is not None and (dtype.is_floating_point or dtype.itemsize == 8)
-        )
+        is_wider = is_discrete and dtype and (dtype.is_floating_point or dtype.itemsize == 8)
         if mask.op is Op.CAST and not (source.bounds.is_mask or is_wider):
             break
         mask = source

@@ -19,6 +19,7 @@ from fusepass.graph.names import example_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
+from fusepass.rows.calculus import Traced
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,20 @@ class Frame:
 
     def after(self, value: Value, dim: int) -> "Frame":
         assert value.node is not None
-        how = value.params.get("order") or (
-            value.node.target,
-            value.node.args[1:],
-            value.node.kwargs,
-        )
+        call = value.node.target, value.node.args[1:], value.node.kwargs
+        how = value.params.get("order") or call
         step = RowMove(f"{value.args[0].shape} {dim} {how}", value, dim)
         return Frame(self.size, (*self.steps, step))
+
+
+@dataclass(frozen=True)
+class Lifted:
+    traced: Traced
+    frame: Frame | None = None  # None if it is the same for every row
+
+
+def with_size_one(shape: tuple[fakes.Size, ...], dim: int) -> list[fakes.Size]:
+    return [1 if d == dim else size for d, size in enumerate(shape, -len(shape))]
 
 
 def without(shape: tuple[fakes.Size, ...], dim: int) -> list[fakes.Size]:

@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -10,16 +11,9 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph.calls import parse
-from fusepass.graph.downstream import without_gradient
-from fusepass.graph.names import (
-    callee_text,
-    example_of,
-    has_as_many_elements,
-    name_of,
-    named_arguments,
-    op_of,
-    tensor_of,
-)
+from fusepass.graph.dims import labels_of, operands_of
+from fusepass.graph.downstream import elements_read_by, without_gradient
+from fusepass.graph.names import by_position, callee_text, example_of, has_as_many_elements, op_of
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import HALVES, Op
 from fusepass.graph.view import View
@@ -28,10 +22,11 @@ from fusepass.rows.head_operators import HEAD_PROGRAM, chunks_lower_the_peak
 from fusepass.rows.operators import ROW_PROGRAM
 from fusepass.rows.precision import FLOATS
 from fusepass.rows.program import RowProgram, Shape
-from fusepass.rows.tails import Tail, tail_of
+from fusepass.rows.tails import tail_of
 from fusepass.rules.context import Context, Edit
 from fusepass.rules.rows import HEAD
 
+_LAYERS = (Op.LINEAR, Op.MATMUL, Op.ADDMM, Op.EINSUM)
 _DEFAULT_MB = {"cpu": 32, "cuda": 512}
 _ONLY_THE_LOSS = "compile a function that runs the layer and the loss, and returns only the loss"
 
@@ -58,36 +53,24 @@ def fuse_heads(context: Context) -> None:
 
 
 def _layer(node: Node) -> _Layer | None:
-    name, found = name_of(node), None
-    args: Any = node.args
-    if name == "linear":
-        given = named_arguments(node, "input weight bias")
-        found = _Layer(given["input"], given["weight"], given.get("bias"))
-    elif node.kwargs:
+    """Any product whose last dim is a weight's, and whose others are those of the hidden states."""
+    op, (args, kwargs) = op_of(node), by_position(node)
+    if op not in _LAYERS or kwargs or example_of(node).dtype not in FLOATS:
         return None
-    elif name in ("matmul", "mm"):
-        found = _Layer(args[0], args[1], is_transposed=True)
-    elif name == "addmm" and len(args) == 3:
-        found = _Layer(args[1], args[2], args[0], is_transposed=True)
-    elif name == "einsum" and isinstance(args[0], str):
-        found = _contraction(args[0], args[1] if len(args) == 2 else args[1:])
-    if found is None or example_of(found.weight).ndim != 2 or example_of(node).dtype not in FLOATS:
+    operands, logits = operands_of(node), example_of(node)
+    bias = args[0] if op is Op.ADDMM else args[2] if op is Op.LINEAR and len(args) > 2 else None
+    if bias is not None and not fakes.same_sizes(example_of(bias).shape, logits.shape[-1:]):
         return None
-    hidden, logits, bias = example_of(found.hidden), example_of(node), tensor_of(found.bias)
-    is_plain = bias is None or fakes.same_sizes(bias.shape, logits.shape[-1:])
-    width = example_of(found.weight).size(0 if found.is_transposed else 1)
-    fits = hidden.ndim >= 2 and fakes.known(hidden.size(-1) == width)
-    return found if is_plain and fits and not fakes.known(width == 0) else None
-
-
-def _contraction(equation: str, operands: Any) -> _Layer | None:
-    given, _, result = equation.replace(" ", "").partition("->")
-    pairs = list(zip(given.split(","), operands, strict=False)) if result else []
-    for (x, hidden), (w, weight) in (pairs, pairs[::-1]) if len(pairs) == 2 else ():
-        letters = x.replace(".", "") + result[-1]
-        is_linear = x[:-1] == result[:-1] and sorted(w) == sorted(x[-1] + result[-1])
-        if is_linear and len(set(letters)) == len(letters):
-            return _Layer(hidden, weight, is_transposed=w[0] == x[-1])
+    factors = range(1 if op is Op.ADDMM else 0, len(operands))
+    for i, j in permutations(factors) if len(factors) == 2 else ():
+        hidden, weight = labels_of(node, i) or (), labels_of(node, j) or ()
+        lines_up = len(hidden) >= 2 and hidden[:-1] == tuple(range(-logits.ndim, -1))
+        if lines_up and hidden[-1] >= 0 and sorted(weight) == [-1, hidden[-1]]:
+            width = example_of(operands[j]).size(weight.index(hidden[-1]))
+            if fakes.known(example_of(operands[i]).size(-1) == width) and not fakes.known(
+                width == 0
+            ):
+                return _Layer(operands[i], operands[j], bias, is_transposed=weight[1] == -1)
     return None
 
 
@@ -95,20 +78,14 @@ def _other_reader(view: View, logits: Node, call: Node) -> Node | None:
     """What else needs the logits' elements: the first call that does not only pass them on."""
 
     def readers(node: Node) -> list[Node]:
-        return [
-            user
-            for user in node.users
-            if user is not call and op_of(user) not in (Op.QUERY, Op.CONST)
-        ]
+        return [user for user in node.users if user is not call and node in elements_read_by(user)]
 
     def is_pure(node: Node) -> bool:
         return node is logits or (parse(node) is not None and node not in view.effects.writers)
 
     first = None
     # A chain of pure calls counts only if it ends in one that is not, and not just in a size.
-    for node in walk(
-        [logits], lambda n: readers(n) if is_pure(n) else (), "what reads these logits"
-    ):
+    for node in walk([logits], lambda n: readers(n) if is_pure(n) else (), "the logits' other use"):
         first = first or (None if has_as_many_elements(node, logits) else node)
         if not is_pure(node):
             return first or node
@@ -166,7 +143,8 @@ def _fuse(edit: Edit, no_gradient: set[Node], is_alone: bool) -> None:
     # A gradient in float16 would underflow before a GradScaler's factor had reached it.
     has_range = all(kind.dtype != torch.float16 for kind in program.inputs)
     tail = tail_of(view, call, program, no_gradient) if has_range else None
-    new = _call(view, program, inputs, layers, limit, tail)
+    program, tensors = (tail.program, inputs + tail.inputs) if tail else (program, inputs)
+    new = _call(view, tensors, program, layers, limit)
     view.redirect(call, new, call.users)
     if tail:
         view.cursor, users = tail.loss.next, list(tail.loss.users)
@@ -210,14 +188,9 @@ def _obstacle(logits: Node, reader: Node | None) -> str | None:
 
 
 def _call(
-    view: View,
-    program: RowProgram,
-    inputs: list[Any],
-    layers: dict[int, _Layer],
-    limit: int,
-    tail: Tail | None,
+    view: View, inputs: list[Any], program: RowProgram, layers: dict[int, _Layer], limit: int
 ) -> Node:
-    tensors, heads = [*inputs, *(tail.inputs if tail else ())], []
+    tensors, heads = list(inputs), []
 
     def operand(node: Node, logits: Node) -> Node:
         """As the layer saw it, under its autocast and its grad mode."""
@@ -230,6 +203,5 @@ def _call(
         heads += [i, len(tensors), len(tensors) + 1 if layer.bias else -1]
         tensors.append(view.insert(torch.t, weight) if layer.is_transposed else weight)
         tensors += [operand(layer.bias, inputs[i])] if layer.bias else []
-    program = tail.program if tail else program
     text = replace(program, settings=program.settings._replace(is_head=True)).to_text()
     return view.insert(HEAD_PROGRAM, text, heads, limit, tensors)

@@ -21,26 +21,20 @@ from fusepass.graph.names import name_of
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.rows import agreement, calculus, pointwise, vanishing
+from fusepass.rows import agreement, calculus, composites, pointwise, precision
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Softmax, Traced, constant
 from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, equal, node
-from fusepass.rows.frames import Frame, RowLayout, source_dim
-from fusepass.rows.precision import (
-    FLOATS,
-    UNCHANGED,
-    as_cast_by,
-    as_read_by,
-    can_hold,
-    check_its_epsilon,
-    is_one_hot,
-    may_show_the_sign_of_zero,
-)
+from fusepass.rows.frames import Frame, Lifted, RowLayout, source_dim, with_size_one
+from fusepass.rows.precision import FLOATS
 from fusepass.rows.program import Shape
 from fusepass.rules.context import Context
 from fusepass.rules.shared import formulas
 from fusepass.rules.where.edges import edge_rule_for
 
+Values = tuple[Value, ...]
+Build = Callable[[RowLayout], Node]
+_LIFTED_AS_WHAT_THEY_COMPUTE = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.CAST)
 ROW_REDUCTIONS = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
 # What lies deeper than this is computed outside the program, and becomes one of its inputs.
 _DEEPEST, _DEEPEST_PER_ROW = 48, 8
@@ -52,14 +46,8 @@ class Operand:
 
     shape: Shape
     traced: Traced
-    values: tuple[Value, ...]  # what it is made from
-    build: Callable[[RowLayout], Node]
-
-
-@dataclass(frozen=True)
-class Lifted:
-    traced: Traced
-    frame: Frame | None = None  # None if it is the same for every row
+    values: Values  # what it is made from
+    build: Build
 
 
 class Misaligned(Exception):
@@ -80,14 +68,12 @@ class Lifter:
         self.operands: list[Operand] = []
         self.operand_values: set[Value] = set()  # what they are made from
         self.softmaxes: dict[Traced, Softmax] = {}
-        self.wide_values: dict[
-            Expr, list[Value]
-        ] = {}  # the softmaxes that are shifted by each maximum
+        self.softmax_values: dict[Expr, list[Value]] = {}  # by the maximum that shifts them
         self.inputs: set[tuple[Value, int]] = set()  # wide values that are computed outside
         # For each pick or loss by label, the label and the mask of the rows that count.
         self.labels: dict[Value, Expr] = {}
         self.counted: dict[Value, Expr] = {}
-        self.flattened: dict[Expr, Value] = {}  # the results that have `edges`
+        self.with_flat_edges: dict[Expr, Value] = {}  # the results whose slope `edges` changes
         self._known: dict[object, Lifted] = {}
         self._depth = 0
         self._bodies: dict[Value, Value] = {}
@@ -106,13 +92,7 @@ class Lifter:
     def is_input(self, value: Value) -> bool:
         return any(each.shape is Shape.WIDE and value in each.values for each in self.operands)
 
-    def _operand(
-        self,
-        key: object,
-        shape: Shape,
-        values: tuple[Value, ...],
-        build: Callable[[RowLayout], Node],
-    ) -> Traced:
+    def _operand(self, key: object, shape: Shape, values: Values, build: Build) -> Traced:
         if (shape, key) not in self._known:
             fn = {Shape.ROW: Fn.ROW, Shape.LABEL: Fn.LABEL}.get(shape, Fn.LOAD)
             needs = any(value.differentiable for value in values)
@@ -123,12 +103,7 @@ class Lifter:
         return self._known[shape, key].traced
 
     def per_row(
-        self,
-        values: tuple[Value, ...],
-        frame: Frame,
-        build: Callable[[RowLayout], Node],
-        role: object,
-        shape: Shape = Shape.ROW,
+        self, values: Values, frame: Frame, build: Build, role: object, shape: Shape = Shape.ROW
     ) -> Traced:
         """`build` gives an element for each row of the frame. Other rows of the logits get 0."""
         dtype = torch.int64 if shape is Shape.LABEL else torch.float32
@@ -166,9 +141,7 @@ class Lifter:
             if example.dtype not in (*FLOATS, torch.bool):
                 found = view.insert("float", found)
             if like is not None and like.node is not None:
-                found = view.insert(
-                    "expand", found, [view.size(like.node, d) for d in range(len(shape))]
-                )
+                found = view.insert("expand", found, view.sizes(like.node))
             return found if dim == -1 else view.insert("movedim", found, dim, -1)
 
         traced = self._operand((value, dim, like and str(shape)), Shape.WIDE, (value,), build)
@@ -194,15 +167,15 @@ class Lifter:
         if value.dtype == torch.float64:
             raise Refusal("it is computed in float64")
         if is_formula(value):
-            return self._formula(value, dim) or self.wide(self.body_of(value), dim)
+            return composites.lifted(self, value, dim) or self.wide(self.body_of(value), dim)
         if op in (Op.SOFTMAX, Op.LOG_SOFTMAX) and row_dim(value) == dim:
             x = self.wide(args[0], dim)
             softmax = self.softmax(x, value)
-            self.wide_values.setdefault(softmax.exponential.args[0].args[1], []).append(value)
+            self.softmax_values.setdefault(softmax.exponential.args[0].args[1], []).append(value)
             return replace(x, traced=softmax.probabilities if op is Op.SOFTMAX else softmax.logs)
         if op in (Op.RESHAPE, Op.PERMUTE, Op.SLICE):
             return self._viewed(value, dim)
-        if op is Op.OPAQUE and is_one_hot(value) and dim == -1:
+        if op is Op.OPAQUE and precision.is_one_hot(value) and dim == -1:
             return self._one_hot(value)
         if op in (Op.LOGSUMEXP, Op.SUM, Op.MEAN) and args[0].core.op is Op.STACK:
             return self._across_a_stack(value, dim)
@@ -221,11 +194,7 @@ class Lifter:
         inner = source_dim(value, dim)
         if inner is None:
             return None
-        order = [
-            d
-            for i, d in enumerate(value.params.get("order", ()), -len(value.shape or ()))
-            if i != dim
-        ]
+        order = [d for d in value.params.get("order", ()) if d - len(value.shape or ()) != inner]
         is_a_step = value.op is Op.SLICE or order != sorted(order)
         if is_a_step and not self.sees_through_slices:
             return None
@@ -268,9 +237,8 @@ class Lifter:
         frame = _common([*lifted.values(), *filter(None, inside.values())])
         if not lifted or frame is None:
             return None
-        return [
-            (lifted.get(v) or inside[v] or self.narrow(v, like, dim, frame)).traced for v in values
-        ], frame
+        found = (lifted.get(v) or inside[v] or self.narrow(v, like, dim, frame) for v in values)
+        return [each.traced for each in found], frame
 
     def narrow(self, value: Value, like: Value, dim: int, frame: Frame) -> Lifted:
         """An operand that is broadcast, and is computed outside the program."""
@@ -290,26 +258,20 @@ class Lifter:
         def build(rows: RowLayout) -> Node:
             source = rows.view.holder(value)
             if value.example is None:
-                source = rows.insert(
-                    "mul", rows.insert("new_ones", rows.logits, [], dtype=torch.float32), source
-                )
+                one = rows.insert("new_ones", rows.logits, [], dtype=torch.float32)
+                source = rows.insert("mul", one, source)
             elif like.example is not None and value.example.device != like.example.device:
                 source = rows.insert("to", source, like.example.device)
-            return rows.insert(
-                "expand", rows.view.clone_if_overwritten_later(source), rows.shape(like, dim)
-            )
+            source = rows.view.clone_if_overwritten_later(source)
+            return rows.insert("expand", source, rows.shape(like, dim))
 
         return Lifted(self.per_row((value,), frame, build, (str(like.shape), dim)))
 
     def row_inside(self, value: Value, shape: tuple[fakes.Size, ...], dim: int) -> Lifted | None:
         """A per-row operand that comes from a reduction over rows of this shape."""
-        kept = [1 if d == dim else size for d, size in enumerate(shape, -len(shape))]
         own = [1] * (len(shape) - len(value.shape or ())) + list(value.shape or ())
-        return (
-            self._row(value, shape[dim], _DEEPEST_PER_ROW)
-            if value.shape and fakes.same_sizes(own, kept)
-            else None
-        )
+        is_per_row = value.shape and fakes.same_sizes(own, with_size_one(shape, dim))
+        return self._row(value, shape[dim], _DEEPEST_PER_ROW) if is_per_row else None
 
     def _row(self, value: Value, length: fakes.Size, depth: int) -> Lifted | None:
         if is_formula(value):
@@ -329,17 +291,14 @@ class Lifter:
         operands = [
             inside[a].traced if a in inside else constant(a.number or 0) for a in value.args
         ]
-        result = self._applied(value, operands) if can_hold(value) else None
+        result = self._applied(value, operands) if precision.can_hold(value) else None
         return _like(value, Lifted(result, frame)) if result else None
 
     def reduced(self, value: Value, dim: int) -> Lifted | None:
         """A reduction's result for each row, whatever other dims it goes on to reduce."""
         source = value.args[0]
         if value.op is Op.GATHER:
-            shape = [
-                1 if d == dim else n
-                for d, n in enumerate(source.shape or (), -len(source.shape or ()))
-            ]
+            shape = with_size_one(source.shape or (), dim)
             if not fakes.same_sizes(value.shape or (), shape):
                 return None
         elif value.op is Op.SUM and value.dtype not in (*FLOATS, torch.int64):
@@ -364,28 +323,27 @@ class Lifter:
         return _like(value, Lifted(result, x.frame))
 
     def _pointwise(self, value: Value, dim: int) -> Lifted | None:
-        if not can_hold(value):
+        if not precision.can_hold(value):
             return None
         if value.op is Op.KL_DIV:
-            return self.kl_div(value, value, dim, vanishes=False)
+            return composites.kl_div(self, value, value, dim, vanishes=False)
         found = self.operands_of(list(value.args), value, dim)
-        if value.op in table.PREDICATES and agreement.compares_two_copies(
-            value, self.operand_values
-        ):
+        is_a_test = value.op in table.PREDICATES
+        if is_a_test and agreement.compares_two_copies(value, self.operand_values):
             return None
         result = found and self._applied(value, found[0])
         return Lifted(result, found[1]) if found and result else None
 
     def _applied(self, value: Value, args: list[Traced]) -> Traced | None:
-        check_its_epsilon(value)
-        args = [as_read_by(value, *pair) for pair in zip(value.args, args, strict=True)]
+        precision.check_its_epsilon(value)
+        args = [precision.as_read_by(value, *pair) for pair in zip(value.args, args, strict=True)]
         op, a, b = value.op, args[0], args[-1]
         if op is Op.CAST:
-            return as_cast_by(value, a)
-        if op in UNCHANGED:
+            return precision.as_cast_by(value, a)
+        if op in precision.UNCHANGED:
             return a
         if op is Op.MUL:
-            return self._masked(value, a * b, list(zip(value.args, args, strict=True)))
+            return self.masked(value, a * b, list(zip(value.args, args, strict=True)))
         if op in _ARITHMETIC:
             return _ARITHMETIC[op](*args)
         if op in _PREDICATES:
@@ -404,13 +362,12 @@ class Lifter:
     def exp(self, x: Traced) -> Traced:
         for softmax in self.softmaxes.values():
             if x.expr is softmax.logs.expr and (x is softmax.logs or not x.is_differentiable):
-                return (
-                    softmax.probabilities if x is softmax.logs else softmax.probabilities.detached()
-                )
+                p = softmax.probabilities
+                return p if x is softmax.logs else p.detached()
         result = call(Fn.EXP, x.expr)
         return calculus.pointwise(result, (x, result))
 
-    def _masked(self, value: Value, result: Traced, factors: list[tuple[Value, Traced]]) -> Traced:
+    def masked(self, value: Value, result: Traced, factors: list[tuple[Value, Traced]]) -> Traced:
         """A product, from which a bool or integer factor of 0 removes even a NaN."""
         if not self.guards or not self.context.tested.isdisjoint(value.holders):
             return result
@@ -421,7 +378,7 @@ class Lifter:
         if live is TRUE:
             return result
         masked = calculus.select(live, result, constant(0), True)
-        if not may_show_the_sign_of_zero(value):
+        if not precision.may_show_the_sign_of_zero(value):
             return masked
         signed = ex.where(live | ex.is_finite(result.expr), result.expr, 0)
         return calculus.pointwise(signed, (masked, ONE))
@@ -437,66 +394,17 @@ class Lifter:
         except pointwise.Unsupported:
             return None
         if live is not TRUE:
-            self.flattened[result.expr] = value
+            self.with_flat_edges[result.expr] = value
         return result
 
     def edges(self, value: Value) -> tuple[float, ...]:
         """The points of its first operand at which an infinite slope counts as 0."""
-        has_an_edge = (
-            value.differentiable and value.op.traits.steep_at and value.hazards.is_singular
-        )
+        has_an_edge = value.differentiable and value.op.traits.steep_at and value.is_singular
         if not (self.guards and has_an_edge and self.context.allows(edge_rule_for(value))):
             return ()
         if value.op is Op.POW and not 0 < (value.args[1].number or 0) < 1:
             return ()
         return value.op.traits.steep_at
-
-    def _formula(self, value: Value, dim: int) -> Lifted | None:
-        """A composite in a form that suits a kernel better than its body, if there is one."""
-        if value.op is Op.KL_DIV:
-            return (
-                None
-                if may_show_the_sign_of_zero(value)
-                else self.kl_div(value, value, dim, vanishes=True)
-            )
-        if value.op is Op.LOG_OF_MIXED_PROBABILITY:
-            # Its two branches differ only in rounding, and the second has the cheaper slope.
-            chosen, logs = self.wide(self.body_of(value), dim), self.wide(value.args[1], dim)
-            return replace(
-                chosen, traced=calculus.pointwise(chosen.traced.expr, (logs.traced, ONE))
-            )
-        if value.op is Op.WEIGHT_OF_VANISHING_LOG:
-            # Its slope is the logarithm, which the program makes 0 wherever the weight is.
-            logs_vanish = all(self._formula(x.core, dim) for x in value.params["logs"])
-            found = self.operands_of([value.args[0]], value, dim) if logs_vanish else None
-            return found and Lifted(found[0][0], found[1])
-        if value.op is not Op.VANISHING_LOG or may_show_the_sign_of_zero(value):
-            return None
-        found = self.operands_of([value.args[0], *value.params["weights"]], value, dim)
-        if found is None:
-            return None
-        logarithm, *lifted = found[0]
-        weights = list(zip(value.params["weights"], lifted, strict=True))
-        row_masks = [(v, x) for v, x in weights if self.guards and is_mask(v) and not x.is_wide]
-        finite = vanishing.without_poles(
-            logarithm, [x for v, x in weights if (v, x) not in row_masks]
-        )
-        return Lifted(self._masked(value, finite, row_masks), found[1]) if finite else None
-
-    def kl_div(self, loss: Value, like: Value, dim: int, vanishes: bool) -> Lifted | None:
-        """The elements of kl_div."""
-        found = self.operands_of(list(loss.args), like, dim)
-        if found is None:
-            return None
-        (lq, target), frame = (x.as_number() for x in found[0]), found[1]
-        if loss.params["options"].get("log_target"):
-            p = self.exp(target)
-            ratio = vanishing.without_poles(target - lq, [p]) if vanishes else target - lq
-            elements = ratio and p * ratio
-        else:
-            softmaxes = self.softmaxes.values()
-            elements = vanishing.kl_div_of_probabilities(lq, target, softmaxes, vanishes)
-        return Lifted(elements, frame) if elements else None
 
 
 _ARITHMETIC: dict[Op, Callable[..., Traced]] = {
@@ -517,12 +425,7 @@ _PREDICATES: dict[Op, Callable[..., Expr]] = {
 
 def is_formula(value: Value) -> bool:
     """Whether it is a composite that does not compute a softmax, its like, or its own operand."""
-    return "composite" in value.params and value.op not in (
-        Op.SOFTMAX,
-        Op.LOG_SOFTMAX,
-        Op.LOGSUMEXP,
-        Op.CAST,
-    )
+    return "composite" in value.params and value.op not in _LIFTED_AS_WHAT_THEY_COMPUTE
 
 
 def _like(value: Value, lifted: Lifted) -> Lifted:

@@ -6,10 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch.fx import Node
 
-from fusepass.graph.calls import parse
 from fusepass.graph.effects import Mode
-from fusepass.graph.names import op_of, tensor_of
-from fusepass.graph.table import Op
+from fusepass.graph.names import tensor_of
 from fusepass.graph.view import View
 from fusepass.rows.results import Result
 
@@ -57,10 +55,8 @@ def _can_share(view: View, results: list[Result], live: set[Node], sources: Sour
         here, there = effects.mode[node], effects.mode[last]
         is_inert = not any(view[source].differentiable for source in node.all_input_nodes)
         is_alike = here == there or (here.autocast == there.autocast and is_inert)
-        is_pure = (
-            parse(node) is not None or op_of(node) is Op.QUERY
-        ) and node not in effects.writers
-        return is_pure and is_alike and all(is_intact(n, node) for n in node.all_input_nodes)
+        is_unwritten = all(is_intact(n, node) for n in node.all_input_nodes)
+        return effects.is_pure(node) and is_alike and is_unwritten
 
     is_unwritten = all(is_intact(n, result.node) for result in results for n in sources([result]))
     return is_unwritten and all(map(can_move, moved))

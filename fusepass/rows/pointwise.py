@@ -5,7 +5,8 @@ tracing it loses nothing.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
+from fusepass.graph.editor import function_of
 from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import op_of, tensor_of
 from fusepass.graph.table import HALVES, PREDICATES, Op
@@ -131,11 +133,8 @@ def _where_it_reads_the_tangent(gradient: Expr) -> Expr:
     """Elsewhere the backward selects a 0, as that of relu6 does, even for a tangent of NaN."""
     reads: dict[Expr, Expr] = {}
     for x in ex.ordered([gradient]):
-        if (
-            x.fn is Fn.WHERE
-            and reads[x.args[0]] is ex.FALSE
-            and reads[x.args[1]] is not reads[x.args[2]]
-        ):
+        is_a_select = x.fn is Fn.WHERE and reads[x.args[0]] is ex.FALSE
+        if is_a_select and reads[x.args[1]] is not reads[x.args[2]]:
             condition, a, b = x.args
             reads[x] = (condition & reads[a]) | (~condition & reads[b])
         else:
@@ -153,10 +152,7 @@ def _traced(node: Node, operands: list[Node], wanted: list[Node]) -> Graph:
     def with_slopes(*tensors: torch.Tensor) -> list[torch.Tensor]:
         given, tangent = dict(zip(operands, tensors[:-1], strict=True)), tensors[-1]
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
-        function: Any = (
-            getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-        )
-        result = function(*args, **kwargs)
+        result = function_of(node.target)(*args, **kwargs)
         leaves = [given[source] for source in wanted]
         return [result, *(torch.autograd.grad(result, leaves, tangent) if leaves else ())]
 
@@ -171,11 +167,15 @@ def _traced(node: Node, operands: list[Node], wanted: list[Node]) -> Graph:
 
 def working_dtype(node: Node) -> torch.dtype:
     """A half if the call compares or gives halves, and otherwise float32."""
-    tensors = [tensor_of(n) for n in (node.all_input_nodes if _is_bool(node) else [node])]
+    dtype = common_dtype(map(tensor_of, node.all_input_nodes if _is_bool(node) else [node]))
+    return dtype if dtype in HALVES else torch.float32
+
+
+def common_dtype(tensors: Iterable[torch.Tensor | None]) -> torch.dtype | None:
+    """Of the floating ones. A tensor with no dims does not widen one that has some."""
     floats = [x for x in tensors if x is not None and x.is_floating_point()]
-    # A tensor with no dims does not widen one that has some.
-    dtypes = {x.dtype for x in floats if x.ndim} or {x.dtype for x in floats}
-    return dtypes.pop() if len(dtypes) == 1 and dtypes <= set(HALVES) else torch.float32
+    dtypes = [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats]
+    return reduce(torch.promote_types, dtypes) if dtypes else None
 
 
 def _evaluated(step: Node, values: dict[Node, Expr], op: Op) -> Expr:

@@ -1,12 +1,10 @@
 """What float32 can hold of the user's values, and where a row program rounds as eager does."""
 
-from functools import reduce
-
 import torch
 from torch.fx import Node
 
 from fusepass.graph import table
-from fusepass.graph.calls import parse
+from fusepass.graph.calls import parsed_op
 from fusepass.graph.dims import operands_of
 from fusepass.graph.names import name_of, op_of
 from fusepass.graph.refusals import Refusal
@@ -23,29 +21,9 @@ UNCHANGED = (Op.CAST, Op.DETACH, Op.EXPAND)
 # In a half, these round an operand that has another dtype before they use it.
 _SELECTS = (Op.WHERE, *pointwise.CHOICES)
 _SMALLEST_EPSILON = 1e-33
-_PASS_ON_A_ZERO = {
-    *UNCHANGED,
-    Op.ADD,
-    Op.SUB,
-    Op.MUL,
-    Op.DIV,
-    Op.NEG,
-    Op.WHERE,
-    Op.GATE,
-    Op.RESHAPE,
-}
-_PASS_ON_A_ZERO |= {Op.PERMUTE, Op.SLICE, Op.VANISHING_LOG, Op.WEIGHT_OF_VANISHING_LOG}
-_IGNORE_THE_SIGN_OF_ZERO = {
-    Op.SUM,
-    Op.MEAN,
-    Op.LOSS,
-    Op.EXP,
-    Op.LOG,
-    Op.ABS,
-    Op.ISNAN,
-    Op.QUERY,
-    Op.KL_DIV,
-}
+_PASS_ON_A_ZERO = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG, Op.WHERE, Op.GATE, Op.RESHAPE, Op.SLICE}
+_PASS_ON_A_ZERO |= {Op.PERMUTE, Op.VANISHING_LOG, Op.WEIGHT_OF_VANISHING_LOG, *UNCHANGED}
+_IGNORE_THE_SIGN_OF_ZERO = {Op.SUM, Op.MEAN, Op.LOSS, Op.KL_DIV, Op.EXP, Op.LOG, Op.ABS, Op.ISNAN}
 _IGNORE_THE_SIGN_OF_ZERO |= {Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.CONST, *table.COMPARISONS}
 
 
@@ -70,10 +48,7 @@ def compared_in(value: Value) -> torch.dtype | None:
     """The dtype in which a comparison or a test for NaN reads its operands."""
     if value.op not in table.PREDICATES and not value.op.traits.tests_nan:
         return None
-    floats = [a.example for a in value.args if a.example is not None and a.dtype in FLOATS]
-    # A tensor with no dims does not widen one that has some.
-    dtypes = [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats]
-    return reduce(torch.promote_types, dtypes) if dtypes else None
+    return pointwise.common_dtype(a.example for a in value.args if a.dtype in FLOATS)
 
 
 def as_read_by(user: Value, operand: Value, x: Traced) -> Traced:
@@ -114,15 +89,14 @@ def check_its_epsilon(value: Value) -> None:
 def may_show_the_sign_of_zero(value: Value) -> bool:
     """False if the value only goes, through arithmetic, into sums and their like."""
 
-    def op(node: Node) -> Op:
-        return call.op if (call := parse(node)) else op_of(node)
-
     def passing_users(node: Node) -> list[Node]:
-        return [user for user in node.users if op(user) in _PASS_ON_A_ZERO]
+        return [user for user in node.users if parsed_op(user) in _PASS_ON_A_ZERO]
 
-    return any(
-        op(user) not in _PASS_ON_A_ZERO | _IGNORE_THE_SIGN_OF_ZERO
-        or (op(user) is Op.DIV and operands_of(user)[1] is node)
-        for node in walk(value.holders, passing_users, "the arithmetic on a masked value")
-        for user in node.users
-    )
+    def shows_it(user: Node, node: Node) -> bool:
+        if parsed_op(user) is Op.DIV:
+            return operands_of(user)[1] is node
+        is_known = parsed_op(user) in _PASS_ON_A_ZERO | _IGNORE_THE_SIGN_OF_ZERO
+        return not is_known and op_of(user) is not Op.QUERY
+
+    reached = walk(value.holders, passing_users, "the arithmetic on a masked value")
+    return any(shows_it(user, node) for node in reached for user in node.users)

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.calls import parse
+from fusepass.graph.calls import parsed_op
 from fusepass.graph.downstream import without_gradient
 from fusepass.graph.names import callee_text, example_of, name_of, op_of, tensor_of
 from fusepass.graph.refusals import Refusal
@@ -25,6 +25,7 @@ from fusepass.rows.results import Result, maxima_in, result_of
 from fusepass.rules.context import Context
 from fusepass.rules.rows import DISCARDED, PROGRAM, is_possible, row_length
 
+Lengths = dict[Node, fakes.Size]  # of the rows of each softmax
 _CACHED_ROW = 4096
 _ELEMENTWISE = (*table.POINTWISE, Op.RESHAPE, Op.PERMUTE)
 
@@ -50,12 +51,7 @@ class _Group:
 
 
 class _Search:
-    def __init__(
-        self,
-        context: Context,
-        softmaxes: dict[Node, fakes.Size],
-        sees_through_slices: bool,
-    ) -> None:
+    def __init__(self, context: Context, softmaxes: Lengths, sees_through_slices: bool) -> None:
         self.context, self.view, self.softmaxes = context, context.view, softmaxes
         self.without_gradient = without_gradient(context.view)
         self.lengths = set(map(str, softmaxes.values()))
@@ -87,10 +83,8 @@ class _Search:
         """The nodes that are still needed once these results come from programs."""
         view, live = self.view, set()
         for node in reversed(view.graph.nodes):
-            is_pure = parse(node) is not None or name_of(node) in ("one_hot", "arange")
-            if op_of(node) is Op.QUERY or (
-                is_pure and node not in live and node not in view.effects.writers
-            ):
+            is_pure = view.effects.is_pure(node) or name_of(node) in ("one_hot", "arange")
+            if op_of(node) is Op.QUERY or (is_pure and node not in live):
                 continue
             live.add(node)
             if search and (result := self._result(node)):
@@ -113,10 +107,8 @@ class _Search:
         return None
 
     def _operands(self, results: list[Result]) -> list[Operand]:
-        return [
-            self.lifter.operands[slot]
-            for slot in assembly.slots_of(self.lifter, [r.traced.expr for r in results])
-        ]
+        slots = assembly.slots_of(self.lifter, [r.traced.expr for r in results])
+        return [self.lifter.operands[slot] for slot in slots]
 
     def _sources(self, results: list[Result]) -> list[Node]:
         values = (value for operand in self._operands(results) for value in operand.values)
@@ -126,14 +118,12 @@ class _Search:
         groups: list[_Group] = []
         for result in results:
             slots = assembly.slots_of(self.lifter, [result.traced.expr])
-            own = _Group(
-                [result], {s for s in slots if self.lifter.operands[s].shape is Shape.WIDE}
-            )
+            wide = {slot for slot in slots if self.lifter.operands[slot].shape is Shape.WIDE}
+            own = _Group([result], wide)
             for other in [group for group in groups if group.wide & own.wide]:
                 groups.remove(other)
-                own = _Group(
-                    sorted(other.results + own.results, key=lambda r: r.node), own.wide | other.wide
-                )
+                merged = sorted(other.results + own.results, key=lambda r: r.node)
+                own = _Group(merged, own.wide | other.wide)
             groups += [own] if own.wide else []
         return groups
 
@@ -156,7 +146,7 @@ class _Search:
     def _is_needed_whole(self, group: _Group, live: set[Node]) -> bool:
         """Whether one of its softmaxes has to exist at full size anyway."""
         values = (
-            v for top in maxima_in(group.results) for v in self.lifter.wide_values.get(top, ())
+            v for x in maxima_in(group.results) for v in self.lifter.softmax_values.get(x, ())
         )
         needed = [node for value in values for node in value.holders if node in live]
         for node in needed[:1]:
@@ -173,12 +163,9 @@ class _Search:
         self.reported.add(softmax)
 
         def is_elementwise(node: Node) -> bool:
-            call = parse(node)
-            return call is not None and call.op in _ELEMENTWISE and tensor_of(node) is not None
+            return node in live and parsed_op(node) in _ELEMENTWISE and tensor_of(node) is not None
 
-        cone = list(
-            walk([softmax], lambda n: [u for u in n.users if u in live and is_elementwise(u)], None)
-        )
+        cone = list(walk([softmax], lambda node: filter(is_elementwise, node.users), None))
         ends = [u for node in cone for u in node.users if u in live and not is_elementwise(u)]
         refusal = next((self.refusals[n] for n in (softmax, *ends) if n in self.refusals), None)
         if obstacle := self.view.effects.obstacle(softmax.all_input_nodes[0]):
@@ -188,9 +175,9 @@ class _Search:
         blockers = [n for n in ends if op_of(n) not in (Op.SUM, Op.MEAN, Op.LOSS, *table.LOSSES)]
         is_attention = any(op_of(n) in table.LAYERS | table.RANDOM for n in ends)
         is_returned = all(n.op == "output" for n in ends)
+        is_a_reduction = op_of(softmax) in (Op.LOGSUMEXP, Op.CROSS_ENTROPY)
         if refusal is None and (
-            op_of(softmax) in (Op.LOGSUMEXP, Op.CROSS_ENTROPY)
-            or (not is_a_loss and (is_attention or is_returned))
+            is_a_reduction or (not is_a_loss and (is_attention or is_returned))
         ):
             return
         if refusal is None:

@@ -10,6 +10,7 @@ from torch.fx import Node
 from fusepass._torch import fakes
 from fusepass.graph import source
 from fusepass.graph.discards import Masking
+from fusepass.graph.liveness import Liveness
 from fusepass.graph.names import example_of
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.rows import assembly, calculus, discards, placing, sites
@@ -43,10 +44,8 @@ def replace_by_program(edit: Edit, lifter: Lifter, results: list[Result], live: 
     program, operands, twin = assembly.program_of(lifter, results, traced, kept)
     with placing.with_gradients(view, any(each.is_differentiable for each in traced)):
         rows = RowLayout(view, operands[0].build)
-        inputs = [
-            rows.logits,
-            *(view.clone_if_overwritten_later(operand.build(rows)) for operand in operands[1:]),
-        ]
+        others = (view.clone_if_overwritten_later(each.build(rows)) for each in operands[1:])
+        inputs = [rows.logits, *others]
         kinds = (Input(o.shape, example_of(n).dtype) for o, n in zip(operands, inputs, strict=True))
         program = replace(program, inputs=tuple(kinds))
         assembly.check_sizes(program, list(map(example_of, inputs)))
@@ -54,10 +53,7 @@ def replace_by_program(edit: Edit, lifter: Lifter, results: list[Result], live: 
         site = sites.site_for(program.to_text(), twin, place)
         program = replace(program, settings=program.settings._replace(site=site.name))
         call = view.insert(ROW_PROGRAM, program.to_text(), inputs)
-        new = [
-            _finished(lifter, rows, view.insert(operator.getitem, call, i), r)
-            for i, r in enumerate(results)
-        ]
+        new = [_finished(lifter, rows, call, *pair) for pair in enumerate(results)]
     read = {n for node in inserted for n in node.all_input_nodes}
     if not read.isdisjoint([*moved, *(result.node for result in results)]):
         raise Refusal("a mask on its gradient is computed from one of its own results")
@@ -82,9 +78,10 @@ def _check_it_fills_the_device(result: Result) -> None:
         raise Refusal("its rows are too few to fill a GPU, and Inductor can split each of them")
 
 
-def _finished(lifter: Lifter, rows: RowLayout, flat: Node, result: Result) -> Node:
+def _finished(lifter: Lifter, rows: RowLayout, call: Node, index: int, result: Result) -> Node:
     """From the program's number for each row to the node that the user computed."""
-    view, flat = rows.view, rows.gathered(flat, result.frame)
+    view = rows.view
+    flat = rows.gathered(view.insert(operator.getitem, call, index), result.frame)
     if lifter.guards and result.traced.is_differentiable:
         flat = view.insert(KEEP_LIVE, flat)
     shaped = view.insert("reshape", flat, rows.shape(result.like, result.dim))
@@ -114,7 +111,8 @@ def _kept_rows(lifter: Lifter, result: Result, maskings: list[Masking]) -> Expr 
     def kept(rows: RowLayout) -> Node:
         if masking is None:
             return rows.insert(torch.ones_like, rows.positions(result.frame))
-        return masking.kept(view, discards.hoister_for(view, result.node).hoist(masking.mask))
+        liveness = Liveness(view, discards.hoister_for(view, result.node))
+        return liveness.emit(masking.live(liveness))
 
     if masking is None and not result.frame.steps:
         return None
@@ -138,5 +136,5 @@ def _report(
     if program.live is not TRUE and lifter.guards:
         edit.report(rule=DISCARDED)
     parts = ex.ordered(r.traced.expr for r in results if r.traced.is_differentiable)
-    for value in filter(None, map(lifter.flattened.get, parts)):
+    for value in filter(None, map(lifter.with_flat_edges.get, parts)):
         edit.report(rule=edge_rule_for(value), old=value.node)

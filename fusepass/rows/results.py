@@ -14,11 +14,11 @@ from fusepass.graph import table
 from fusepass.graph.names import example_of, name_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.rows import calculus
+from fusepass.rows import calculus, composites
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Traced, constant
-from fusepass.rows.frames import Frame, RowLayout, without
-from fusepass.rows.lifting import ROW_REDUCTIONS, Lifted, Lifter, fits
+from fusepass.rows.frames import Frame, Lifted, RowLayout, without
+from fusepass.rows.lifting import ROW_REDUCTIONS, Lifter, fits
 from fusepass.rows.precision import FLOATS
 from fusepass.rows.program import Shape
 from fusepass.rows.twin import Twin
@@ -92,14 +92,17 @@ def _lifted(lifter: Lifter, value: Value, dim: int) -> tuple[Lifted, Finish] | N
         return _classification(lifter, value, dim) if dim == min(1, rank - 1) - rank else None
     if value.op is Op.LOSS and value.params["loss"] is Op.KL_DIV:
         is_alike = fits(value.args[1], value.args[0].shape or ())
-        elements = lifter.kl_div(value, value.args[0], dim, vanishes=False) if is_alike else None
+        elements = (
+            composites.kl_div(lifter, value, value.args[0], dim, vanishes=False)
+            if is_alike
+            else None
+        )
         if elements is None:
             return None
         rows = calculus.total(elements.traced)
         is_mean = value.params["reduction"] == "mean"
-        return Lifted(rows / constant(ex.LENGTH) if is_mean else rows, elements.frame), _reducing(
-            value, dim
-        )
+        rows = rows / constant(ex.LENGTH) if is_mean else rows
+        return Lifted(rows, elements.frame), _reducing(value, dim)
     if value.op is Op.INDEX:
         return _indexed(lifter, value) if dim == -1 else None
     if value.op not in ROW_REDUCTIONS or dim not in value.dims:
@@ -125,11 +128,9 @@ def _reducing(loss: Value, dim: int, count: Callable[[RowLayout], Node] | None =
         if reduction == "batchmean":
             assert loss.args[0].node is not None
             return rows.insert(operator.truediv, total, rows.view.size(loss.args[0].node, 0))
-        return (
-            rows.insert(operator.truediv, total, count(rows))
-            if count and reduction == "mean"
-            else total
-        )
+        if count is None or reduction == "sum":
+            return total
+        return rows.insert(operator.truediv, total, count(rows))
 
     return finish
 
@@ -139,11 +140,8 @@ def _classification(lifter: Lifter, loss: Value, dim: int) -> tuple[Lifted, Fini
     x = lifter.wide(logits, dim)
     frame, smoothing = x.frame, options.get("label_smoothing", 0.0)
     assert frame is not None
-    logs = (
-        lifter.softmax(x, loss).logs
-        if loss.params["loss"] is Op.CROSS_ENTROPY
-        else x.traced.as_number()
-    )
+    has_a_softmax = loss.params["loss"] is Op.CROSS_ENTROPY
+    logs = lifter.softmax(x, loss).logs if has_a_softmax else x.traced.as_number()
     weight: Value | None = options.get("weight")
     weighted = logs * lifter.per_column(weight) if weight else logs
     if target.dtype in FLOATS:

@@ -97,21 +97,16 @@ class _Analysis:
                 unvisited.remove(node)
                 if node.op == "output" or node in view.effects.writers:
                     break
-                if (
-                    not unvisited
-                    and (x := tensor_of(node)) is not None
-                    and fakes.known(x.numel() == 1)
-                ):
+                example = tensor_of(node)
+                if not unvisited and example is not None and fakes.known(example.numel() == 1):
                     return node
             for user in (user for user in node.users if node in elements_read_by(user)):
                 if user not in self.follows:
                     self.follows.add(user)
                     heapq.heappush(pending, user)
                 escapes = user.op == "output" or user in view.effects.writers
-                gets_a_gradient = user not in self.no_gradient and (
-                    escapes or view[user].differentiable
-                )
-                if node in self.carries and gets_a_gradient:
+                gets_a_gradient = escapes or view[user].differentiable
+                if node in self.carries and gets_a_gradient and user not in self.no_gradient:
                     self.carries.add(user)
                     unvisited.add(user)
         raise _Coupled
@@ -123,13 +118,8 @@ class _Analysis:
         def needs(node: Node) -> Iterator[Node]:
             is_size = isinstance(example_of(node), (*fakes.SYMBOLIC, torch.Size, int))
             is_pure = parse(node) is not None or is_size or self.call in node.all_input_nodes
-            is_a_mask_of_ours = (
-                is_ours(node) and tensor_of(node) is not None and node not in self.follows
-            )
-            if (
-                not (is_pure or is_a_mask_of_ours or self._fills_a_mask(node))
-                or node in effects.watched
-            ):
+            is_pure |= is_ours(node) and tensor_of(node) is not None and node not in self.follows
+            if not (is_pure or self._fills_a_mask(node)) or node in effects.watched:
                 raise _Coupled
             for source in node.all_input_nodes:
                 is_written = effects.is_written_between(source, max(source, self.call).next, node)
@@ -153,9 +143,8 @@ class _Analysis:
         """Whether the node works on each row alone."""
         if self.call in node.all_input_nodes:
             index: Any = node.args[1]
-            self.local[node] = Traced(
-                self.program.results[index], False, is_input=node in self.carries
-            )
+            result = self.program.results[index]
+            self.local[node] = Traced(result, False, is_input=node in self.carries)
             self.positions[node] = None
             return True
         call, inside = parse(node), [n for n in elements_read_by(node) if n in self.follows]
@@ -268,9 +257,8 @@ class _Analysis:
                 if node not in self.carries and isinstance(values[node], Tensor):
                     values[node] = values[node].detach()  # it may be under no_grad
                 if node in self.ends:
-                    leaves[node] = torch.zeros_like(
-                        values[node], dtype=torch.float32
-                    ).requires_grad_()
+                    leaf = torch.zeros_like(values[node], dtype=torch.float32)
+                    leaves[node] = leaf.requires_grad_()
 
             def flat(x: Tensor, node: Node) -> Tensor:
                 x, positions = x.to(zeros).expand_as(values[node]).flatten(), self.positions[node]

@@ -115,11 +115,8 @@ class Twin:
             return self._per_row(self.lifter.body_of(value))
         if value.op is Op.CONST:
             is_tensor = value.example is not None
-            return (
-                self.call(value, _full, self.input(None), value.number)
-                if is_tensor
-                else value.number
-            )
+            number = value.number
+            return self.call(value, _full, self.input(None), number) if is_tensor else number
         if (value, None) not in self._known:
             if value.op in ROW_REDUCTIONS:
                 found = self.reduced(value, row_dim(value) or -1)

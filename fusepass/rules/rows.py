@@ -44,11 +44,9 @@ def row_length(node: Node) -> fakes.Size | None:
     dims = (min(1, tensor.ndim - 1),) if call.op is Op.LOSS else call.params["dims"] or ()
     if len(dims) != 1 or any(fakes.known(size == 0) for size in tensor.shape):
         return None
-    is_ours = tensor.device.type == "cuda" or (
-        tensor.device.type == "cpu" and sys.platform != "win32"
-    )
+    has_kernels = tensor.is_cuda or (tensor.device.type == "cpu" and sys.platform != "win32")
     length = tensor.size(dims[0])
-    return length if is_ours and fakes.size_hint(length) >= SHORTEST_ROW else None
+    return length if has_kernels and fakes.size_hint(length) >= SHORTEST_ROW else None
 
 
 _SOFTMAXES = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.CROSS_ENTROPY, Op.AMAX)

@@ -37,11 +37,7 @@ def infinite_part(root: Value) -> Value | None:
     """x - x.clamp(max=0), as in Binomial.log_prob, is 0, not NaN, at -inf."""
     signed = terms(root)
     for sign, part in signed:
-        if (
-            part.op is Op.CLAMP
-            and (-sign, x := part.args[0].core) in signed
-            and x.hazards.may_be_nonfinite
-        ):
+        if part.op is Op.CLAMP and (-sign, x := part.args[0].core) in signed and x.may_be_nonfinite:
             limits = [arg.number if arg.op is Op.CONST else math.nan for arg in part.args[1:]]
             occurs_once = [t for _, t in signed if t in (x, part)] in ([x, part], [part, x])
             if limits in ([None, 0], [0, None]) and occurs_once and root.args[1].core in (x, part):

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from fusepass import patterns
 from fusepass._torch import fakes
-from fusepass.graph.calls import is_number, parse
+from fusepass.graph.calls import is_number, parsed_op
 from fusepass.graph.composites import composite
 from fusepass.graph.dims import operands_of
 from fusepass.graph.maths import exp, log, log2, log10, log_softmax, mean, ne, softmax, where
@@ -127,14 +127,12 @@ def _is_normalised_again(node: Node) -> bool:
     scaled = set(walk([node], lambda n: _users(n, *scalings), "what is computed from this softmax"))
     sums = [total for source in scaled for total in _users(source, Op.SUM)]
     sums += [user for total in sums for user in _users(total, Op.RESHAPE, Op.ADD)]
-    divisions = [
-        call.operands for n in scaled if (call := parse(n)) and call.op is Op.DIV and n is not node
-    ]
+    divisions = [operands_of(user) for source in scaled for user in _users(source, Op.DIV)]
     return any(above in scaled and below in sums for above, below in divisions)
 
 
 def _users(node: Node, *ops: Op) -> list[Node]:
-    return [user for user in node.users if (call := parse(user)) and call.op in ops]
+    return [user for user in node.users if parsed_op(user) in ops]
 
 
 def _logsumexp_in(value: Value) -> tuple[Value, Value] | None:
@@ -207,9 +205,8 @@ def log_of_softmax(x: Value, root: Value) -> Value | None:
         raise patterns.epsilon_in_the_way(padded[1], "torch.log_softmax needs no epsilon")
     logs = rescale(x).logarithm()
     if x.op is Op.SOFTMAX and _is_mixed(x):
-        logs = _log_of_mixed_probability(
-            x, logs, smallest=1e-4 if x.dtype == torch.float16 else SMALLEST_MIXED
-        )
+        smallest = 1e-4 if x.dtype == torch.float16 else SMALLEST_MIXED
+        logs = _log_of_mixed_probability(x, logs, smallest=smallest)
     return formulas.in_base(root, logs)
 
 

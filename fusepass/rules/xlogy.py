@@ -99,10 +99,8 @@ def _is_part_of_a_larger_match(root: Value) -> bool:
         call = parse(user)
         if call is None or call.op not in _EXTENDING_OPERANDS or is_ours(user):
             return False
-        return (
-            node in call.operands[_EXTENDING_OPERANDS[call.op]]
-            and effects.mode[user] == effects.mode[node]
-        )
+        is_in_the_same_mode = effects.mode[user] == effects.mode[node]
+        return is_in_the_same_mode and node in call.operands[_EXTENDING_OPERANDS[call.op]]
 
     return all(map(extends, node.users))
 
@@ -128,9 +126,8 @@ def _repair(root: Value, in_log_space: bool) -> Value | None:
     repaired = [_repair_product(branch, in_log_space) for branch in branches]
     if not any(repaired):
         return None
-    return _users_select(
-        condition, *(new or old for new, old in zip(repaired, branches, strict=True))
-    )
+    branches = [new or old for new, old in zip(repaired, branches, strict=True)]
+    return _users_select(condition, *branches)
 
 
 @rule("xlogy.bare", REPAIR, *_PRODUCTS, example="x * log(y)")
@@ -161,9 +158,7 @@ def log_space(root: Value) -> Value | None:
 def padding(x: Value, y: Value, root: Value) -> Value | None:
     """In a masked sum of an input, -inf under a zero of the mask counts as 0."""
     source = x.behind(*table.REARRANGEMENTS, Op.NEG)
-    is_input = (
-        source.producer and source.producer.op == "placeholder" and source.hazards.may_be_nonfinite
-    )
+    is_input = source.producer and source.producer.op == "placeholder" and source.may_be_nonfinite
     is_summed = all(op_of(user) in (Op.SUM, Op.MEAN) for user in root.view.cursor.users)
     if not (y.bounds.is_mask and is_input and is_summed):
         return None

@@ -4,20 +4,7 @@ import math
 
 from fusepass.graph.calls import parse
 from fusepass.graph.composites import composite
-from fusepass.graph.maths import (
-    absolute,
-    eq,
-    exp,
-    expm1,
-    log,
-    log1p,
-    log2,
-    log10,
-    logsigmoid,
-    ne,
-    sigmoid,
-    where,
-)
+from fusepass.graph.maths import eq, exp, expm1, log, log1p, log2, log10, logsigmoid, sigmoid, where
 from fusepass.graph.names import op_of
 from fusepass.graph.normal import negated, positive_zero
 from fusepass.graph.refusals import Refusal
@@ -113,7 +100,7 @@ def exponential_share(x: Value, y: Value | None = None) -> Value:
     """
     odds = x if y is None else x - y
     formulas.check_guardable(odds)
-    gated = formulas.gate_if_zero_grad_may_become_nan(odds, lambda: ne(absolute(odds), math.inf))
+    gated = formulas.gate_if_zero_grad_may_become_nan(odds, lambda: Op.NE(Op.ABS(odds), math.inf))
     return formulas.stable_sigmoid(gated)
 
 
@@ -165,12 +152,8 @@ def log_of_exponentials(x: Value, root: Value) -> Value | None:
     88.7 and below -104.
     """
     kinds = parts_to_rescale(x)
-    if kinds not in (
-        {Part.EXP},
-        {Part.SIGMOID},
-        _SUM_OF_EXPONENTIALS,
-        {*_SUM_OF_EXPONENTIALS, Part.WEIGHT},
-    ):
+    is_a_sum = kinds is not None and kinds - {Part.WEIGHT} == _SUM_OF_EXPONENTIALS
+    if not is_a_sum and kinds not in ({Part.EXP}, {Part.SIGMOID}):
         return None
     scaled = rescale(x)
     result, shift = scaled.logarithm(), scaled.shift
@@ -218,9 +201,7 @@ def certain(root: Value) -> Value | None:
         return None
     (z, outcome), call, view = root.args[:2], parse(root.view.cursor), root.view
     # The slope in the outcome is infinite there, unless a sigmoid flattens it.
-    if not z.hazards.may_be_nonfinite or (
-        outcome.differentiable and outcome.core.op is not Op.SIGMOID
-    ):
+    if not z.may_be_nonfinite or (outcome.differentiable and outcome.core.op is not Op.SIGMOID):
         return None
     if call is None or call.operands.count(call.operands[0]) > 1:
         return None

@@ -134,9 +134,8 @@ def removable(b: Value, root: Value) -> Value | None:
     above, below = [*top.factors, *top.constants], [*bottom.factors, *bottom.constants]
     inner = list(dict.fromkeys(x for side in (*above, *below) for x in _inside(side)))
     inner = inner[:_MOST_VARIABLES]
-    for x in (
-        [*inner, *(f for f in below if f.op is Op.SUB)] if inner and not bottom.divisors else ()
-    ):
+    differences = [f for f in below if f.op is Op.SUB]  # as in log(x) / (x - 1)
+    for x in inner + differences if inner and not bottom.divisors else ():
         own = {f: formula for f in (*above, *below) if (formula := _in_terms_of(x, f)) is not None}
         rest = [[f for f in side if f not in own] for side in (above, [*below, *top.divisors])]
         rest[1] += [f for f in top.divisors if f in own]

@@ -23,6 +23,7 @@ from fusepass.rules.logexp.elementary import logs
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.exponentials import log_probabilities
 
+_POWERS = {Op.SQRT: 0.5, Op.RSQRT: -0.5, Op.ABS: 1}
 _LOG2, _ROOT2 = math.log(2), math.sqrt(2)
 Sign = Value | float  # 1, -1, or NaN for a root of a negative number
 
@@ -96,8 +97,10 @@ def _tails(value: Value) -> Magnitude | None:
     """A tail of a distribution function, or the difference of two of its values."""
     parts = _affine(value)
     constant, calls = parts.pop(None), [(v, c) for v, c in parts.items() if v]
-    if not 1 <= len(calls) <= 2 or any(
-        v.op is not calls[0][0].op or v.op not in _CDFS for v, _ in calls
+    if (
+        len(calls) not in (1, 2)
+        or calls[0][0].op not in _CDFS
+        or calls[0][0].op is not calls[-1][0].op
     ):
         return None
     (first, amount), (log_cdf, offset, height, scale) = calls[0], _CDFS[calls[0][0].op]
@@ -136,11 +139,8 @@ def _tails(value: Value) -> Magnitude | None:
 def _squared(value: Value) -> Value | None:
     value = value.core
     is_power = value.op is Op.POW and value.args[1].number == 2
-    return (
-        value.args[0].core
-        if is_power or (value.op is Op.MUL and value.args[0] is value.args[1])
-        else None
-    )
+    is_a_product = value.op is Op.MUL and value.args[0] is value.args[1]
+    return value.args[0].core if is_power or is_a_product else None
 
 
 def _log_of_the_others(p: Value) -> Value:
@@ -218,9 +218,7 @@ def magnitude(value: Value) -> Magnitude | None:
             return sign if sign == 1 else summed(x.apply("ones_like", x) * sign - 1, *rest) + 1
 
         return Magnitude(lambda: summed(_log_of(x), *rest), sign=sign_of_product)
-    power = {Op.SQRT: 0.5, Op.RSQRT: -0.5, Op.ABS: 1}.get(op) or (
-        op is Op.POW and value.args[1].number
-    )
+    power = value.args[1].number if op is Op.POW else _POWERS.get(op)
     if power and (inner := magnitude(x)):
         exponent = 2 if op is Op.ABS else power
         return Magnitude(
@@ -277,9 +275,8 @@ def _total(factors: list[tuple[int, Value]], constant: float) -> Value:
 
 def _is_far(values: list[Value], low: float, high: float, logarithm: Value) -> Value:
     """A true 0 or infinity stays with the user's formula. A small sinh has all its digits."""
-    tests = [absolute(v) > high for v in values] + [
-        absolute(v) < low for v in values if v.op is not Op.SINH
-    ]
+    tests = [absolute(v) > high for v in values]
+    tests += [absolute(v) < low for v in values if v.op is not Op.SINH]
     return reduce(operator.or_, tests) & (absolute(logarithm) < math.inf)
 
 
@@ -354,11 +351,7 @@ def inverses(x: Value, root: Value) -> Value | None:
     """logit(sigmoid(x)), atanh(tanh(x)) and log1p(expm1(x)) are x, even where the inner function
     saturates.
     """
-    if (
-        root.params.get("eps") is not None
-        or not x.hazards.may_be_nonfinite
-        and not x.differentiable
-    ):
+    if root.params.get("eps") is not None or not (x.may_be_nonfinite or x.differentiable):
         return None
     return x * where(eq(x, x), 1.0, detach(x))  # the slope at NaN stays NaN
 

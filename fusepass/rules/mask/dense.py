@@ -48,9 +48,8 @@ def densify_masks(context: Context) -> None:
         call = parse(node) if example_of(node) is None and context.allows(REDUCE) else None
         if call and call.op is Op.COMPACT:
             hint = "use torch.compile, torch.export or fusepass.jit.compile, which know the shapes"
-            context.missed(
-                REDUCE, node, Refusal("a mask is made dense only if ranks are known", hint)
-            )
+            refusal = Refusal("a mask is made dense only if ranks are known", hint)
+            context.missed(REDUCE, node, refusal)
     lengths = map(rows.row_length, context.graph.nodes) if rows.is_possible(context) else ()
     widths = frozenset(fakes.size_hint(length) for length in lengths if length is not None)
     for selection in find_selections(view, widths):
@@ -122,9 +121,8 @@ class _Densifier:
             mask = self.insert("expand_as", mask, x)
         if self.rows is None:
             self.rows = self._flattened(self.view.clone_if_overwritten_later(mask), _rank(mask))
-        return self._gated(
-            self._flattened(self.view.clone_if_overwritten_later(x), _rank(mask)), node
-        )
+        x = self.view.clone_if_overwritten_later(x)
+        return self._gated(self._flattened(x, _rank(mask)), node)
 
     def _dense_inputs(self, node: Node, call: Call | None) -> dict[Node, Any]:
         """Dense forms for compact inputs, and gates for the tensors broadcast against them."""
@@ -139,9 +137,8 @@ class _Densifier:
         call, name = parse(node), name_of(node)
         if call and call.op is Op.RESHAPE:
             dense = self.dense[call.operands[0]]
-            return self.insert(
-                "reshape", dense, [self.view.size(dense, 0), *example_of(node).shape[1:]]
-            )
+            shape = [self.view.size(dense, 0), *example_of(node).shape[1:]]
+            return self.insert("reshape", dense, shape)
         inputs = self._dense_inputs(node, call)
         if call and "loss" in call.params:
             return self._unreduced_loss(node, call, inputs)

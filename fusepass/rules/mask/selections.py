@@ -183,9 +183,8 @@ def _size_role(node: Node, call: Call | None, selection: Selection) -> Role | No
     if name in _ASSERTIONS or name == "_assert_tensor_metadata":
         condition = example_of(node.args[0])
         extremes = (0, 1, selection.elements)
-        if isinstance(condition, torch.SymBool) and fakes.can_fail(
-            condition, selection.symbols, extremes
-        ):
+        is_symbolic = isinstance(condition, torch.SymBool)
+        if is_symbolic and fakes.can_fail(condition, selection.symbols, extremes):
             raise Refusal("the code checks how many elements are selected")
         return Role.BOOKKEEPING
     if isinstance(example, (bool, torch.SymBool, torch.Size)):

@@ -124,9 +124,8 @@ def rescale(value: Value) -> Scaled:
     if op is Op.WHERE:
         mask, kept = (args[0], args[1]) if args[2].number == 0 else (~args[0], args[2])
         inner = rescale(kept)
-        return Scaled(
-            where(mask, inner.shift, -math.inf), inner.rest and where(mask, inner.rest, 0.0)
-        )
+        rest = inner.rest and where(mask, inner.rest, 0.0)
+        return Scaled(where(mask, inner.shift, -math.inf), rest)
     if op in (Op.MUL, Op.DIV, Op.NEG):
         return _product(value)
     if term := _added_to_zero(value):
@@ -143,9 +142,8 @@ def rescale(value: Value) -> Scaled:
 def log_probabilities(softmax: Value) -> Value:
     x, dims = softmax.args[0], softmax.dims
     if "like" in softmax.params or softmax.params["dtype"] is not None and softmax.dtype is None:
-        return formulas.shifted_log_softmax(
-            x, dims=dims, like=Shift(softmax.params.get("like", Shift.SOFTMAX))
-        )
+        like = Shift(softmax.params.get("like", Shift.SOFTMAX))
+        return formulas.shifted_log_softmax(x, dims=dims, like=like)
     if softmax.params["dtype"] == torch.float64:
         return log_softmax(x, dims[0], dtype=torch.float64)
     return log_softmax(x, dims[0])
@@ -220,9 +218,8 @@ def _addition(value: Value) -> Scaled:
 
 def _reduction(value: Value) -> Scaled:
     term, dims = _full_size(rescale(value.args[0]), value.args[0]), list(value.dims)
-    shift = formulas.usable_shift(
-        formulas.row_maximum(_log_magnitude(term), value.dims), term.shift
-    )
+    maximum = formulas.row_maximum(_log_magnitude(term), value.dims)
+    shift = formulas.usable_shift(maximum, term.shift)
     keepdim = value.params["keepdim"]
     rest = value.apply(value.op, relative(term, shift), dims, keepdim=keepdim)
     if not keepdim:

@@ -26,7 +26,7 @@ def can_vanish(factor: Value) -> bool:
 
 def is_logarithm(value: Value) -> bool:
     """A logarithm whose argument may be 0."""
-    if value.op not in (*table.LOGS, Op.LOG1P) or not value.hazards.is_singular:
+    if value.op not in (*table.LOGS, Op.LOG1P) or not value.is_singular:
         return False
     return value.op is Op.LOG1P or without_epsilon(value.args[0]) is None
 
@@ -35,7 +35,7 @@ def is_log_probability(value: Value, factors: list[Value]) -> bool:
     """Whether -inf in the value stands for a probability of 0, by its origin or its partner."""
     inner = value.behind(*_SEEN_THROUGH)
     if inner.op in (Op.LOG_SOFTMAX, Op.LOGSIGMOID) or (inner is not value and is_logarithm(inner)):
-        return bool(inner.hazards.may_be_nonfinite) or inner.op is Op.LOG_SOFTMAX
+        return bool(inner.may_be_nonfinite) or inner.op is Op.LOG_SOFTMAX
     if inner.params.get("loss") in table.CLASSIFICATIONS:
         return inner.params["reduction"] == "none"
     # A temperature is one more factor, of the logits and of the whole product alike.
@@ -126,9 +126,7 @@ def _where_it_vanishes(factor: Value, weights: Sequence[Value]) -> Value:
     """Where a logarithmic factor is infinite and one of its weights is 0."""
     zero = reduce(operator.or_, (eq(weight, 0) for weight in weights))
     if len(weights) > 1:  # the 0 of one weight must not keep the NaN of another from the gradients
-        zero = reduce(
-            operator.and_, (eq(w, w) for w in weights if w.hazards.may_be_nonfinite), zero
-        )
+        zero = reduce(operator.and_, (eq(w, w) for w in weights if w.may_be_nonfinite), zero)
     poles = _terms_with_poles(factor)
     dead = zero & reduce(operator.or_, (_at_pole(term, _is_negated(term)) for term in poles))
     if len(poles) > 1:  # nor may the pole of one term hide a real NaN in another

@@ -58,12 +58,7 @@ def attended(liveness: Liveness, live: Live | None, node: Node, index: int) -> L
     if found is None or own is None:
         return None
     mask, true_attends, labels = found
-    if (
-        labels is None
-        or tensor_of(mask) is None
-        or not liveness.can_read(mask)
-        or not long_dims(mask)
-    ):
+    if labels is None or not long_dims(mask) or not liveness.can_read(mask):
         return None
     common = tuple(dict.fromkeys((*labels, *own)))
 

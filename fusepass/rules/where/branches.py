@@ -28,13 +28,7 @@ from fusepass.graph.table import Op, Reads
 from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, Rule
 from fusepass.rules.context import Context, Edit
-from fusepass.rules.where.gradient_paths import (
-    MOST_CONDITIONS,
-    SELECTS,
-    Path,
-    gradient_paths,
-    outcome_of,
-)
+from fusepass.rules.where.gradient_paths import MOST_SHIELDS, Path, gradient_paths, outcome_of
 
 BRANCH = Rule(
     "where.branch",
@@ -111,7 +105,7 @@ class _Guards:
             if node in fully_live:
                 masks = {node: None}
             for exit, mask in masks.items():
-                if mask or path.call.op in SELECTS:
+                if mask or path.call.op in table.SELECTS:
                     self.regions[exit][node] = mask
                 for index, behind in path.sources.items():
                     onward = self._on_operand(mask, node, path.call, index)
@@ -121,11 +115,10 @@ class _Guards:
                         offers[path.call.operands[index]][exit].append(onward)
 
     def _on_operand(self, mask: Live | None, node: Node, call: Call, index: int) -> Live | None:
-        if call.op in SELECTS and self._counts_as_a_select(node, index):
+        if call.op in table.SELECTS and self._counts_as_a_select(node, index):
             mask = self._narrowed(mask, node, call, index)
-        if mask is None or (
-            reads_of(node) is Reads.SAME_POSITION and not _broadcasts(node, call, index)
-        ):
+        # An unchanged mask keeps its outcome, by which it may cancel with that of another branch.
+        if mask is None or _has_the_same_elements(node, call.operands[index]):
             return mask
         return self.liveness.on_operand(mask, node, index)
 
@@ -170,10 +163,8 @@ class _Guards:
             if mask and path.own_risk is not Risk.NONE and not _is_shielded(path, mask):
                 for index in path.sources:
                     # A pointwise call gates each broadcast copy of an element by itself.
-                    is_pointwise, operand = (
-                        reads_of(node) is Reads.SAME_POSITION,
-                        call.operands[index],
-                    )
+                    is_pointwise = reads_of(node) is Reads.SAME_POSITION
+                    operand = call.operands[index]
                     live = mask if is_pointwise else self.liveness.on_operand(mask, node, index)
                     assert live is not None
                     condition = view.clone_if_overwritten_later(self.liveness.emit(live))
@@ -194,9 +185,7 @@ class _Guards:
         returned = [node for node in output.all_input_nodes if node in self.paths]
         for node in returned if len(returned) > 1 else ():
             value = self.paths[node].value.behind(*table.REARRANGEMENTS, Op.NEG, Op.SUM, Op.MEAN)
-            is_risky = (
-                value.hazards.is_singular and value.op is not Op.EXP and not _is_a_mean(value)
-            )
+            is_risky = value.is_singular and value.op is not Op.EXP and not _is_a_mean(value)
             if is_risky and not self.paths[node].shielded_by:
                 refusal = Refusal(
                     f"this {value.op} is one of several outputs. If it is never backpropagated, a "
@@ -206,13 +195,10 @@ class _Guards:
                 self.context.missed(RETURNED, node, refusal)
 
 
-def _broadcasts(node: Node, call: Call, index: int) -> bool:
-    result, operand = tensor_of(node), tensor_of(call.operands[index])
-    return (
-        result is not None
-        and operand is not None
-        and not fakes.same_sizes(result.shape, operand.shape)
-    )
+def _has_the_same_elements(node: Node, operand: Node) -> bool:
+    result, source = tensor_of(node), tensor_of(operand)
+    is_alike = result is None or source is None or fakes.same_sizes(result.shape, source.shape)
+    return is_alike and reads_of(node) is Reads.SAME_POSITION
 
 
 def _is_a_mean(value: Value) -> bool:
@@ -224,7 +210,7 @@ def _is_a_mean(value: Value) -> bool:
 
 def _is_shielded(path: Path, mask: Live | None) -> bool:
     """Whether each condition of the mask already guards the node's operands."""
-    for _ in range(MOST_CONDITIONS):
+    for _ in range(MOST_SHIELDS):
         if mask is None or mask.outcome not in path.shielded_by:
             break
         mask = mask.base
@@ -232,10 +218,8 @@ def _is_shielded(path: Path, mask: Live | None) -> bool:
 
 
 def _obstacle(node: Node) -> Refusal:
-    name = callee_text(node)
-    what = (
-        f"{name} draws random numbers" if op_of(node) in table.RANDOM else f"{name} or a hook on it"
-    )
+    name, is_random = callee_text(node), op_of(node) in table.RANDOM
+    what = f"{name} draws random numbers" if is_random else f"{name} or a hook on it"
     return Refusal(
         f"the guard's mask cannot be carried past this point ({what}), "
         "so an unselected NaN or infinite slope behind it still reaches the gradient",

@@ -31,11 +31,8 @@ def gate_discards(context: Context) -> None:
     found: list[tuple[Node, Node, Discard]] = []
     for node in paths:
         # Of the calls that rules wrote, only a division may discard an overflow.
-        if (
-            not node.users
-            or not effects.mode[node].grad_enabled
-            or (is_ours(node) and op_of(node) is not Op.DIV)
-        ):
+        is_exempt = is_ours(node) and op_of(node) is not Op.DIV
+        if is_exempt or not node.users or not effects.mode[node].grad_enabled:
             continue
         for operand in filter(paths.__contains__, node.all_input_nodes):
             risk = paths[operand].worst_risk

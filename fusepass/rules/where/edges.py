@@ -85,12 +85,12 @@ def _is_a_log_sum(value: Value) -> bool:
 
 def _has_edge(value: Value) -> bool:
     if _is_a_log_sum(value):
-        return any(arg.hazards.may_be_nonfinite for arg in value.args)
+        return any(arg.may_be_nonfinite for arg in value.args)
     if value.op is Op.POW and not value.args[0].differentiable:
         return False
     if value.op is Op.POW and not 0 < (value.args[1].number or 0.5) < 1:
         return False
-    return bool(value.op.traits.steep_at) and value.hazards.is_singular
+    return bool(value.op.traits.steep_at) and value.is_singular
 
 
 def _edge(value: Value) -> Value:

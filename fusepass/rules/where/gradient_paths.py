@@ -15,8 +15,7 @@ from fusepass.graph.table import Op, Reads
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
 
-SELECTS = (Op.WHERE, Op.GATE)
-MOST_CONDITIONS = 8
+MOST_SHIELDS = 8
 
 
 @dataclass
@@ -56,12 +55,10 @@ def _path(view: View, node: Node, paths: dict[Node, Path]) -> Path:
         # losses and boolean selections are ordinary ends of a branch.
         is_an_end = op_of(node) in table.LAYERS or (call and call.op in (Op.LOSS, Op.COMPACT))
         inputs = [paths[n] for n in node.all_input_nodes if n in paths and not is_an_end]
-        is_singular = value.hazards.is_singular or any(
-            p.worst_risk is Risk.SINGULAR for p in inputs
-        )
+        is_singular = value.is_singular or any(p.worst_risk is Risk.SINGULAR for p in inputs)
         return Path(value, None, worst_risk=Risk.SINGULAR if is_singular else Risk.NONE)
     path = Path(value, call)
-    if call.op is Op.LOSS and value.args[0].hazards.may_be_nonfinite:
+    if call.op is Op.LOSS and value.args[0].may_be_nonfinite:
         path.own_risk = Risk.NAN_OPERAND
     elif value.hazards.risk is not Risk.NONE and view.computes(node):
         path.own_risk = value.hazards.risk
@@ -71,11 +68,11 @@ def _path(view: View, node: Node, paths: dict[Node, Path]) -> Path:
             behind = paths.get(operand) if view.effects.is_intact(operand, node) else None
             path.sources[index] = behind
             path.worst_risk = max(path.worst_risk, behind.worst_risk if behind else Risk.NONE)
-            own = {outcome_of(view, node, call, index)} if call.op in SELECTS else set()
+            own = {outcome_of(view, node, call, index)} if call.op in table.SELECTS else set()
             shields.append((behind.shielded_by if behind else frozenset()) | own)
     if shields and call.op in table.POINTWISE:
         common = frozenset.intersection(*shields)
-        path.shielded_by = common if len(common) <= MOST_CONDITIONS else frozenset()
+        path.shielded_by = common if len(common) <= MOST_SHIELDS else frozenset()
     return path
 
 

@@ -50,13 +50,8 @@ def mask_product(x: Value, y: Value) -> Value | None:
     """A bool or integer factor of 0 removes a NaN or inf, and a float factor of 0 that needs no
     gradient removes an inf. Neither sends a gradient back.
     """
-    if (
-        not x.hazards.may_be_nonfinite
-        or y.differentiable
-        or is_constant(x)
-        or is_constant(y)
-        or is_nonzero(y)
-    ):
+    can_discard = not (y.differentiable or is_constant(y) or is_nonzero(y))
+    if not can_discard or not x.may_be_nonfinite or is_constant(x):
         return None
     given = y.behind(Op.CAST).node
     if given is None or origin_of(given) is Origin.RULE:
@@ -68,11 +63,8 @@ def mask_product(x: Value, y: Value) -> Value | None:
         if x.hazards.passed_unmaskable_op and not x.hazards.may_be_made_infinite:
             return None  # the gradient behind would stay NaN
         # A NaN that came through an unmaskable operation stays, as it does in the gradient.
-        is_lost = (
-            eq(absolute(x), math.inf)
-            if x.hazards.passed_unmaskable_op
-            else ~(absolute(x) < math.inf)
-        )
+        only_infinities = x.hazards.passed_unmaskable_op
+        is_lost = eq(absolute(x), math.inf) if only_infinities else ~(absolute(x) < math.inf)
         return filled_at_infinity(~live & is_lost, 0.0, only_where(live, x)) * y
     cursor = x.view.cursor
     is_summed = all(op_of(user) in (Op.SUM, Op.MEAN) for user in cursor.users)

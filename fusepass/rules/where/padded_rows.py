@@ -18,7 +18,7 @@ from fusepass.graph.dims import operands_of
 from fusepass.graph.discards import discard_of, masking_of
 from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.hoisting import Hoister
-from fusepass.graph.liveness import Live, Liveness, long_dims
+from fusepass.graph.liveness import Live, Liveness
 from fusepass.graph.names import attention_arguments, example_of, is_state, op_of, tensor_of
 from fusepass.graph.origins import Origin, with_origin
 from fusepass.graph.table import Op
@@ -60,9 +60,10 @@ def clean_padded_rows(context: Context) -> None:
 class _Cleaner:
     def __init__(self, context: Context) -> None:
         self.context, self.view, effects = context, context.view, context.view.effects
-        hoister = Hoister(
-            self.view, lambda n: n.op == "placeholder" and not effects.is_ever_written(n)
-        )
+        given = {
+            n for n in context.graph.find_nodes(op="placeholder") if not effects.is_ever_written(n)
+        }
+        hoister = Hoister(self.view, given.__contains__)
         self.liveness = Liveness(self.view, hoister)
 
     def run(self) -> None:
@@ -88,17 +89,15 @@ class _Cleaner:
         if tensor is None or not tensor.is_floating_point() or tensor.ndim < 2:
             return False
         if node.op == "placeholder":
-            return value.hazards.may_be_nonfinite and not is_state(node)
+            return value.may_be_nonfinite and not is_state(node)
         if value.op is Op.SOFTMAX and (found := mask_before_softmax(self.liveness, node)):
             return _may_mask_a_query(found[0])
-        return value.hazards.is_singular and self.view.computes(node)
+        return value.is_singular and self.view.computes(node)
 
     def _use(self, node: Node, later: list[_Use], operand: Node) -> _Use:
         effects, is_a_product = self.view.effects, False
         mask = self.liveness.either([use.mask for use in later])
-        is_observed = effects.is_ever_written(operand) or not effects.watched.isdisjoint(
-            (operand, node)
-        )
+        is_observed = effects.is_ever_written(operand) or {operand, node} & effects.watched
         if _is_an_item_of_attention(node):
             mask = mask if node.args[1] == 0 else None
         elif is_observed or effects.obstacle(operand) or node in effects.writers:
@@ -106,13 +105,13 @@ class _Cleaner:
         else:
             mask, is_a_product = self._on_operand(mask, node, operand)
         is_a_layer = op_of(node) in table.LAYERS
+        is_trained = is_a_layer and self.view[node].differentiable
         return _Use(
             node,
             mask,
             is_a_product or any(use.meets_a_product for use in later),
             is_a_layer or any(use.meets_a_layer for use in later),
-            (is_a_layer and self.view[node].differentiable)
-            or any(use.meets_a_trained_layer for use in later),
+            is_trained or any(use.meets_a_trained_layer for use in later),
         )
 
     def _on_operand(self, mask: Live | None, node: Node, operand: Node) -> tuple[Live | None, bool]:
@@ -127,23 +126,15 @@ class _Cleaner:
             return None, False
         masking = masking_of(view, node, operand)
         if masking and liveness.can_read(masking.mask):
-            kept = Live(
-                (),
-                lambda: masking.kept(view, liveness.read(masking.mask, node)),
-                long_dims(masking.mask),
-            )
-            return liveness.on_operand(
-                liveness.both(mask, kept), node, indices[0]
-            ), masking.is_product
-        keys = [attended(liveness, mask, node, i) for i in indices]
-        found = liveness.either(
-            [k or liveness.on_operand(mask, node, i) for k, i in zip(keys, indices, strict=True)]
-        )
+            kept = liveness.both(mask, masking.live(liveness))
+            return liveness.on_operand(kept, node, indices[0]), masking.is_product
+        keys = {i: attended(liveness, mask, node, i) for i in indices}
+        found = liveness.either([keys[i] or liveness.on_operand(mask, node, i) for i in indices])
         # A layer that reads all along the only dims on which a mask varies reads everything.
         if mask and mask.varies and found and not found.varies:
             found = None
         discard = discard_of(liveness, node, operand)
-        return liveness.both(found, discard.kept if discard else None), any(keys)
+        return liveness.both(found, discard.kept if discard else None), any(keys.values())
 
     def _live(self, uses: list[_Use]) -> Node:
         mask = self.liveness.either([use.mask for use in uses])
@@ -195,17 +186,12 @@ class _Cleaner:
 
 def _is_an_item_of_attention(node: Node) -> bool:
     """Its first is the output, and its second the weights."""
-    return (
-        node.target is operator.getitem
-        and op_of(node.all_input_nodes[0]) is Op.MULTI_HEAD_ATTENTION_FORWARD
-    )
+    is_an_item = node.target is operator.getitem
+    return is_an_item and op_of(node.all_input_nodes[0]) is Op.MULTI_HEAD_ATTENTION_FORWARD
 
 
 def _may_mask_a_query(mask: Node) -> bool:
     """A causal mask is a constant of the model, and leaves each query its own key."""
-    sources = walk(
-        [mask], lambda n: [x for x in elements_read_by(n) if tensor_of(x) is not None], None
-    )
-    return example_of(mask).ndim >= 2 and any(
-        n.op == "placeholder" and not is_state(n) for n in sources
-    )
+    tensors = (n for n in walk([mask], elements_read_by, None) if tensor_of(n) is not None)
+    is_from_the_caller = any(n.op == "placeholder" and not is_state(n) for n in tensors)
+    return is_from_the_caller and example_of(mask).ndim >= 2
