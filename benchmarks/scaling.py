@@ -3,6 +3,7 @@
 import time
 
 import torch
+import torch.nn.functional as F
 
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.options import Options
@@ -24,15 +25,23 @@ def guards(x, repeats):
     return x
 
 
+def heads(x, repeats):
+    """A loss with that many chunked output layers."""
+    weight, labels = x.repeat(75, 1), torch.arange(16)
+    return sum(
+        F.cross_entropy(F.linear(x.repeat(4, 1) + i, weight), labels) for i in range(repeats)
+    )
+
+
 def measure(program, repeats):
     """(nodes before, nodes after, seconds)"""
     found = []
 
     def backend(gm, inputs):
         before, start = len(gm.graph.nodes), time.process_time()
-        rewrite_module(gm, Options(), Surroundings())
+        rewrite_module(gm, Options(chunk_mb=0.005), Surroundings(runs_kernels=True))
         found.extend([before, len(gm.graph.nodes), time.process_time() - start])
-        return gm.forward
+        return lambda *_: inputs[:1]
 
     torch.compiler.reset()
     x = torch.randn(4, 4, requires_grad=True)
@@ -43,7 +52,7 @@ def measure(program, repeats):
 if __name__ == "__main__":
     measure(idioms, 1)
     print("| Graph | Nodes before | Nodes after | Seconds |\n|---|---|---|---|")
-    for program in (idioms, guards):
-        for repeats in (100, 1000):
+    for program, counts in (idioms, (100, 1000)), (guards, (100, 1000)), (heads, (8, 32, 128)):
+        for repeats in counts:
             before, after, seconds = measure(program, repeats)
             print(f"| {repeats} x {program.__name__} | {before} | {after} | {seconds:.1f} |")

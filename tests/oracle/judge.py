@@ -17,6 +17,7 @@ from oracle.promises import Promises, are_finite
 from oracle.references import (
     EmptyMaxima,
     FaintMasks,
+    FarFills,
     FrozenMaxima,
     Jitter,
     Limits,
@@ -132,7 +133,7 @@ class Judge:
         arguments = self.program.arguments(F64)
         for x in arguments[:2] if afar else ():
             x.data.nan_to_num_(torch.nan, 300, -300)
-        forward = [Wide(), Limits(), *modes, *jitter]
+        forward = [Wide(), Limits(), *modes, *([FarFills()] if afar else []), *jitter]
         return self.run(self.fn, arguments, forward, [*jitter, NothingFromNothing()])
 
     @cached_property
@@ -157,7 +158,9 @@ class Judge:
 
     def _spread(self, epsilon):
         variants = [{}]
-        variants += [{"afar": True}] * any(x.isinf().any() for x in self.program.inputs)
+        variants += [{"afar": True}] * (
+            "-torch.inf" in self.program.source or any(x.isinf().any() for x in self.program.inputs)
+        )
         variants += [{"modes": [FrozenMaxima()]}] * ("amax" in self.program.source)
         spread = {name: torch.zeros_like(t, dtype=F64) for name, t in self.eager.items()}
         for variant in variants:

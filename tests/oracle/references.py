@@ -230,6 +230,15 @@ class EmptyMaxima(TorchFunctionMode):
         return result.masked_fill(result == -torch.inf, 0) if _name(func) == "amax" else result
 
 
+class FarFills(TorchFunctionMode):
+    """A fill of -inf is approached from afar, as an input of -inf is."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if _name(func) == "masked_fill" and isinstance(args[2], float) and args[2] == -torch.inf:
+            args = (*args[:2], -300.0)
+        return func(*args, **(kwargs or {}))
+
+
 class FaintMasks(TorchFunctionMode):
     """A bool factor approaches 0, in each element at a pace of its own."""
 
