@@ -225,7 +225,7 @@ def test_an_unwritable_dump_folder_gives_one_warning(tmp_path):
 @uncompiled
 def test_verify_objects_to_a_half_repair():
     def loss(p, q):
-        return (p * q.log()).sum() + (p * 1e3).exp().sort().values[0]
+        return (p * q.log()).sum() + (p * 1e3).exp().kthvalue(1).values
 
     result = fusepass.verify(loss)(*leaves())
     assert not result.ok and "although the output was repaired" in result.checks[1].breach
