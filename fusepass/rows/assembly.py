@@ -21,7 +21,7 @@ _SLOTS = (Fn.LOAD, Fn.ROW, Fn.LABEL, Fn.AT)
 
 def slots_of(lifter: Lifter, roots: list[Expr]) -> list[int]:
     """The lifter's operands that these read, the wide ones first."""
-    slots = dict.fromkeys(int(x.value) for x in ex.ordered(roots) if x.fn in _SLOTS)
+    slots = dict.fromkeys(x.slot for x in ex.ordered(roots) if x.fn in _SLOTS)
     return sorted(slots, key=lambda slot: lifter.operands[slot].shape is not Shape.WIDE)
 
 
@@ -48,8 +48,8 @@ def program_of(
     def renumbered(roots: list[Expr]) -> list[Expr]:
         new: dict[Expr, Expr] = {}
         for x in ex.ordered(roots):
-            value = position[int(x.value)] if x.fn in _SLOTS else x.value
-            new[x] = ex.node(x.fn, *(new[arg] for arg in x.args), value=value)
+            slot = position[x.slot] if x.fn in _SLOTS else x.slot
+            new[x] = x.with_args((new[arg] for arg in x.args), slot)
         return [new[root] for root in roots]
 
     # A row that is read is live, so its kernel need not ask again.

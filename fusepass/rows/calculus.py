@@ -279,7 +279,7 @@ class Softmax:
         logs = shifted(x.expr) - call(Fn.LOG, finite)
         self.logs = Traced(logs, True, [(x, lambda term: [term, through_normaliser(term)])])
         self.probabilities.meets_a_sum = self.logs.meets_a_sum = x.is_differentiable
-        log_total = node(Fn.TOP, x.expr) + call(Fn.LOG, normaliser)
+        log_total = node(Fn.SHIFT_MAX, x.expr) + call(Fn.LOG, normaliser)
         self.log_total = Traced(log_total, False, [(x, lambda term: [term.times(share, counted)])])
 
 
@@ -311,7 +311,7 @@ def gradients(results: list[Traced], guards: bool) -> dict[Traced, Expr]:
     pending: dict[Traced, list[Term]] = {}
     for index, result in enumerate(results):
         if result.is_differentiable:
-            tangent = node(Fn.TANGENT, value=index)
+            tangent = node(Fn.TANGENT, slot=index)
             is_mark = ~ex.is_finite(result.expr) & (call(Fn.ABS, tangent) < 64 * LIVE_ZERO)
             first = Term(tangent)
             if guards:

@@ -17,51 +17,125 @@ import torch
 from fusepass.graph.rounding import rounded_to
 
 
+class Kind(Enum):
+    INPUT = auto()  # a constant, or something read from the kernel's arguments
+    REDUCTION = auto()  # one number for each row, which takes a pass over the row
+    SHIFT = auto()  # a difference that `sums.py` must recognise, so it is never simplified
+    ARITHMETIC = auto()
+    LOGIC = auto()  # gives a boolean
+
+
+@dataclass(frozen=True, eq=False)
+class FnRow:
+    """How a primitive is written for each target. `aten` names a function of torch.
+
+    `cpp` and `triton` are format strings. They get the operands, the expression's `slot`, and the
+    slot of its `label`. An empty spelling means that the target has code of its own for it.
+    """
+
+    kind: Kind
+    aten: str = ""
+    cpp: str = ""
+    triton: str = ""
+
+
+def _function(name: str, cpp: str = "", triton: str = "") -> FnRow:
+    """By default it is the function of that name in `kernels/rows.h` and in libdevice."""
+    return FnRow(Kind.ARITHMETIC, name, cpp or name + "({})", triton or f"libdevice.{name}({{}})")
+
+
+def _infix(kind: Kind, aten: str, symbol: str) -> FnRow:
+    return FnRow(kind, aten, f"{{}} {symbol} {{}}", f"{{}} {symbol} {{}}")
+
+
+def _input(cpp: str, triton: str) -> FnRow:
+    return FnRow(Kind.INPUT, "", cpp, triton)
+
+
 class Fn(Enum):
-    CONST = auto()
-    LENGTH = auto()  # of the row
-    LOAD = auto()  # an element of the wide or per-column input `value`
-    ROW = auto()  # the per-row input `value`
-    LABEL = auto()  # the integer input `value`, which names a column
-    AT = auto()  # (label): the element of input `value` in that column
-    IS_LABEL = auto()  # (label)
-    TANGENT = auto()  # the gradient that arrives for result `value`
+    """The primitives. A comment in brackets lists the operands."""
 
-    TOP = auto()  # (x): a finite number that no finite element exceeds, to shift by
-    MAX = auto()  # (x), ignoring NaN
-    SUM = auto()  # (x)
-    # (x, scale, shift, weight): a sum that runs beside the tops in x. When they rise, it becomes
-    # (sum + weight * shift) * scale. `value` is 1 if a scale of 0 removes an infinite sum.
-    RUNNING = auto()
-    DROP = auto()  # (top): what it was before this block, minus what it is now
-    SHIFTED = auto()  # (x, its top): their difference
+    CONST = FnRow(Kind.INPUT)
+    LENGTH = _input("all(a.n)", "tl.full([], 0, tl.float32) + n")  # of the row
+    LOAD = _input(  # an element of a wide or per-column input
+        "load(in{slot} + i, part)",
+        "tl.load(in{slot} + i, (i < in{slot}_reach) & live, 0).to(tl.float32)",
+    )
+    ROW = _input("all(*in{slot})", "tl.load(in{slot})")  # a per-row input
+    LABEL = _input("all(*in{slot})", "label{slot}.to(tl.float32)")  # an input that names a column
+    AT = _input(  # (label): an input's element in the label's column
+        "one(in{slot} + *in{label})", "tl.load(in{slot} + label{label}, live, 0).to(tl.float32)"
+    )
+    IS_LABEL = _input("columns(i) == label{label}", "i == label{label}")  # (label)
+    TANGENT = _input("all(*tangent{slot})", "tl.load(tangent{slot})")  # a result's gradient
 
-    ADD, SUB, MUL, DIV, NEG, ABS, POW, SQRT = range(20, 28)
-    EXP, EXPM1, LOG, LOG1P, TANH, SIGMOID, ERF, SIN, COS = range(30, 39)
-    WHERE, EQ, LT, LE, AND, OR, NOT = range(40, 47)
-    LOG2, LOG10, ROUND_BFLOAT16, ROUND_FLOAT16 = range(50, 54)
+    SHIFT_MAX = FnRow(Kind.REDUCTION)  # (x): the maximum, clamped to be finite so that x can shift
+    MAX = FnRow(Kind.REDUCTION)  # (x), ignoring NaN
+    SUM = FnRow(Kind.REDUCTION)  # (x)
+    # (x, scale, shift, weight): a sum that is taken in the same pass as the maxima that x uses.
+    # Each time that those rise, it becomes (sum + weight * shift) * scale.
+    RUNNING = FnRow(Kind.REDUCTION)
+    MAX_DELTA = FnRow(Kind.SHIFT)  # (a SHIFT_MAX): its value before this block minus its value now
+    SHIFTED = _infix(Kind.SHIFT, "sub", "-")  # (x, its SHIFT_MAX)
+
+    ADD = _infix(Kind.ARITHMETIC, "add", "+")
+    SUB = _infix(Kind.ARITHMETIC, "sub", "-")
+    MUL = _infix(Kind.ARITHMETIC, "mul", "*")
+    # Triton's own division is approximate, so x / x need not be 1.
+    DIV = _function("div", "{} / {}", "tl.div_rn({}, {})")
+    NEG = _function("neg", "-{}", "{} * -1.0")
+    ABS = _function("abs", triton="tl.abs({})")
+    POW = _function("pow", "pow({}, {})", "libdevice.pow({}, {})")
+    SQRT = _function("sqrt", triton="tl.sqrt_rn({})")
+    EXP = _function("exp", triton="exponential({})")
+    EXPM1 = _function("expm1")
+    LOG = _function("log", triton="tl.log({})")
+    LOG1P = _function("log1p")
+    LOG2 = _function("log2")
+    LOG10 = _function("log10")
+    TANH = _function("tanh")
+    SIGMOID = _function("sigmoid", triton="1 / (1 + exponential({} * -1.0))")
+    ERF = _function("erf", "erf_by_lane({})")
+    SIN = _function("sin", "sin_by_lane({})")
+    COS = _function("cos", "cos_by_lane({})")
+    WHERE = _function("where", "{} ? {} : {}", "tl.where({}, {}, {})")
+    ROUND_BFLOAT16 = _function("", "rounded<BFloat16>({})", "{}.to(tl.bfloat16).to(tl.float32)")
+    ROUND_FLOAT16 = _function("", "rounded<Half>({})", "{}.to(tl.float16).to(tl.float32)")
+
+    EQ = _infix(Kind.LOGIC, "eq", "==")
+    LT = _infix(Kind.LOGIC, "lt", "<")
+    LE = _infix(Kind.LOGIC, "le", "<=")
+    AND = _infix(Kind.LOGIC, "logical_and", "&")
+    OR = _infix(Kind.LOGIC, "logical_or", "|")
+    NOT = FnRow(Kind.LOGIC, "logical_not", "~{}", "~{}")
 
 
-REDUCTIONS = (Fn.TOP, Fn.MAX, Fn.SUM, Fn.RUNNING)
+REDUCTIONS = tuple(fn for fn in Fn if fn.value.kind is Kind.REDUCTION)
+POINTWISE = tuple(fn for fn in Fn if fn.value.kind in (Kind.ARITHMETIC, Kind.LOGIC))
 ROUNDINGS = {torch.bfloat16: Fn.ROUND_BFLOAT16, torch.float16: Fn.ROUND_FLOAT16}
-_BOOLEAN = (Fn.IS_LABEL, Fn.EQ, Fn.LT, Fn.LE, Fn.AND, Fn.OR, Fn.NOT)
+_BOOLEAN = (Fn.IS_LABEL, *(fn for fn in Fn if fn.value.kind is Kind.LOGIC))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
     fn: Fn
     args: tuple["Expr", ...]
-    value: float
+    number: float | None  # the value of a CONST
+    slot: int  # which input is read, or for a TANGENT which result it belongs to
+    absorbs_infinity: bool  # whether a scale of 0 removes an infinite RUNNING sum
     is_wide: bool
     stage: int
 
     @property
     def is_boolean(self) -> bool:
-        return self.fn in _BOOLEAN or isinstance(self.value, bool)
+        return self.fn in _BOOLEAN or isinstance(self.number, bool)
 
-    @property
-    def number(self) -> float | None:
-        return self.value if self.fn is Fn.CONST else None
+    def with_args(self, args: Iterable["Expr"], slot: int | None = None) -> "Expr":
+        """The same primitive on other operands, or on another slot, with no simplification."""
+        slot = self.slot if slot is None else slot
+        return node(
+            self.fn, *args, number=self.number, slot=slot, absorbs_infinity=self.absorbs_infinity
+        )
 
     def __add__(self, other: "Operand") -> "Expr":
         return call(Fn.ADD, self, other)
@@ -98,24 +172,27 @@ Operand = Expr | float
 _interned: WeakValueDictionary[object, Expr] = WeakValueDictionary()
 
 
-def node(fn: Fn, *args: Expr, value: float = 0) -> Expr:
+def node(
+    fn: Fn, *args: Expr, number: float | None = None, slot: int = 0, absorbs_infinity: bool = False
+) -> Expr:
     """Exactly this expression, with no simplification."""
-    key = (fn, tuple(map(id, args)), repr(value))
+    key = (fn, tuple(map(id, args)), repr(number), slot, absorbs_infinity)
     if (found := _interned.get(key)) is not None:
         return found
     stage = max((arg.stage for arg in args), default=0)
-    stage += fn in REDUCTIONS and (fn is not Fn.RUNNING or not stage)
+    if fn in REDUCTIONS:  # a running sum shares the pass of the maxima that it uses
+        stage = max(stage, 1) if fn is Fn.RUNNING else stage + 1
     is_wide = fn in (Fn.LOAD, Fn.IS_LABEL) or (
         fn not in REDUCTIONS and any(a.is_wide for a in args)
     )
-    found = _interned[key] = Expr(fn, args, value, is_wide, stage)
+    found = _interned[key] = Expr(fn, args, number, slot, absorbs_infinity, is_wide, stage)
     return found
 
 
 def const(x: Operand) -> Expr:
     if isinstance(x, Expr):
         return x
-    return node(Fn.CONST, value=x if isinstance(x, bool) else rounded_to(torch.float32, float(x)))
+    return node(Fn.CONST, number=x if isinstance(x, bool) else rounded_to(torch.float32, float(x)))
 
 
 ZERO, ONE, TRUE, FALSE = const(0), const(1), const(True), const(False)
@@ -127,7 +204,7 @@ _FOLDS: dict[Fn, Callable[..., float]] = {
 
 
 def call(fn: Fn, *operands: Operand) -> Expr:
-    """fn(*operands), simplified only in ways that are exact, but for the sign of 0 in x + 0."""
+    """fn(*operands), simplified in ways that change nothing except the sign of 0 in x + 0."""
     args = [const(operand) for operand in operands]
     if fn in (Fn.AND, Fn.OR, Fn.NOT):
         args = [as_boolean(arg) for arg in args]
@@ -135,7 +212,7 @@ def call(fn: Fn, *operands: Operand) -> Expr:
         args = [as_number(arg) for arg in args]
     a, b = args[0], args[-1]
     if fn in _FOLDS and all(arg.fn is Fn.CONST for arg in args):
-        return const(_FOLDS[fn](*(arg.value for arg in args)))
+        return const(_FOLDS[fn](*(arg.number for arg in args)))
     if fn in (Fn.NEG, Fn.NOT) and a.fn is fn:
         return a.args[0]
     if fn is Fn.DIV and b.number and _has_an_exact_reciprocal(b.number):
@@ -165,7 +242,7 @@ def rounded(x: Expr, dtype: torch.dtype | None) -> Expr:
     """As a tensor of that dtype would hold it."""
     if dtype not in ROUNDINGS or x.is_boolean or x.fn is ROUNDINGS[dtype]:
         return x
-    return const(rounded_to(dtype, x.value)) if x.fn is Fn.CONST else node(ROUNDINGS[dtype], x)
+    return node(ROUNDINGS[dtype], x) if x.number is None else const(rounded_to(dtype, x.number))
 
 
 def rounded_unless_tiny(x: Expr, dtype: torch.dtype | None) -> Expr:
@@ -180,7 +257,7 @@ def rounded_unless_tiny(x: Expr, dtype: torch.dtype | None) -> Expr:
 def where(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
     condition, a, b = as_boolean(condition), as_number(const(chosen)), as_number(const(otherwise))
     if condition.fn is Fn.CONST or a is b:
-        return a if condition.value else b
+        return a if condition.number else b
     if condition.fn is Fn.NOT:
         return where(condition.args[0], b, a)
     return node(Fn.WHERE, condition, a, b)
@@ -240,7 +317,7 @@ def some(conditions: Iterable[Expr]) -> Expr:
 def ordered(
     roots: Iterable[Expr], is_known: Callable[[Expr], bool] = lambda _: False
 ) -> list[Expr]:
-    """The roots and all that they need, operands first, not looking behind what is known."""
+    """The roots and all that they need, operands first. What is known counts as a leaf."""
     found: dict[Expr, None] = {}
 
     def visit(x: Expr) -> None:
@@ -254,17 +331,16 @@ def ordered(
     return list(found)
 
 
-def remade(x: Expr, args: list[Expr]) -> Expr:
+def _simplified_with(x: Expr, args: list[Expr]) -> Expr:
     if x.fn is Fn.WHERE:
         return where(*args)
-    is_arithmetic = x.fn.value >= Fn.ADD.value
-    return call(x.fn, *args) if is_arithmetic else node(x.fn, *args, value=x.value)
+    return call(x.fn, *args) if x.fn in POINTWISE else x.with_args(args)
 
 
 def substituted(roots: list[Expr], substitute: Callable[[Expr], Expr | None]) -> list[Expr]:
     new: dict[Expr, Expr] = {}
     for x in ordered(roots, lambda x: substitute(x) is not None):
-        new[x] = substitute(x) or remade(x, [new[arg] for arg in x.args])
+        new[x] = substitute(x) or _simplified_with(x, [new[arg] for arg in x.args])
     return [new[root] for root in roots]
 
 
@@ -273,7 +349,7 @@ def at(x: Expr, label: Expr) -> Expr:
 
     def one(part: Expr) -> Expr | None:
         if part.fn is Fn.LOAD:
-            return node(Fn.AT, label, value=part.value)
+            return node(Fn.AT, label, slot=part.slot)
         if part.fn is Fn.IS_LABEL:
             return TRUE if part.args[0] is label else node(Fn.EQ, part.args[0], label)
         return None if part.is_wide else part

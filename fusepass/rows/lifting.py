@@ -116,7 +116,7 @@ class Lifter:
         if (shape, key) not in self._known:
             fn = {Shape.ROW: Fn.ROW, Shape.LABEL: Fn.LABEL}.get(shape, Fn.LOAD)
             needs = any(value.differentiable for value in values)
-            traced = Traced(node(fn, value=len(self.operands)), fn is Fn.LOAD, is_input=needs)
+            traced = Traced(node(fn, slot=len(self.operands)), fn is Fn.LOAD, is_input=needs)
             self.operands.append(Operand(shape, traced, values, build))
             self.operand_values.update(value.core for value in values)
             self._known[shape, key] = Lifted(traced)

@@ -26,7 +26,7 @@ CHOICES = (Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU)
 # These take a number in the dtype of their tensor, and not in float32.
 _ROUNDS_NUMBERS = "eq ne lt le gt ge clamp hardtanh full full_like scalar_tensor".split()
 _KNOWN_TO_ROUND = {Op.CLAMP, Op.NAN_TO_NUM, *PREDICATES}
-_TANGENT = ex.node(Fn.TANGENT, value=-1)
+_TANGENT = ex.node(Fn.TANGENT, slot=-1)
 _traces: dict[str, Graph] = {}
 
 
@@ -62,7 +62,7 @@ def _function(fn: Fn) -> Callable[..., Expr]:
 
 
 _ATEN: dict[str, Callable[..., Expr]] = {
-    **{fn.name.lower(): _function(fn) for fn in Fn if fn.value >= Fn.MUL.value},
+    **{fn.name.lower(): _function(fn) for fn in ex.POINTWISE},
     **{
         f"{kind}_{fn.name.lower()}": _function(fn)
         for kind in ("logical", "bitwise")

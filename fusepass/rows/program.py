@@ -27,6 +27,10 @@ class Input:
     shape: Shape
     dtype: torch.dtype
 
+    @property
+    def has_columns(self) -> bool:
+        return self.shape in (Shape.WIDE, Shape.COLUMN)
+
 
 class Settings(NamedTuple):
     site: str = ""  # its name in `sites`
@@ -57,7 +61,10 @@ class RowProgram:
         index = {x: i for i, x in enumerate(nodes)}
         fields = [
             [[each.shape.value, str(each.dtype).removeprefix("torch.")] for each in self.inputs],
-            [[x.fn.name, x.value, *(index[arg] for arg in x.args)] for x in nodes],
+            [
+                [x.fn.name, x.number, x.slot, x.absorbs_infinity, *map(index.get, x.args)]
+                for x in nodes
+            ],
             [[x and index[x] for x in roots] for roots in groups],
             index[self.live],
             self.settings,
@@ -71,8 +78,11 @@ class RowProgram:
         inputs, steps, groups, live, settings = json.loads(text.replace("`", '"'))
         results, gradients, passes_gradient, early_tangents = groups
         nodes: list[Expr] = []
-        for name, value, *args in steps:
-            nodes.append(ex.node(Fn[name], *(nodes[i] for i in args), value=value))
+        for name, number, slot, absorbs, *positions in steps:
+            args = (nodes[i] for i in positions)
+            nodes.append(
+                ex.node(Fn[name], *args, number=number, slot=slot, absorbs_infinity=absorbs)
+            )
         return RowProgram(
             tuple(Input(Shape(shape), getattr(torch, dtype)) for shape, dtype in inputs),
             tuple(nodes[i] for i in results),
@@ -102,7 +112,7 @@ def support(result: Expr) -> Expr:
 
 
 def _is_an_ordinary_number(x: Expr) -> bool:
-    return x.fn is Fn.LENGTH or (bool(x.number) and math.isfinite(x.value))
+    return x.fn is Fn.LENGTH or bool(x.number and math.isfinite(x.number))
 
 
 def _reads_the_row(x: Expr) -> bool:
@@ -152,7 +162,7 @@ class Schedule:
     def tangents(self) -> list[int]:
         """The results that the backward needs a tangent for."""
         parts = ex.ordered(self.gradients.values(), lambda x: x.fn in REDUCTIONS)
-        return sorted(int(x.value) for x in parts if x.fn is Fn.TANGENT)
+        return sorted(x.slot for x in parts if x.fn is Fn.TANGENT)
 
 
 def _is_saved(x: Expr) -> bool:
@@ -169,12 +179,12 @@ def scheduled(text: str, wanted: tuple[int, ...]) -> Schedule:
 
 
 def corrected(running: Expr) -> Expr:
-    """A running sum once the tops have risen, given it and its partner as they were."""
-    _, decay, shift, partner = running.args
+    """A running sum after the maxima have risen, in terms of the sums as they were before."""
+    _, decay, shift, weight = running.args
     kept = running * decay
-    if running.value:
+    if running.absorbs_infinity:
         is_absorbed = ex.equal(decay, 0) & ex.equal(ex.call(Fn.ABS, running), float("inf"))
         kept = ex.where(is_absorbed, 0, kept)
-    if partner is ZERO:
+    if weight is ZERO:
         return kept
-    return kept + ex.where(ex.equal(partner * decay, 0), 0, partner * decay * shift)
+    return kept + ex.where(ex.equal(weight * decay, 0), 0, weight * decay * shift)

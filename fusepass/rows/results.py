@@ -79,11 +79,11 @@ def result_of(
 
 def maxima_in(results: list[Result]) -> list[ex.Expr]:
     """There is one for each softmax, which is shifted by it."""
-    return [x for x in ex.ordered(r.traced.expr for r in results) if x.fn is ex.Fn.TOP]
+    return [x for x in ex.ordered(r.traced.expr for r in results) if x.fn is ex.Fn.SHIFT_MAX]
 
 
 def _has_a_softmax(traced: Traced) -> bool:
-    return any(x.fn is ex.Fn.TOP for x in ex.ordered([traced.expr]))
+    return any(x.fn is ex.Fn.SHIFT_MAX for x in ex.ordered([traced.expr]))
 
 
 def _lifted(lifter: Lifter, value: Value, dim: int) -> tuple[Lifted, Finish] | None:

@@ -87,7 +87,7 @@ class _Product:
         for condition in (*map(is_present, tested), others):
             wide = where(condition, wide, 0)
         # The normaliser of a row that is NaN must not show where none of the row is selected.
-        is_a_number = self.scale.fn is Fn.CONST and math.isfinite(self.scale.value)
+        is_a_number = self.scale.number is not None and math.isfinite(self.scale.number)
         return replace(
             self,
             scale=self.scale if is_a_number else where(anywhere(others), self.scale, 1),
@@ -104,7 +104,7 @@ class _Product:
 
 
 def shifted(x: Expr) -> Expr:
-    return node(Fn.SHIFTED, x, node(Fn.TOP, x))
+    return node(Fn.SHIFTED, x, node(Fn.SHIFT_MAX, x))
 
 
 def is_exponential(x: Expr) -> bool:
@@ -121,8 +121,8 @@ def is_of_ordinary_size(x: Expr) -> bool:
     """
     if x.fn is Fn.RUNNING:
         return is_exponential(x.args[0])
-    if x.fn is Fn.CONST:
-        return x.value == 0 or math.isnan(x.value) or 1e-12 < abs(x.value) < 1e12
+    if x.number is not None:
+        return x.number == 0 or math.isnan(x.number) or 1e-12 < abs(x.number) < 1e12
     operands = x.args[1:] if x.fn is Fn.WHERE else x.args
     is_made_of_them = x.fn in (Fn.LENGTH, Fn.WHERE, Fn.NEG, Fn.MUL, Fn.DIV)
     return is_made_of_them and all(map(is_of_ordinary_size, operands))
@@ -211,7 +211,7 @@ def _logs(x: Expr, stage: int) -> _Logs:
         return _Logs(x)
     a, b = x.args[0], x.args[-1]
     if x.fn is Fn.SHIFTED:
-        return _Logs(x, shift=node(Fn.DROP, b))
+        return _Logs(x, shift=node(Fn.MAX_DELTA, b))
     if x.fn is Fn.NEG:
         return _logs(a, stage).each(Expr.__neg__)
     if x.fn in (Fn.ADD, Fn.SUB):
@@ -235,7 +235,7 @@ def _running_sum(term: _Product) -> Expr:
     others = [*term.logs, *((x, _Logs(x)) for x in term.known if term.exponentials)]
     if len(others) > 1 or not (term.logs or term.exponentials):
         raise _NeedsAnotherPass
-    decay = product(call(Fn.EXP, node(Fn.DROP, e.args[0].args[1])) for e in term.exponentials)
+    decay = product(call(Fn.EXP, node(Fn.MAX_DELTA, e.args[0].args[1])) for e in term.exponentials)
     # An exponential is 0 where it is absent, so the weights alone need no test for that.
     untested = {equal(e, 0): FALSE for e in term.tested}
     if not others:
@@ -249,7 +249,7 @@ def _running_sum(term: _Product) -> Expr:
     def total(size: float) -> Expr:
         summand = term.with_factors({factor: logs.wide * size})
         correction = (ZERO, ZERO) if shift is ZERO else (shift * size, total_weight)
-        found = node(Fn.RUNNING, summand, decay, *correction, value=1 if term.tested else 0)
+        found = node(Fn.RUNNING, summand, decay, *correction, absorbs_infinity=bool(term.tested))
         return found if offset is ZERO else found + total_weight * (offset * size)
 
     rescued = term.scale * total(1 / _HEADROOM) * _HEADROOM

@@ -206,7 +206,7 @@ class _Analysis:
             raise _Coupled from error
 
     def _row_input(self, index: int) -> Expr:
-        return ex.node(Fn.ROW, value=len(self.program.inputs) + index)
+        return ex.node(Fn.ROW, slot=len(self.program.inputs) + index)
 
     def _check_linear(self, node: Node) -> None:
         call = parse(node)
@@ -231,7 +231,7 @@ class _Analysis:
             index: Any = node.args[1]
             tangents[index] += ex.substituted(
                 [found.get(self.local[node], ex.ZERO)],
-                lambda x: weights[int(x.value)] if x.fn is Fn.TANGENT else _kept(x),
+                lambda x: weights[x.slot] if x.fn is Fn.TANGENT else _kept(x),
             )[0]
         added = len(self.operands) + len(self.ends)
         has_halves = any(getattr(tensor_of(n), "dtype", None) in HALVES for n in steps)

@@ -60,7 +60,7 @@ class Twin:
         return self.graph
 
     def input(self, operand: Expr | None, dtype: torch.dtype | None = None) -> Node:
-        slot = COLUMNS if operand is None else int(operand.value)
+        slot = COLUMNS if operand is None else operand.slot
         if (slot, dtype) not in self._known:
             node = self._known[slot, dtype] = self.graph.placeholder(f"input{len(self._known)}")
             node.meta = {SLOT: slot, DTYPE: dtype}

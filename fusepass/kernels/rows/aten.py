@@ -1,6 +1,6 @@
 """A schedule evaluated with ATen's operators, for when its kernel has failed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,50 +11,51 @@ from fusepass.kernels.rows.printing import LARGEST
 from fusepass.rows.expressions import ONE, Expr, Fn, ordered
 from fusepass.rows.program import Schedule, Shape
 
-_RENAMED = {Fn.SHIFTED: "sub", Fn.AND: "logical_and", Fn.OR: "logical_or", Fn.NOT: "logical_not"}
 _CHUNK_ELEMENTS = 1 << 22  # every intermediate of a chunk exists at once
 
 
 def _evaluated(
     schedule: Schedule, roots: list[Expr], inputs: Sequence[Tensor], known: dict[Expr, Tensor]
 ) -> list[Tensor]:
-    """Each value is rows x n, rows x 1 or a scalar. Running sums run when their tops are final."""
+    """Each value is rows x n, rows x 1 or a scalar.
+
+    The whole row is taken at once, so the maxima are final and no running sum is ever corrected.
+    """
     n, device = inputs[0].size(-1), inputs[0].device
     rows = inputs[0].numel() // n
 
-    def flat(slot: float) -> Tensor:
-        is_wide = schedule.program.inputs[int(slot)].shape in (Shape.WIDE, Shape.COLUMN)
-        return inputs[int(slot)].reshape(-1, n if is_wide else 1)
-
-    def number(value: float, dtype: torch.dtype) -> Tensor:
-        return torch.full((), value, dtype=dtype, device=device)
-
-    def largest(x: Tensor) -> Tensor:
-        return x.masked_fill(x.isnan(), -torch.inf).expand(rows, n).amax(1, keepdim=True)
+    def read(x: Expr) -> Tensor:
+        return inputs[x.slot].reshape(-1, n if schedule.program.inputs[x.slot].has_columns else 1)
 
     def evaluate(x: Expr, *args: Tensor) -> Tensor:
-        special: dict[Fn, Callable[[], Tensor]] = {
-            # torch.tensor would copy from the host, which a CUDA graph cannot record.
-            Fn.CONST: lambda: number(x.value, torch.bool if x.is_boolean else torch.float32),
-            Fn.LENGTH: lambda: number(n, torch.float32),
-            Fn.ROUND_BFLOAT16: lambda: args[0].bfloat16().float(),
-            Fn.ROUND_FLOAT16: lambda: args[0].half().float(),
-            **dict.fromkeys([Fn.LOAD, Fn.ROW], lambda: flat(x.value).float()),
-            Fn.LABEL: lambda: flat(x.value),
-            Fn.AT: lambda: flat(x.value).expand(rows, n).gather(1, args[0]).float(),
-            Fn.IS_LABEL: lambda: torch.arange(n, device=device) == args[0],
-            Fn.TOP: lambda: largest(args[0]).clamp(-LARGEST, LARGEST),
-            Fn.MAX: lambda: largest(args[0]),
-            Fn.DROP: lambda: args[0],  # only a correction would read it
-            **dict.fromkeys(
-                [Fn.SUM, Fn.RUNNING], lambda: args[0].expand(rows, n).sum(1, keepdim=True)
-            ),
-        }
-        return (
-            special[x.fn]()
-            if x.fn in special
-            else getattr(torch, _RENAMED.get(x.fn, x.fn.name.lower()))(*args)
-        )
+        match x.fn:
+            case Fn.CONST | Fn.LENGTH:
+                # torch.tensor would copy from the host, which a CUDA graph cannot record.
+                dtype = torch.bool if x.is_boolean else torch.float32
+                return torch.full(
+                    (), n if x.number is None else x.number, dtype=dtype, device=device
+                )
+            case Fn.LOAD | Fn.ROW:
+                return read(x).float()
+            case Fn.LABEL:
+                return read(x)
+            case Fn.AT:
+                return read(x).expand(rows, n).gather(1, args[0]).float()
+            case Fn.IS_LABEL:
+                return torch.arange(n, device=device) == args[0]
+            case Fn.MAX | Fn.SHIFT_MAX:
+                numbers = args[0].masked_fill(args[0].isnan(), -torch.inf)
+                largest = numbers.expand(rows, n).amax(1, keepdim=True)
+                return largest if x.fn is Fn.MAX else largest.clamp(-LARGEST, LARGEST)
+            case Fn.SUM | Fn.RUNNING:
+                return args[0].expand(rows, n).sum(1, keepdim=True)
+            case Fn.MAX_DELTA:
+                return args[0]  # any value will do, as only a correction would read it
+            case Fn.ROUND_BFLOAT16:
+                return args[0].bfloat16().float()
+            case Fn.ROUND_FLOAT16:
+                return args[0].half().float()
+        return getattr(torch, x.fn.value.aten)(*args)
 
     for x in ordered([*roots, schedule.program.live], known.__contains__):
         if x not in known:
@@ -105,7 +106,7 @@ def backward(schedule: Schedule, inputs: Sequence[Tensor], others: Sequence[Tens
     count, roots = len(schedule.tangents), list(schedule.gradients.values())
     known = {x: saved[:, i, None] for i, x in enumerate(schedule.saved)}
     tangents = dict(zip(schedule.tangents, rest, strict=False))
-    known |= {x: tangents[int(x.value)][:, None] for x in ordered(roots) if x.fn is Fn.TANGENT}
+    known |= {x: tangents[x.slot][:, None] for x in ordered(roots) if x.fn is Fn.TANGENT}
     for i, target, value in zip(
         schedule.wanted, rest[count:], _evaluated(schedule, roots, inputs, known), strict=True
     ):

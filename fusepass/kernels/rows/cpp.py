@@ -5,13 +5,13 @@ import math
 import torch
 
 from fusepass import kernels
-from fusepass.kernels.rows.printing import INFIX, Scope
-from fusepass.rows.expressions import TRUE, Expr, Fn, ordered
+from fusepass.kernels.rows.printing import Scope, filled
+from fusepass.rows.expressions import TRUE, Expr, Fn, node, ordered
 from fusepass.rows.program import Schedule, Shape, corrected
 
 _TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Half"}
 _TYPES |= {torch.bool: "uint8_t", torch.int64: "int64_t"}
-_LAMBDA = "[&](int64_t i, auto part) __attribute__((always_inline)) {"
+_EACH = "each(begin, end, [&](int64_t i, auto part) __attribute__((always_inline)) {"
 _AHEAD = 512  # elements
 
 
@@ -20,29 +20,9 @@ def _number(x: float) -> str:
 
 
 def _spell(x: Expr, args: list[str]) -> str:
-    fn, slot = x.fn, x.value
-    if fn in INFIX:
-        return f"{args[0]} {INFIX[fn]} {args[1]}"
-    if fn is Fn.CONST:
-        return f"Ints{{}} - {int(slot)}" if x.is_boolean else f"all({_number(slot)})"
-    label = f"*in{x.args[0].value}" if fn in (Fn.AT, Fn.IS_LABEL) else ""
-    spellings = {
-        Fn.LENGTH: "all(a.n)",
-        Fn.LOAD: f"load(in{slot} + i, part)",
-        Fn.ROW: f"all(*in{slot})",
-        Fn.LABEL: f"all(*in{slot})",
-        Fn.TANGENT: f"all(*tangent{slot})",
-        Fn.AT: f"one(in{slot} + {label})",
-        Fn.IS_LABEL: f"columns(i) == label{x.args[0].value}" if label else "",
-        Fn.WHERE: "{} ? {} : {}",
-        Fn.NEG: "-{}",
-        Fn.NOT: "~{}",
-        Fn.POW: "pow({}, {})",
-        Fn.ROUND_BFLOAT16: "rounded<BFloat16>({})",
-        Fn.ROUND_FLOAT16: "rounded<Half>({})",
-        **{each: f"{each.name.lower()}_by_lane({{}})" for each in (Fn.ERF, Fn.SIN, Fn.COS)},
-    }
-    return spellings.get(fn, f"{fn.name.lower()}({{}})").format(*args)
+    if x.number is None:
+        return filled(x.fn.value.cpp, x, args)
+    return f"Ints{{}} - {int(x.number)}" if x.is_boolean else f"all({_number(x.number)})"
 
 
 def _begin(schedule: Schedule, phase: str, loop: list[str], others: list[tuple[str, str]]) -> Scope:
@@ -68,7 +48,7 @@ def _end(scope: Scope) -> str:
     return kernels.row_header() + "\n".join([*scope.lines, "  }", "  return failed;", "}", "}", ""])
 
 
-def _skip_if_dead(scope: Scope, schedule: Schedule, statements: list[str]) -> None:
+def _skip_if_discarded(scope: Scope, schedule: Schedule, statements: list[str]) -> None:
     if schedule.program.live is not TRUE:
         scope.write(f"if (!{scope[schedule.program.live]}[0]) {{")
         scope.inner().write(*statements, "continue;")
@@ -76,11 +56,9 @@ def _skip_if_dead(scope: Scope, schedule: Schedule, statements: list[str]) -> No
 
 
 def _streams(schedule: Schedule, roots: list[Expr]) -> list[str]:
-    """The wide inputs that these read. The hardware's own prefetches stop at every page."""
+    """The wide inputs to prefetch, since the hardware's prefetcher stops at every page."""
     loads = (x for x in ordered(roots, lambda x: not x.is_wide) if x.fn is Fn.LOAD)
-    return [
-        f"in{x.value}" for x in loads if schedule.program.inputs[int(x.value)].shape is Shape.WIDE
-    ]
+    return [f"in{x.slot}" for x in loads if schedule.program.inputs[x.slot].shape is Shape.WIDE]
 
 
 def forward(schedule: Schedule) -> str:
@@ -95,95 +73,79 @@ def forward(schedule: Schedule) -> str:
     outputs = [f"out{i}" for i in range(len(results))]
     scope = _begin(schedule, "forward", loop, [(name, "float") for name in (*outputs, "saved")])
     clear = [f"*{name} = 0;" for name in outputs] + [f"saved[{i}] = 0;" for i in range(len(saved))]
-    _skip_if_dead(scope, schedule, clear)
+    _skip_if_discarded(scope, schedule, clear)
     for index, reductions in enumerate(schedule.passes):
         summands = [x.args[0] for x in reductions]
         # The first pass waits for memory. Later ones find the row in the cache.
-        _pass(scope, f"s{index}", reductions, _streams(schedule, summands) if not index else [])
-    for name, x in [
-        *zip(outputs, results, strict=True),
-        *((f"(saved + {i})", x) for i, x in enumerate(saved)),
-    ]:
+        _pass(scope, f"s{index}", reductions, _streams(schedule, summands) if index == 0 else [])
+    targets = [*outputs, *(f"(saved + {i})" for i in range(len(saved)))]
+    for name, x in zip(targets, [*results, *saved], strict=True):
         scope.write(f"*{name} = {scope[x]}[0];")
     return _end(scope)
 
 
 def _pass(scope: Scope, name: str, reductions: list[Expr], streams: list[str]) -> None:
-    slots = {x: i for i, x in enumerate(reductions)}
-    tops = [x for x in reductions if x.fn is Fn.TOP]
-    sums = [x for x in reductions if x.fn is not Fn.TOP]
+    """Prints one pass over the row: a state with a slot for each reduction, and three lambdas.
+
+    `raise` corrects the sums for new maxima, `block` takes in one block of the row, and `merge`
+    joins the states of two threads that share a row.
+    """
+    at = {x: f"at[{i}]" for i, x in enumerate(reductions)}
+    maxima = {x: i for i, x in enumerate(reductions) if x.fn is Fn.SHIFT_MAX}
+    sums = {x: f"sum{i}" for i, x in enumerate(reductions) if x.fn is not Fn.SHIFT_MAX}
     scope.hoist([x.args[0] for x in reductions], reductions[0].stage)
     state = f"State{name}"
-    first = {Fn.TOP: "all(-kLargest)", Fn.MAX: "all(-kInf)"}
+    first = {Fn.SHIFT_MAX: "all(-kLargest)", Fn.MAX: "all(-kInf)"}
     scope.write(f"struct {state} {{ Floats at[{len(reductions)}]; }};")
 
     scope.write(f"auto raise_{name} = [&]({state}& s, const {state}& to) {{")
     inner = scope.inner()
-    inner.names |= {x: f"s.at[{i}]" for x, i in slots.items()}
-    drops = (x for x in ordered(sums) if x.fn is Fn.DROP and x.args[0] in tops)
-    inner.names |= {x: f"(s.at[{slots[x.args[0]]}] - to.at[{slots[x.args[0]]}])" for x in drops}
+    inner.names |= {x: f"s.{at[x]}" for x in reductions}
+    inner.names |= {node(Fn.MAX_DELTA, x): f"(s.{at[x]} - to.{at[x]})" for x in maxima}
     new = {x: inner[corrected(x)] for x in sums if x.fn is Fn.RUNNING}
-    new |= {x: f"to.at[{slots[x]}]" for x in tops}
-    inner.write(*(f"s.at[{slots[x]}] = {value};" for x, value in new.items()))
+    new |= {x: f"to.{at[x]}" for x in maxima}
+    inner.write(*(f"s.{at[x]} = {value};" for x, value in new.items()))
     scope.write("};")
 
     scope.write(f"auto block_{name} = [&]({state}& s, int64_t begin, int64_t end) {{")
-    block, kept = scope.inner(), {}
-    if tops:
-        block.write(
-            *(f"Floats block{slots[x]}[kBlock / kCount];" for x in tops),
-            f"each(begin, end, {_LAMBDA}",
-        )
+    block = scope.inner()
+    kept = {x.args[0]: f"block{i}[uint64_t(i - begin) / kCount]" for x, i in maxima.items()}
+    if maxima:
+        block.write(*(f"Floats block{i}[kBlock / kCount];" for i in maxima.values()), _EACH)
         inner = block.inner()
-        for x in tops:
-            kept[x.args[0]] = f"block{slots[x]}[uint64_t(i - begin) / kCount]"
-            inner.write(f"{kept[x.args[0]]} = inside(part, {inner[x.args[0]]}, -kInf);")
+        for x, element in kept.items():
+            inner.write(f"{element} = inside(part, {inner[x]}, -kInf);")
         block.write("});", f"{state} to = s;")
-        for x in tops:
-            i = slots[x]
-            block.write(f"const Floats top{i} = top_of(block{i}, end - begin, s.at[{i}]);")
-            block.write(f"to.at[{i}] = top{i};")
-            block.names[x] = f"top{slots[x]}"
+        for x, i in maxima.items():
+            block.write(f"const Floats top{i} = top_of(block{i}, end - begin, s.{at[x]});")
+            block.write(f"to.{at[x]} = top{i};")
+            block.names[x] = f"top{i}"
         block.write(f"raise_{name}(s, to);")
-    block.write(
-        *(f"Floats sum{slots[x]} = {first.get(x.fn, 'Floats{}')};" for x in sums),
-        f"each(begin, end, {_LAMBDA}",
-    )
+    block.write(*(f"Floats {own} = {first.get(x.fn, 'Floats{}')};" for x, own in sums.items()))
+    block.write(_EACH)
     inner = block.inner()
     inner.names |= kept
     inner.write(*(f"prefetch<0>({stream}, i + kBlock);" for stream in streams))
-    for x in sums:
-        own, summand = f"sum{slots[x]}", inner[x.args[0]]
-        is_sum = x.fn is not Fn.MAX
-        inner.write(
-            f"{own} += inside(part, {summand}, 0);"
-            if is_sum
-            else f"{own} = larger({own}, inside(part, {summand}, -kInf));"
-        )
+    for x, own in sums.items():
+        neutral = "-kInf" if x.fn is Fn.MAX else "0"
+        inner.write(_combined(x, own, f"inside(part, {inner[x.args[0]]}, {neutral})"))
     block.write("});")
-    block.write(
-        *(
-            _combined(
-                x, f"s.at[{slots[x]}]", f"{'largest' if x.fn is Fn.MAX else 'total'}(sum{slots[x]})"
-            )
-            for x in sums
-        )
-    )
+    for x, own in sums.items():
+        across_lanes = "largest" if x.fn is Fn.MAX else "total"
+        block.write(_combined(x, f"s.{at[x]}", f"{across_lanes}({own})"))
     scope.write("};")
 
     scope.write(f"auto merge_{name} = [&]({state}& s, {state} later) {{")
     inner = scope.inner()
-    inner.write(
-        f"{state} to = s;",
-        *(_combined(x, f"to.at[{slots[x]}]", f"later.at[{slots[x]}]") for x in tops),
-    )
+    inner.write(f"{state} to = s;")
+    inner.write(*(_combined(x, f"to.{at[x]}", f"later.{at[x]}") for x in maxima))
     inner.write(f"raise_{name}(s, to), raise_{name}(later, to);")
-    inner.write(*(_combined(x, f"s.at[{slots[x]}]", f"later.at[{slots[x]}]") for x in sums))
+    inner.write(*(_combined(x, f"s.{at[x]}", f"later.{at[x]}") for x in sums))
     scope.write("};")
 
     start = ", ".join(first.get(x.fn, "Floats{}") for x in reductions)
     scope.write(f"const auto {name} = pass(a, {state}{{{{{start}}}}}, block_{name}, merge_{name});")
-    scope.names |= {x: f"{name}.at[{i}]" for x, i in slots.items()}
+    scope.names |= {x: f"{name}.{at[x]}" for x in reductions}
 
 
 def _combined(reduction: Expr, own: str, other: str) -> str:
@@ -214,9 +176,8 @@ def backward(schedule: Schedule) -> str:
         f"std::memset({names[i]} + begin, 0, (end - begin) * sizeof(*{names[i]}));"
         for i in by_shape[Shape.WIDE]
     ]
-    _skip_if_dead(
-        scope, schedule, clear + [f"if (!begin) *{names[i]} = 0;" for i in by_shape[Shape.ROW]]
-    )
+    clear += [f"if (!begin) *{names[i]} = 0;" for i in by_shape[Shape.ROW]]
+    _skip_if_discarded(scope, schedule, clear)
     for index, x in enumerate(schedule.saved):
         scope.write(f"const Floats saved{index} = all(saved[{index}]);")
         scope.names[x] = f"saved{index}"
@@ -225,14 +186,10 @@ def backward(schedule: Schedule) -> str:
         *(f"if (!begin) *{names[i]} = {scope[gradients[i]]}[0];" for i in by_shape[Shape.ROW])
     )
     if along := by_shape[Shape.WIDE] + by_shape[Shape.COLUMN]:
-        scope.write(f"each(begin, end, {_LAMBDA}")
+        scope.write(_EACH)
         inner = scope.inner()
-        inner.write(
-            *(
-                f"prefetch<0>({s}, i + {2 * _AHEAD});"
-                for s in _streams(schedule, [gradients[i] for i in along])
-            )
-        )
+        streams = _streams(schedule, [gradients[i] for i in along])
+        inner.write(*(f"prefetch<0>({stream}, i + {2 * _AHEAD});" for stream in streams))
         inner.write(*(f"prefetch<1>({names[i]}, i + {_AHEAD});" for i in by_shape[Shape.WIDE]))
         values = {i: inner[gradients[i]] for i in along}  # before any store, which may be in place
         for i, value in values.items():

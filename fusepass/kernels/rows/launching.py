@@ -57,7 +57,7 @@ def _described(x: Tensor, has_columns: bool) -> tuple[Tensor, int, int, int]:
 def _layouts(
     schedule: Schedule, inputs: Sequence[Tensor], others: Sequence[Tensor]
 ) -> list[tuple[Tensor, int, int, int]]:
-    kinds = (kind.shape in (Shape.WIDE, Shape.COLUMN) for kind in schedule.program.inputs)
+    kinds = (kind.has_columns for kind in schedule.program.inputs)
     is_one_row = inputs[0].ndim == 1
     return [
         *map(_described, inputs, kinds),

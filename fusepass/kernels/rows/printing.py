@@ -4,13 +4,20 @@ from collections.abc import Callable, Iterable
 
 from fusepass.rows.expressions import REDUCTIONS, Expr, Fn, ordered
 
-INFIX = {Fn.ADD: "+", Fn.SUB: "-", Fn.MUL: "*", Fn.DIV: "/", Fn.EQ: "==", Fn.LT: "<", Fn.LE: "<="}
-INFIX |= {Fn.SHIFTED: "-", Fn.AND: "&", Fn.OR: "|"}
-LARGEST = 3.4028234663852886e38
+LARGEST = 3.4028234663852886e38  # the largest finite float32
+
+
+def filled(template: str, x: Expr, operands: list[str]) -> str:
+    """One of the spellings in `Fn`, filled in for this expression."""
+    label = x.args[0].slot if x.fn in (Fn.AT, Fn.IS_LABEL) else None
+    return template.format(*operands, slot=x.slot, label=label)
 
 
 class Scope:
-    """`spell` gives the text of one operation on named operands, and `statement` names it."""
+    """A block of generated code. `scope[x]` prints what x still needs, and gives its variable.
+
+    `spell` gives the text of one operation on named operands. `statement` assigns that to a name.
+    """
 
     def __init__(self, spell: Callable[[Expr, list[str]], str], statement: str) -> None:
         self.spell, self.statement = spell, statement

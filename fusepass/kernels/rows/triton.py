@@ -2,72 +2,43 @@
 
 import math
 
-from fusepass.kernels.rows.printing import INFIX, LARGEST, Scope
-from fusepass.rows.expressions import TRUE, Expr, Fn, ordered
+from fusepass.kernels.rows.printing import LARGEST, Scope, filled
+from fusepass.rows.expressions import TRUE, Expr, Fn, node
 from fusepass.rows.program import Schedule, Shape, corrected
 
 _IMPORTS = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 )
-_IN_LIBDEVICE = (Fn.EXPM1, Fn.LOG1P, Fn.TANH, Fn.ERF, Fn.SIN, Fn.COS, Fn.LOG2, Fn.LOG10)
 LOG2_OF_E = 1.4426950408889634
 _NUMBERS = ("inner", "outer", "step", "reach")
 
 
 def _number(x: float) -> str:
-    return (
-        f"tl.full([], {x!r}, tl.float32)"
-        if math.isfinite(x)
-        else f'tl.full([], float("{x}"), tl.float32)'
-    )
+    literal = repr(x) if math.isfinite(x) else f'float("{x}")'
+    return f"tl.full([], {literal}, tl.float32)"
 
 
 def _spell(x: Expr, args: list[str]) -> str:
-    fn, slot = x.fn, x.value
-    if fn is Fn.DIV:  # Triton's own division is approximate, so x / x need not be 1
-        return f"tl.div_rn({args[0]}, {args[1]})"
-    if fn in INFIX:
-        return f"{args[0]} {INFIX[fn]} {args[1]}"
-    if fn is Fn.CONST:
-        return f"{_number(slot)} != 0" if x.is_boolean else _number(slot)
-    label = f"label{x.args[0].value}" if fn in (Fn.AT, Fn.IS_LABEL) else ""
-    spellings = {
-        Fn.LENGTH: f"{_number(0)} + n",
-        Fn.LOAD: f"tl.load(in{slot} + i, (i < in{slot}_reach) & live, 0).to(tl.float32)",
-        Fn.ROW: f"tl.load(in{slot})",
-        Fn.LABEL: f"label{slot}.to(tl.float32)",
-        Fn.TANGENT: f"tl.load(tangent{slot})",
-        Fn.AT: f"tl.load(in{slot} + {label}, live, 0).to(tl.float32)",
-        Fn.IS_LABEL: f"i == {label}",
-        Fn.WHERE: "tl.where({}, {}, {})",
-        Fn.NEG: "{} * -1.0",
-        Fn.NOT: "~{}",
-        Fn.EXP: "exponential({})",
-        Fn.SIGMOID: "1 / (1 + exponential({} * -1.0))",
-        Fn.SQRT: "tl.sqrt_rn({})",
-        Fn.ROUND_BFLOAT16: "{}.to(tl.bfloat16).to(tl.float32)",
-        Fn.ROUND_FLOAT16: "{}.to(tl.float16).to(tl.float32)",
-        Fn.POW: "libdevice.pow({}, {})",
-        **{each: f"libdevice.{each.name.lower()}({{}})" for each in _IN_LIBDEVICE},
-    }
-    return spellings.get(fn, f"tl.{fn.name.lower()}({{}})").format(*args)
+    if x.number is None:
+        return filled(x.fn.value.triton, x, args)
+    return f"{_number(x.number)} != 0" if x.is_boolean else _number(x.number)
 
 
 def _exponential() -> str:
-    """A GPU's exp2 flushes subnormal results to 0, and a product does not."""
+    """exp(x / 2) squared, since a GPU's exp2 flushes subnormals to 0 and a product does not."""
     body = f"    root = tl.exp2(x * {LOG2_OF_E / 2!r})\n    return root * root\n"
     return f"@triton.jit\ndef exponential(x):\n{body}"
 
 
 def tensors_of(schedule: Schedule, phase: str) -> dict[str, bool]:
     """A kernel's tensors in order, and whether each has columns."""
-    has_columns = [x.shape in (Shape.WIDE, Shape.COLUMN) for x in schedule.program.inputs]
-    found = {f"in{i}": each for i, each in enumerate(has_columns)}
+    inputs = schedule.program.inputs
+    found = {f"in{i}": x.has_columns for i, x in enumerate(inputs)}
     if phase == "forward":
         outputs = (f"out{i}" for i in range(len(schedule.program.results)))
         return found | dict.fromkeys([*outputs, "saved"], False)
     found |= dict.fromkeys(["saved", *(f"tangent{i}" for i in schedule.tangents)], False)
-    return found | {f"gradient{i}": has_columns[i] for i in schedule.wanted}
+    return found | {f"gradient{i}": inputs[i].has_columns for i in schedule.wanted}
 
 
 def _begin(schedule: Schedule, phase: str, row: str) -> Scope:
@@ -130,7 +101,7 @@ def forward(schedule: Schedule) -> str:
 def _pass(scope: Scope, name: str, reductions: list[Expr]) -> None:
     scope.hoist([x.args[0] for x in reductions], reductions[0].stage)
     own = {x: f"{name}_{i}" for i, x in enumerate(reductions)}
-    first = {Fn.TOP: -LARGEST, Fn.MAX: -math.inf}
+    first = {Fn.SHIFT_MAX: -LARGEST, Fn.MAX: -math.inf}
     scope.write(*(f"{own[x]} = {_number(first.get(x.fn, 0))}" for x in reductions))
     scope.names |= own
     scope.write("for start in range(0, end, BLOCK):")
@@ -142,19 +113,18 @@ def _pass(scope: Scope, name: str, reductions: list[Expr]) -> None:
         numbers = f'tl.where(inside & ({element} == {element}), {element}, float("-inf"))'
         return f"tl.maximum({own[x]}, tl.max({numbers}))"
 
-    tops = [x for x in reductions if x.fn is Fn.TOP]
-    for x in tops:
+    maxima = [x for x in reductions if x.fn is Fn.SHIFT_MAX]
+    for x in maxima:
         block.write(f"{own[x]}_new = tl.minimum({largest(x)}, {_number(LARGEST)})")
-    drops = (x for x in ordered(reductions) if x.fn is Fn.DROP and x.args[0] in tops)
-    block.names |= {x: f"({own[x.args[0]]} - {own[x.args[0]]}_new)" for x in drops}
+    block.names |= {node(Fn.MAX_DELTA, x): f"({own[x]} - {own[x]}_new)" for x in maxima}
     earlier = {x: block[corrected(x)] for x in reductions if x.fn is Fn.RUNNING}
-    block.write(*(f"{own[x]} = {own[x]}_new" for x in tops))
+    block.write(*(f"{own[x]} = {own[x]}_new" for x in maxima))
     updates = {
         x: largest(x)
         if x.fn is Fn.MAX
         else f"{earlier.get(x, own[x])} + tl.sum(tl.where(inside, {block[x.args[0]]}, 0.0))"
         for x in reductions
-        if x not in tops
+        if x not in maxima
     }
     block.write(*(f"{own[x]} = {update}" for x, update in updates.items()))
 
