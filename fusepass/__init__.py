@@ -10,11 +10,13 @@ from fusepass.diagnostics.explain import explain
 from fusepass.diagnostics.locate import locate
 from fusepass.diagnostics.verify import verify
 from fusepass.frontends.export import aoti_package, rewrite
+from fusepass.kernels.rows.operators import register as _register_row_kernels
 from fusepass.nonfinite.watch import NonFiniteError
 from fusepass.ops import logit, sieve, xlogy
 from fusepass.reporting.findings import Origin
 from fusepass.reporting.report import Report
 
+_register_row_kernels()
 _subscriptions.append(_dumper_for)
 
 __all__ = ["Report", "aoti_package", "backend", "decomposition_table", "explain", "jit", "logit"]

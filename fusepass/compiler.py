@@ -11,13 +11,13 @@ from torch.fx import GraphModule
 
 from fusepass import inductor_lowerings
 from fusepass._torch import dynamo, inductor
+from fusepass.codegen.config import PATCHES as CODEGEN_PATCHES
+from fusepass.codegen.config import inductor_config, stock_config
+from fusepass.codegen.listing import kernels_in
 from fusepass.engine import mask_capture
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.engine.settings import split_options
 from fusepass.graph import source
-from fusepass.inductor_lowerings import inductor_config, stock_config
-from fusepass.kernels.listing import kernels_in
-from fusepass.kernels.rows.launching import row_kernels_in, start_builds
 from fusepass.log import headline, warn_once
 from fusepass.nonfinite.replay import Call, copied, draws_random_numbers
 from fusepass.nonfinite.watch import Tangents, Watch
@@ -27,7 +27,7 @@ from fusepass.rows.sites import SITES
 from fusepass.rules.context import Surroundings
 
 # Every patch of torch. Each goes in when its feature is first needed.
-PATCHES = (mask_capture.MASK_CAPTURE, *inductor_lowerings.PATCHES, dynamo.SIDE_COMPILES)
+PATCHES = (mask_capture.MASK_CAPTURE, *CODEGEN_PATCHES, dynamo.SIDE_COMPILES)
 Compiled = Callable[..., Any]
 Finish = Callable[[Compiled], Compiled]
 
@@ -164,6 +164,7 @@ def _compile(
     listeners: list[Listener],
     on_rewritten: Callable[[], None] = lambda: None,
 ) -> Compiled:
+    inductor_lowerings.register()
     runs_kernels = inductor.can_call_list_operators(patches)
     around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
     outcome = rewrite_module(gm, options, around)
@@ -172,8 +173,9 @@ def _compile(
 
     stock = stock_config(patches)
 
-    def add_code(phase: str, module_source: str) -> None:
-        record.kernels += kernels_in(module_source, phase) + row_kernels_in(module_source, phase)
+    def add_code(phase: str, module: GraphModule, module_source: str) -> None:
+        record.kernels += kernels_in(module_source, phase)
+        record.kernels += inductor_lowerings.row_kernels_in(module, phase)
 
     def fall_back(error: Exception) -> dict[str, Any]:
         problem = headline(error)
@@ -193,7 +195,7 @@ def _compile(
         record.findings, record.kernels = findings, []
         record.after = _as_text(gm) if listeners else ""
         on_code = add_code if any(listener.wants_code for listener in listeners) else None
-        return inductor.compile_graph(gm, inputs, config, on_code, fall_back, start_builds)
+        return inductor.compile_graph(gm, inputs, config, on_code, fall_back)
 
     try:
         return hand_over(outcome.findings, inductor_config(options, patches))

@@ -1,80 +1,53 @@
-"""How rewritten graphs reach Inductor's kernels.
+"""How Inductor lowers the row and head operators.
 
-The fusepass operators are composites, so Inductor lowers their ATen definitions and fuses them
-with their neighbours. What is left to do here is to run our passes once autograd has, to switch on
-our code generation for this compile alone. Row programs are opaque to Inductor.
+Each becomes a call from the generated wrapper into `kernels/rows/`, which has kernels of its own.
+The public operators need no lowering: they are composites, so Inductor lowers their ATen
+definitions and fuses those with their neighbours.
 """
 
-import hashlib
-from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import torch
-from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.fx import Graph
-from torch.utils._pytree import tree_leaves
+from torch.fx import GraphModule, Node
 
-from fusepass._torch import inductor
-from fusepass.codegen import cpp, donation, joint, layouts, row_fusion
-from fusepass.kernels.rows import operators  # noqa: F401 - implements the row operators
-from fusepass.options import Options
-
-PATCHES = (cpp.VECTOR_MATHS, cpp.HUGE_PAGES, row_fusion.ROW_FUSION, donation.SAFE_DONATION)
-
-
-def inductor_config(options: Options, patches: dict[str, Any]) -> dict[str, Any]:
-    """The user's Inductor options, with our passes chained to any of their own."""
-    if options.disable:
-        return patches
-    for patch in PATCHES:
-        patch.install()
-    hooks = {
-        "joint_custom_post_pass": joint.simplify,
-        "post_grad_custom_post_pass": layouts.keep_gaps,  # its presence also switches our C++ on
-    }
-    theirs = stock_config(patches)
-    return patches | {hook: _Pass(options, ours, theirs[hook]) for hook, ours in hooks.items()}
-
-
-def stock_config(patches: dict[str, Any]) -> dict[str, Any]:
-    """The user's Inductor options, with their own passes alone where ours would go."""
-    hooks = ("joint_custom_post_pass", "post_grad_custom_post_pass")
-    return {hook: getattr(config, hook) for hook in hooks} | patches
-
-
-class _Pass(inductor.InferenceAwarePass):
-    def __init__(self, options: Options, ours: Callable[[Graph], None], theirs: Any) -> None:
-        self.fusepass_options, self.ours = options, ours
-        self.theirs = [graph_pass for graph_pass in tree_leaves(theirs) if graph_pass]
-
-    def __call__(self, graph: Graph, **phase: bool) -> None:
-        """The user's pass goes first, and sees the graph that it would see under stock."""
-        for graph_pass in self.theirs:
-            graph_pass(
-                graph, **(phase if isinstance(graph_pass, inductor.InferenceAwarePass) else {})
-            )
-        self.ours(graph)
-
-    def uuid(self) -> Any:
-        """None, which turns caching off, if one of the user's passes cannot be identified."""
-        theirs = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self.theirs]
-        options = self.fusepass_options
-        ours = (_source_digest(), options.numerics, options.exclude, options.huge_pages)
-        # Inductor's key omits the vector width, and would serve AVX-512 loops to an AVX2 build.
-        isa = torch.backends.cpu.get_cpu_capability()
-        # It also omits which inputs are donated, which two equal backward graphs need not share.
-        donated = inductor.donated_inputs()
-        return None if None in theirs else repr((ours, isa, donated, theirs))
+from fusepass._torch import fakes, inductor
+from fusepass.kernels import without_header
+from fusepass.kernels.rows import building
+from fusepass.reporting.findings import Kernel
+from fusepass.rows.operators import PHASES
+from fusepass.rows.plan import planned
+from fusepass.rows.program import Schedule
 
 
 @cache
-def _source_digest() -> str:
-    """Operators are cached by name alone, so an edited definition must change the key."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*")):
-        if path.suffix in (".py", ".h"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+def register() -> None:
+    for operator in PHASES:
+        inductor.lower_as_call(operator, on_lowering=_start_build)
+
+
+def _schedule_and_device(call: Any) -> tuple[Schedule, bool]:
+    """The schedule that a call runs, and whether it does so on a CPU."""
+    text, needed, tensors = call.args[:3]
+    return planned(text, tuple(needed)).schedule, fakes.is_on_cpu(tensors[0].meta["val"])
+
+
+def _start_build(call: Node) -> None:
+    """Has the C++ compiler work on a row program while Inductor compiles the rest of the graph."""
+    with suppress(Exception):  # the first launch meets the same error, and warns
+        schedule, is_on_cpu = _schedule_and_device(call)
+        if is_on_cpu and "forward" in PHASES[call.target]:
+            building.start_cpp_library(schedule)
+
+
+def row_kernels_in(module: GraphModule, phase: str) -> list[Kernel]:
+    """For the report. They are read off the graph, as a hit in Inductor's cache lowers nothing."""
+    kernels = []
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    for call in (node for graph in graphs for node in graph.nodes if node.target in PHASES):
+        schedule, is_on_cpu = _schedule_and_device(call)
+        for own_phase in PHASES[call.target]:
+            source = without_header(building.source_of(schedule, own_phase, is_on_cpu))
+            language = "cpp" if is_on_cpu else "triton"
+            kernels.append(Kernel(f"row_{own_phase}", language, phase, source))
+    return kernels

@@ -15,9 +15,9 @@ import fusepass
 from fusepass import log, rules
 from fusepass._torch import inductor
 from fusepass._torch.patching import Patch
+from fusepass.codegen import tuning
 from fusepass.engine import rewriting
 from fusepass.engine.settings import split_options
-from fusepass.kernels import tuning
 
 X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 3, 0.5, 4]]).repeat(1, 10)
 

@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
-from torch._inductor import codecache, compile_fx, config, custom_graph_pass
+from torch._inductor import codecache, compile_fx, config, custom_graph_pass, lowering
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch._inductor.utils import get_donated_idxs
+from torch._inductor.virtualized import V
+from torch._library.utils import get_layout_constraint_tag
 from torch.fx import GraphModule, Node
 
 from fusepass._torch import fakes
@@ -70,6 +73,20 @@ def reset_cuda_graphs() -> None:
     reset_cudagraph_trees()
 
 
+def lower_as_call(operator: Any, on_lowering: Callable[[Node], None]) -> None:
+    """The generated wrapper calls the operator, with the strides that a custom operator gets."""
+    constraint = lowering.tag_to_layout_constraint(get_layout_constraint_tag(operator))
+    lowering.make_fallback(operator, constraint, warn=False)
+    as_call = lowering.lowerings[operator]
+
+    @wraps(as_call)
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        on_lowering(V.graph.current_node)
+        return as_call(*args, **kwargs)
+
+    lowering.lowerings[operator] = lower
+
+
 def build_cpp(source: str) -> Callable[[], Any]:
     """Starts to build a ctypes library for this CPU's vector width, in Inductor's pool and cache.
     The result waits for it.
@@ -95,12 +112,10 @@ def compile_graph(
     gm: GraphModule,
     inputs: Sequence[Any],
     patches: dict[str, Any],
-    on_code: Callable[[str, str], None] | None = None,
+    on_code: Callable[[str, GraphModule, str], None] | None = None,
     on_backward_error: Callable[[Exception], dict[str, Any]] | None = None,
-    on_graph: Callable[[GraphModule], None] = lambda _: None,
 ) -> Any:
-    """`on_code(phase, source)` gets the generated module of the forward and of the backward,
-    and `on_graph` gets each of them before it is lowered.
+    """`on_code(phase, graph, source)` gets the forward and the backward, with the code for each.
 
     The backward is compiled when it first runs, too late for the caller to recover. If that fails,
     it is compiled again under the options that `on_backward_error` returns.
@@ -108,7 +123,6 @@ def compile_graph(
 
     def inner(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
         is_backward = kwargs.get("is_backward")
-        on_graph(graph)
         spare = _copy(graph) if is_backward and on_backward_error else None
         try:
             output = compile_fx.compile_fx_inner(graph, *args, **kwargs)
@@ -119,7 +133,7 @@ def compile_graph(
                 output = compile_fx.compile_fx_inner(spare, *args, **kwargs)
         if on_code:
             phase = "backward" if is_backward else "forward"
-            on_code(phase, getattr(output, "source_code", None) or "")
+            on_code(phase, graph, getattr(output, "source_code", None) or "")
         return output
 
     # A hit in AOTAutograd's cache would skip `inner`. Inductor's own cache still serves it.

@@ -15,7 +15,8 @@ from torch._inductor.virtualized import V
 
 from fusepass import kernels
 from fusepass._torch.patching import Original, Patch
-from fusepass.kernels import huge_pages, tuning
+from fusepass.codegen import tuning
+from fusepass.kernels import huge_pages
 from fusepass.options import Options
 
 _CPP = "torch._inductor.codegen.cpp"

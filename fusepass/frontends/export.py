@@ -7,10 +7,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fusepass._torch import inductor
+from fusepass.codegen.config import inductor_config
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.engine.settings import rewriting_options, split_options
 from fusepass.frontends import exported
-from fusepass.inductor_lowerings import inductor_config
 from fusepass.options import Given
 from fusepass.reporting.report import findings_report
 from fusepass.rules.context import Surroundings

@@ -24,10 +24,10 @@ from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import HALVES, Op
 from fusepass.graph.view import View
 from fusepass.graph.walking import walk
-from fusepass.rows.head_operators import HEAD_PROGRAM, chunks_lower_the_peak
-from fusepass.rows.operators import ROW_PROGRAM
+from fusepass.rows.operators import HEAD_PROGRAM, ROW_PROGRAM
+from fusepass.rows.plan import chunks_lower_the_peak
 from fusepass.rows.precision import FLOATS
-from fusepass.rows.program import RowProgram, Shape
+from fusepass.rows.program import Head, RowProgram, Shape
 from fusepass.rows.tails import Tail, tail_of
 from fusepass.rules.context import Context, Edit
 from fusepass.rules.rows import HEAD
@@ -227,9 +227,10 @@ def _call(
 
     for i, layer in layers.items():
         tensors[i], weight = (operand(n, inputs[i]) for n in (layer.hidden, layer.weight))
-        heads += [i, len(tensors), len(tensors) + 1 if layer.bias else -1]
+        heads.append(Head(i, len(tensors), len(tensors) + 1 if layer.bias else None))
         tensors.append(view.insert(torch.t, weight) if layer.is_transposed else weight)
         tensors += [operand(layer.bias, inputs[i])] if layer.bias else []
     program = tail.program if tail else program
-    text = replace(program, settings=program.settings._replace(is_head=True)).to_text()
-    return view.insert(HEAD_PROGRAM, text, heads, limit, tensors)
+    settings = program.settings._replace(chunk_bytes=limit)
+    text = replace(program, settings=settings, heads=tuple(heads)).to_text()
+    return view.insert(HEAD_PROGRAM, text, tensors)

@@ -32,12 +32,20 @@ class Input:
         return self.shape in (Shape.WIDE, Shape.COLUMN)
 
 
+class Head(NamedTuple):
+    """An output layer that a program has taken in, as positions among the operator's tensors."""
+
+    hidden: int  # the hidden states stand in the place of the input that the layer gives
+    weight: int
+    bias: int | None
+
+
 class Settings(NamedTuple):
     site: str = ""  # its name in `sites`
     is_checked: bool = False
     guards: bool = False  # what is discarded sends no gradient back, even from a NaN
     huge_pages: bool = True
-    is_head: bool = False
+    chunk_bytes: int = 0  # the most that a head's logits may take at a time
     tail_weights: int = 0  # this many of the last inputs are the rows' weights in the loss
     has_half_tail: bool = False  # the graph's own tangents are rounded more than the early ones
 
@@ -53,9 +61,15 @@ class RowProgram:
     # If the gradients are taken in the forward: each result's tangent when the loss's own is 1.
     early_tangents: tuple[Expr, ...] = ()
     settings: Settings = Settings()
+    heads: tuple[Head, ...] = ()
+
+    def sources_of(self, position: int) -> list[int]:
+        """The tensors that an input is computed from: those of its head, or the input itself."""
+        head = next((head for head in self.heads if head.hidden == position), None)
+        return [i for i in head if i is not None] if head else [position]
 
     def to_text(self) -> str:
-        """As the argument of our operators. It is in Inductor's caches, and in no saved program."""
+        """The first argument of our operators. No saved program holds it, so it may change."""
         groups = (self.results, self.gradients, self.passes_gradient, self.early_tangents)
         nodes = ex.ordered([*(x for roots in groups for x in roots if x), self.live])
         index = {x: i for i, x in enumerate(nodes)}
@@ -68,6 +82,7 @@ class RowProgram:
             [[x and index[x] for x in roots] for roots in groups],
             index[self.live],
             self.settings,
+            self.heads,
         ]
         # Inductor's C++ wrapper pastes the text between quotes, and escapes nothing.
         return json.dumps(fields, separators=(",", ":")).replace('"', "`")
@@ -75,7 +90,7 @@ class RowProgram:
     @staticmethod
     @cache
     def from_text(text: str) -> "RowProgram":
-        inputs, steps, groups, live, settings = json.loads(text.replace("`", '"'))
+        inputs, steps, groups, live, settings, heads = json.loads(text.replace("`", '"'))
         results, gradients, passes_gradient, early_tangents = groups
         nodes: list[Expr] = []
         for name, number, slot, absorbs, *positions in steps:
@@ -91,6 +106,7 @@ class RowProgram:
             nodes[live],
             tuple(nodes[i] for i in early_tangents),
             Settings(*settings),
+            tuple(Head(*head) for head in heads),
         )
 
 
@@ -132,22 +148,35 @@ class Schedule:
 
     @cached_property
     def saved(self) -> list[Expr]:
-        """Picks by label too, since a gradient may be written over the logits."""
+        """The reductions that the backward reads. An element picked by label is saved too, since
+        a gradient may be written over the logits.
+        """
         return [x for x in ex.ordered(self.gradients.values(), _is_saved) if _is_saved(x)]
 
     @cached_property
     def stored(self) -> list[Expr]:
-        """What the forward writes for each row besides its results: the saved values, for a head
-        where each result passes a gradient, and any early tangents.
+        """What the forward writes for each row besides its results. After the saved values, a head
+        stores whether each result passes a gradient, and then any early tangents.
         """
         program = self.program
-        used = self.tangents if program.settings.is_head else []
+        used = self.tangents if program.heads else []
         passes = (ex.as_number(program.passes_gradient[i]) for i in used)
         early = (program.early_tangents[i] for i in used if program.early_tangents)
         return [*self.saved, *passes, *early]
 
+    def empty_results(self, first_input: Tensor) -> list[Tensor]:
+        """What the forward writes to: the results, and then the matrix of what is stored."""
+        rows = first_input.numel() // first_input.size(-1)
+        shapes: list[tuple[int, ...]] = [(rows,) for _ in self.program.results]
+        shapes.append((rows, len(self.stored)))
+        return [first_input.new_empty(shape, dtype=torch.float32) for shape in shapes]
+
+    def reached_rows(self, stored: Tensor, tangents: list[Tensor]) -> Tensor:
+        """Whether each row gets a tangent that is not 0 for a result that passes it on."""
+        return ((torch.stack(tangents, 1) != 0) & self.passes_gradient(stored)).any(1)
+
     def passes_gradient(self, stored: Tensor) -> Tensor:
-        """With a column for each tangent."""
+        """For each row and each tangent, whether that result sends any gradient back."""
         return stored[:, len(self.saved) :][:, : len(self.tangents)] != 0
 
     def early_tangents(self, stored: Tensor) -> Tensor:
@@ -155,7 +184,9 @@ class Schedule:
 
     @cached_property
     def passes(self) -> list[list[Expr]]:
-        needed = _reductions(ex.ordered([*self.program.results, *self.stored]))
+        needed = [
+            x for x in ex.ordered([*self.program.results, *self.stored]) if x.fn in REDUCTIONS
+        ]
         return [[x for x in needed if x.stage == s] for s in sorted({x.stage for x in needed})]
 
     @cached_property
@@ -167,15 +198,6 @@ class Schedule:
 
 def _is_saved(x: Expr) -> bool:
     return x.fn in (*REDUCTIONS, Fn.AT)
-
-
-def _reductions(parts: list[Expr]) -> list[Expr]:
-    return [x for x in parts if x.fn in REDUCTIONS]
-
-
-@cache
-def scheduled(text: str, wanted: tuple[int, ...]) -> Schedule:
-    return Schedule(RowProgram.from_text(text), wanted)
 
 
 def corrected(running: Expr) -> Expr:

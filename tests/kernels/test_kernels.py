@@ -10,7 +10,8 @@ from helpers import INF, NAN, ROOT, assert_matches, evaluate, python
 
 import fusepass
 from fusepass import kernels
-from fusepass.kernels import huge_pages, tuning
+from fusepass.codegen import tuning
+from fusepass.kernels import huge_pages
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 RUNNABLE = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(CAPABILITY, [])

@@ -16,7 +16,7 @@ from idioms import IDIOMS
 from simulated_cuda import device, interpreter
 
 import fusepass
-from fusepass.kernels.listing import kernels_in
+from fusepass.codegen.listing import kernels_in
 
 modules, found = [], {}
 device.PROPERTIES.multi_processor_count = 1  # so that a few rows fill it

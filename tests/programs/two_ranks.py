@@ -62,7 +62,7 @@ for is_coupled in (False, True):
     for wrapped in (DistributedDataParallel(replica), sharded):
         with torch.profiler.profile() as profile:
             torch.compile(wrapped, backend="fusepass", options=options)(mine, is_coupled).backward()
-        kernel = "fusepass::_head_backward" if is_coupled else "fusepass::_head_both"
+        kernel = "fusepass::_row_backward" if is_coupled else "fusepass::_head_both"
         assert kernel in {event.name for event in profile.events()}
     compare("DDP's head", (replica.layer.weight.grad, replica.head.weight.grad), want)
     compare(

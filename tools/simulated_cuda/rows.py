@@ -6,22 +6,20 @@ import tempfile
 
 import triton
 
-from fusepass._torch import inductor
-from fusepass.kernels.rows import launching
-from fusepass.kernels.rows import triton as emitter
+from fusepass.kernels.rows import building, launching
 from fusepass.rows.program import Shape
 
 
 def sweeps(schedule, phase):
     """How often the kernel's text reads or writes each wide input or its gradient, in full."""
-    source = getattr(emitter, phase)(schedule)
+    source = building.source_of(schedule, phase, is_on_cpu=False)
     wide = [i for i, x in enumerate(schedule.program.inputs) if x.shape is Shape.WIDE]
     return {i: len(re.findall(rf"tl\.(load\(in|store\(gradient){i} \+ i,", source)) for i in wide}
 
 
 def compiled(schedule, phase, tensors):
     """The sm_90 kernel that a launch on these tensors would use, as Triton specialises it."""
-    kernel = getattr(inductor.load_python(getattr(emitter, phase)(schedule)), f"row_{phase}")
+    kernel = building.triton_kernel(schedule, phase)
     settings = launching.triton_settings(schedule, phase, tensors[0].size(-1))
     arguments = launching.triton_arguments(schedule, phase, tensors)
     return kernel.run(*arguments, grid=(1,), warmup=True, **settings)

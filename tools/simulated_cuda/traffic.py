@@ -7,9 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fusepass.kernels.listing import kernels_in
-from fusepass.rows import operators
-from fusepass.rows.program import scheduled
+from fusepass.codegen.listing import kernels_in
+from fusepass.rows.plan import planned
 from simulated_cuda import device, rows
 
 
@@ -50,13 +49,12 @@ class CountedCalls(TorchDispatchMode):
         return result
 
 
-def counted_rows(phase, text, wanted, inputs, *_):
-    schedule = scheduled(text, tuple(wanted))
+def counted_rows(phase, text, needed, inputs, *_):
+    plan = planned(text, tuple(needed))
+    schedule = plan.schedule
     total.kernels += 1
     total.moved += sum(inputs[i].nbytes * n for i, n in rows.sweeps(schedule, phase).items())
-    if phase == "forward":
-        return operators.empty_results(schedule, inputs[0])
-    return operators.empty_gradients(schedule, inputs)
+    return schedule.empty_results(inputs[0]) if phase == "forward" else plan.empty_gradients(inputs)
 
 
 def counted(call):

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from fusepass._torch import fakes
-from fusepass.kernels.rows.plan import Plan, row_count, slices
 from fusepass.kernels.rows.printing import LARGEST
 from fusepass.rows.expressions import ONE, Expr, Fn, ordered
+from fusepass.rows.plan import UNFUSED_CHUNK_ELEMENTS, Plan, row_count, slices
 from fusepass.rows.program import Schedule, Shape
-
-_CHUNK_ELEMENTS = 1 << 22  # every intermediate of a chunk exists at once
 
 
 def _evaluated(
@@ -65,32 +63,29 @@ def _evaluated(
 
 
 def live_rows(schedule: Schedule, inputs: Sequence[Tensor]) -> Tensor:
-    """It reads only the per-row inputs."""
+    """Whether each row counts in the loss. This reads only the per-row inputs."""
     return _evaluated(schedule, [ONE], inputs, {})[0][:, 0] != 0
 
 
 def launch(
     schedule: Schedule, phase: str, inputs: Sequence[Tensor], others: Sequence[Tensor]
 ) -> int:
-    """As a kernel does it, in chunks of rows. The outputs have one row, or one number, for each."""
-    plan, length = Plan(schedule, (), {}), inputs[0].size(-1)
-    # A GPU's gather asserts the range itself, and need not be waited for.
-    for x, kind in (
-        zip(inputs, schedule.program.inputs, strict=True) if fakes.is_on_cpu(inputs[0]) else ()
-    ):
-        if kind.shape is Shape.LABEL and (is_bad := (x < 0) | (x >= length)).any():
-            return int(is_bad.nonzero()[0]) + 1
-    rows = row_count(list(inputs))
+    """Does what a kernel does, a chunk of rows at a time."""
+    plan, length, rows = Plan(schedule), inputs[0].size(-1), row_count(inputs)
+    if fakes.is_on_cpu(inputs[0]):  # a GPU's gather asserts the range itself, without a wait
+        for x, kind in zip(inputs, schedule.program.inputs, strict=True):
+            if kind.shape is Shape.LABEL and (is_bad := (x < 0) | (x >= length)).any():
+                return int(is_bad.nonzero()[0]) + 1
+    # The gradients come last. All that comes before them has an entry for each row.
     shapes = [plan.shape(i) for i in schedule.wanted] if phase == "backward" else []
     shapes = [Shape.ROW] * (len(others) - len(shapes)) + shapes
-    for chunk in slices(rows, max(1, _CHUNK_ELEMENTS // length)):
+    run = forward if phase == "forward" else backward
+    for chunk in slices(rows, max(1, UNFUSED_CHUNK_ELEMENTS // length)):
         parts = [
             x if shape is Shape.COLUMN else (x.view(rows, -1) if shape is Shape.WIDE else x)[chunk]
             for x, shape in zip(others, shapes, strict=True)
         ]
-        (forward if phase == "forward" else backward)(
-            schedule, plan.at_rows(list(inputs), chunk), parts
-        )
+        run(schedule, plan.at_rows(inputs, chunk), parts)
     return 0
 
 
@@ -107,13 +102,10 @@ def backward(schedule: Schedule, inputs: Sequence[Tensor], others: Sequence[Tens
     known = {x: saved[:, i, None] for i, x in enumerate(schedule.saved)}
     tangents = dict(zip(schedule.tangents, rest, strict=False))
     known |= {x: tangents[x.slot][:, None] for x in ordered(roots) if x.fn is Fn.TANGENT}
-    for i, target, value in zip(
-        schedule.wanted, rest[count:], _evaluated(schedule, roots, inputs, known), strict=True
-    ):
-        shape = schedule.program.inputs[i].shape
-        if shape is Shape.COLUMN:
+    values = _evaluated(schedule, roots, inputs, known)
+    for i, target, value in zip(schedule.wanted, rest[count:], values, strict=True):
+        if schedule.program.inputs[i].shape is Shape.COLUMN:
             target[0] += value.expand(-1, target.size(1)).sum(0)
         else:
-            rows = target.view(len(value), -1)
-            rows.copy_(value)
+            target.view(len(value), -1).copy_(value)
     return 0

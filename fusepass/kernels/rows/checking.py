@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fusepass.kernels.rows import aten, replaced
-from fusepass.kernels.rows.plan import Plan, row_count
 from fusepass.kernels.rows.replaced import Arithmetic
+from fusepass.rows.plan import Plan, row_count
 from fusepass.rows.program import Shape
 
 # Gets a plan, its tensors and the tangents, and gives the results and then the gradients.
@@ -132,7 +132,7 @@ def _difference(sample: Sample, found: list[Tensor]) -> str | None:
             return float((x[known] - truth).norm().nan_to_num(torch.inf, torch.inf))
 
         size, error = float(truth.norm()), distance(ours)
-        is_a_result = index < len(sample.plan.schedule.program.results)
+        is_a_result = index < len(sample.plan.program.results)
         relative = _MATMUL_RELATIVE if sample.plan.heads and not is_a_result else _RELATIVE
         allowed = (relative + 2 * limits.eps) * size + limits.tiny * len(truth) ** 0.5
         allowed += _OWN_ERRORS * distance(own[index])
@@ -183,7 +183,7 @@ def tail_mismatch(
     if size < _ONLY_MARKS:
         raise NothingToCompare
     error = float((assumed - real)[known].abs().sum())
-    program = plan.schedule.program
+    program = plan.program
     is_half, inputs = program.settings.has_half_tail, tensors[: len(program.inputs)]
     relative = _HALF_TAIL_RELATIVE if is_half else _TAIL_RELATIVE
     # A row's slopes may cancel, and leave only the rounding of its weight.

@@ -3,16 +3,13 @@
 import math
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from fusepass._torch import fakes
 from fusepass.kernels.rows import aten, launching, matmuls
 from fusepass.kernels.rows.launching import Launcher
-from fusepass.kernels.rows.plan import Chunk, Plan, row_count, slices
-from fusepass.rows import head_operators, operators
 from fusepass.rows.expressions import TRUE
-from fusepass.rows.program import Schedule, Shape
+from fusepass.rows.plan import Chunk, Plan, chunks_lower_the_peak, row_count, slices
 
 _ALIGNMENT = 128  # rows: the tile of a GPU's matmul
 
@@ -21,8 +18,7 @@ class _Loop:
     def __init__(self, plan: Plan, launch: Launcher, tensors: list[Tensor], has_gradients: bool):
         self.plan, self.launch, self.tensors = plan, launch, tensors
         self.schedule, self.rows = plan.schedule, row_count(tensors)
-        program = plan.schedule.program
-        is_masked = program.live is not TRUE and program.settings.guards
+        is_masked = plan.program.live is not TRUE and plan.program.settings.guards
         live = aten.live_rows(plan.schedule, tensors) if is_masked else None
         # A CPU skips the rows that are discarded. A GPU would have to wait for their number.
         skips = live is not None and fakes.is_on_cpu(live)
@@ -32,29 +28,25 @@ class _Loop:
         weights = {head.weight: tensors[head.weight] for head in plan.heads.values()}
         row_bytes = [len(w) * w.element_size() for w in weights.values()]
         halves = [w for i, w in weights.items() if i in plan.needed and w.element_size() == 2]
-        is_whole = has_gradients and not head_operators.chunks_lower_the_peak(
+        is_whole = has_gradients and not chunks_lower_the_peak(
             self.count * sum(row_bytes), sum(w.nbytes for w in halves), plan.chunk_bytes
         )
         most = self.count if is_whole else plan.chunk_bytes // max(row_bytes)
         self.step = _rows_per_chunk(self.count, max(1, most))
 
     def results(self) -> list[Tensor]:
-        return [x.zero_() for x in operators.empty_results(self.schedule, self.tensors[0])]
+        return [x.zero_() for x in self.schedule.empty_results(self.tensors[0])]
 
     def totals(self) -> dict[int, Tensor]:
-        """A gradient that several chunks add to is summed in float32."""
-        found = {}
-        for i in self.plan.needed:
-            is_summed = self.plan.shape(i) is Shape.COLUMN and self.step < self.count
-            fresh = head_operators.empty_gradient(self.schedule, i, self.tensors[i], is_summed)
-            found[i] = launching.on_huge_pages(self.schedule, fresh).zero_()
-        return found
+        fresh = self.plan.empty_gradients(self.tensors, sums_chunks=self.step < self.count)
+        zeros = (launching.on_huge_pages(self.schedule, x).zero_() for x in fresh)
+        return dict(zip(self.plan.needed, zeros, strict=True))
 
     def finished(self, totals: dict[int, Tensor]) -> list[Tensor]:
         return [totals.pop(i).to(self.tensors[i].dtype) for i in self.plan.needed]
 
     def __iter__(self) -> Iterator[tuple[Chunk, list[Tensor], dict[int, Tensor]]]:
-        """(the rows, the program's inputs for them, each head's hidden states)"""
+        """Yields a chunk's rows, the program's inputs for them, and each head's hidden states."""
         heads, tensors = self.plan.heads, self.tensors
         buffers = {
             i: launching.on_huge_pages(
@@ -64,15 +56,14 @@ class _Loop:
         }
         for part in slices(self.count, self.step):
             rows = part if self.chosen is None else self.chosen[part]
-            inputs = self.plan.at_rows(tensors, rows)[: len(self.schedule.program.inputs)]
+            inputs = self.plan.at_rows(tensors, rows)[: len(self.plan.program.inputs)]
             hidden = {i: inputs[i] for i in heads}
             for i, (_, weight, bias) in heads.items():
                 if self.live is not None:  # a NaN in a discarded row must not reach the weights
                     hidden[i] = hidden[i].where(self.live[rows, None], 0)
                 inputs[i] = buffers[i][: len(hidden[i])]
-                matmuls.write_logits(
-                    inputs[i], hidden[i], tensors[weight], tensors[bias] if bias >= 0 else None
-                )
+                offsets = None if bias is None else tensors[bias]
+                matmuls.write_logits(inputs[i], hidden[i], tensors[weight], offsets)
             yield rows, inputs, hidden
             inputs.clear()  # so that the buffers are freed when the loop ends
 
@@ -94,27 +85,18 @@ class _Loop:
         for i, gradient in zip(schedule.wanted, found, strict=True):
             if head := heads.get(i):
                 if head.weight in totals:
-                    used = _where_used(schedule, hidden[i], given[0], given[1:])
+                    used = hidden[i]
+                    # A NaN in a row that the loss discards later must not reach the weights either.
+                    if schedule.program.settings.guards:
+                        used = used.where(schedule.reached_rows(given[0], given[1:])[:, None], 0)
                     matmuls.add_weight_gradient(totals[head.weight], gradient, used)
-                if head.bias in totals:
+                if head.bias is not None and head.bias in totals:
                     totals[head.bias] += gradient.sum(0, dtype=totals[head.bias].dtype)
                 if i in totals:
                     own = matmuls.hidden_gradient(gradient, self.tensors[head.weight])
                     totals[i].view(self.rows, -1)[rows] = own
-            elif self.plan.shape(i) is Shape.COLUMN:
-                totals[i] += gradient
             else:
-                totals[i].view(self.rows, *gradient.shape[1:])[rows] = gradient
-
-
-def _where_used(
-    schedule: Schedule, hidden: Tensor, stored: Tensor, tangents: list[Tensor]
-) -> Tensor:
-    """A NaN in a row that was discarded further on must not reach the weights either."""
-    if not schedule.program.settings.guards:
-        return hidden
-    is_reached = (torch.stack(tangents, 1) != 0) & schedule.passes_gradient(stored)
-    return hidden.where(is_reached.any(1, keepdim=True), 0)
+                self.plan.add_chunk(i, totals[i], rows, gradient)
 
 
 def _rows_per_chunk(rows: int, most: int) -> int:

@@ -1,23 +1,18 @@
-"""Builds a row program's kernels, and runs them."""
+"""Runs a row program's kernels: lays out their arguments, and chooses their launch settings."""
 
 import ctypes
 import math
-import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 
-from fusepass._torch import fakes, inductor
-from fusepass.kernels import huge_pages, without_header
-from fusepass.kernels.rows import cpp, triton
-from fusepass.reporting.findings import Kernel
+from fusepass._torch import fakes
+from fusepass.kernels import huge_pages
+from fusepass.kernels.rows import building, triton
 from fusepass.rows.expressions import ordered
-from fusepass.rows.operators import empty_results
-from fusepass.rows.program import Schedule, Shape, scheduled
+from fusepass.rows.program import Schedule, Shape
 
 # Gets the inputs, then the other tensors. Returns 0, or 1 plus a row whose label is out of range.
 Launch = Callable[[Sequence[Tensor], Sequence[Tensor]], int]
@@ -26,10 +21,6 @@ Launcher = Callable[[str, Sequence[Tensor], Sequence[Tensor]], int]
 _VECTOR_BYTES = 16
 _MOST_STEPS_FOR_A_LARGE_BLOCK = 40
 _COLUMN_COPIES = 16  # so that fewer of a GPU's atomic additions meet
-_FORWARD = re.compile(r"fusepass\._(row|head)_(forward|both)\.default")
-_CALL = re.compile(
-    r"fusepass\._(?:row|head)_(forward|backward|both)\.default\('(.*?)', \[([\d, ]*)\]"
-)
 
 
 class LabelError(IndexError, RuntimeError):
@@ -54,40 +45,14 @@ def _described(x: Tensor, has_columns: bool) -> tuple[Tensor, int, int, int]:
     return x, max(inner, 1), outer, step
 
 
-def _layouts(
-    schedule: Schedule, inputs: Sequence[Tensor], others: Sequence[Tensor]
-) -> list[tuple[Tensor, int, int, int]]:
-    kinds = (kind.has_columns for kind in schedule.program.inputs)
-    is_one_row = inputs[0].ndim == 1
-    return [
-        *map(_described, inputs, kinds),
-        *(_described(x, is_one_row or x.ndim > 1) for x in others),
-    ]
-
-
-def _cpp_library(schedule: Schedule) -> Callable[[], ctypes.CDLL]:
-    """Both phases in one, since most of a build is spent on the headers."""
-    phases = (cpp.forward, cpp.backward) if schedule.wanted else (cpp.forward,)
-    return inductor.build_cpp("".join(phase(schedule) for phase in phases))
-
-
-def start_builds(module: GraphModule) -> None:
-    """Has the C++ compiler work on a graph's row programs while Inductor lowers the rest."""
-    for node in module.graph.nodes:
-        if not _FORWARD.fullmatch(str(node.target)):
-            continue
-        text, wanted = node.args[:2]
-        with suppress(Exception):  # the first launch meets it again, and warns
-            if fakes.is_on_cpu(node.all_input_nodes[0].meta["val"]):
-                _cpp_library(scheduled(text, tuple(wanted)))
-
-
 def _cpp(schedule: Schedule, phase: str) -> Launch:
-    kernel = getattr(_cpp_library(schedule)(), f"row_{phase}")
-    kernel.restype = ctypes.c_int64
+    kernel = building.cpp_kernel(schedule, phase)
+    have_columns = [kind.has_columns for kind in schedule.program.inputs]
 
     def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
-        layouts, n = _layouts(schedule, inputs, others), inputs[0].size(-1)
+        n, is_one_row = inputs[0].size(-1), inputs[0].ndim == 1
+        layouts = list(map(_described, inputs, have_columns))  # keeps any copies alive
+        layouts += (_described(x, is_one_row or x.ndim > 1) for x in others)
         numbers = [inputs[0].numel() // n, n, torch.get_num_threads()]
         for tensor, *layout in layouts:
             numbers += (tensor.data_ptr(), *layout)
@@ -97,22 +62,22 @@ def _cpp(schedule: Schedule, phase: str) -> Launch:
 
 
 def triton_settings(schedule: Schedule, phase: str, n: int) -> dict[str, int]:
-    """Blocks as large as leave each thread its registers. Fused products would let a huge logit
-    differ from its own maximum, and only a debug build keeps the check of the labels.
-    """
-    wide = sum(kind.shape is Shape.WIDE for kind in schedule.program.inputs)
-    is_forward = phase == "forward"
-    roots = (
-        [x for each in schedule.passes for x in each] if is_forward else schedule.gradients.values()
-    )
-    steps = sum(x.is_wide for x in ordered(roots, lambda x: not is_forward and not x.is_wide))
-    is_small = wide <= 2 and steps <= _MOST_STEPS_FOR_A_LARGE_BLOCK
+    """The block is as large as it can be before threads run out of registers."""
+    shapes = [kind.shape for kind in schedule.program.inputs]
+    if phase == "forward":
+        steps = ordered(x for reductions in schedule.passes for x in reductions)
+    else:
+        steps = ordered(schedule.gradients.values(), lambda x: not x.is_wide)
+    wide_steps = [x for x in steps if x.is_wide]
+    is_small = shapes.count(Shape.WIDE) <= 2 and len(wide_steps) <= _MOST_STEPS_FOR_A_LARGE_BLOCK
     block = min(4096 if is_small else 2048, 1 << (n - 1).bit_length())
-    has_labels = phase == "forward" and any(
-        kind.shape is Shape.LABEL for kind in schedule.program.inputs
-    )
-    checks = {"debug": has_labels, "sanitize_overflow": False, "enable_fp_fusion": False}
-    return {"BLOCK": block, "num_warps": max(1, min(8, block // 256)), **checks}
+    return {
+        "BLOCK": block,
+        "num_warps": max(1, min(8, block // 256)),
+        "debug": phase == "forward" and Shape.LABEL in shapes,  # or the labels go unchecked
+        "sanitize_overflow": False,
+        "enable_fp_fusion": False,  # an FMA would let a huge logit differ from its own maximum
+    }
 
 
 def triton_arguments(
@@ -147,7 +112,7 @@ def _has_padding(x: Tensor, reach: int) -> bool:
 
 
 def _triton(schedule: Schedule, phase: str) -> Launch:
-    kernel = getattr(inductor.load_python(getattr(triton, phase)(schedule)), f"row_{phase}")
+    kernel = building.triton_kernel(schedule, phase)
     settings_for = cache(lambda n: triton_settings(schedule, phase, n))
 
     def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
@@ -168,7 +133,7 @@ def built(schedule: Schedule, phase: str, is_on_cpu: bool) -> Launch:
 
 
 def forward(launch: Launcher, schedule: Schedule, inputs: Sequence[Tensor]) -> list[Tensor]:
-    n, outputs = inputs[0].size(-1), empty_results(schedule, inputs[0])
+    n, outputs = inputs[0].size(-1), schedule.empty_results(inputs[0])
     if failed := launch("forward", inputs, outputs):
         given = (int(x[failed - 1]) for x in inputs if x.dtype == torch.int64)
         label = next(label for label in given if not 0 <= label < n)
@@ -198,19 +163,3 @@ def backward(
 def on_huge_pages(schedule: Schedule, fresh: Tensor) -> Tensor:
     wants = fakes.is_on_cpu(fresh) and schedule.program.settings.huge_pages
     return huge_pages.advise(fresh) if wants else fresh
-
-
-def row_kernels_in(module_source: str, phase: str) -> list[Kernel]:
-    """Those that a module which Inductor generated calls."""
-    emitter, language = (
-        (triton, "triton")
-        if "empty_strided_cuda(" in module_source or ".run(" in module_source
-        else (cpp, "cpp")
-    )
-    kernels = []
-    for half, text, wanted in _CALL.findall(module_source):
-        schedule = scheduled(text, tuple(map(int, re.findall(r"\d+", wanted))))
-        for each in ("forward", "backward") if half == "both" else (half,):
-            source = without_header(getattr(emitter, each)(schedule))
-            kernels.append(Kernel(f"row_{each}", language, phase, source))
-    return kernels

@@ -12,12 +12,9 @@ from torch.fx.node import map_arg
 
 from fusepass._torch import autograd
 from fusepass.kernels.rows import aten
-from fusepass.kernels.rows.plan import Plan, row_count, slices
-from fusepass.rows import head_operators, operators
+from fusepass.rows.plan import UNFUSED_CHUNK_ELEMENTS, Plan, row_count, slices
 from fusepass.rows.program import Shape
 from fusepass.rows.twin import COLUMNS, DTYPE, IS_POINTWISE, SLOT
-
-_CHUNK_ELEMENTS = 1 << 22  # autograd keeps each of the twin's intermediates for a chunk
 
 
 @dataclass(frozen=True)
@@ -59,15 +56,16 @@ def _inputs(
     plan: Plan, tensors: list[Tensor], leaves: list[Tensor], how: Arithmetic
 ) -> list[Tensor]:
     def gated(x: Tensor) -> Tensor:
-        is_needed = how.used_rows is not None and x.requires_grad
-        return torch.where(how.used_rows[:, None], x, x.detach()) if is_needed else x  # type: ignore[index]
+        if how.used_rows is None or not x.requires_grad:
+            return x
+        return torch.where(how.used_rows[:, None], x, x.detach())
 
     inputs = []
-    for i, kind in enumerate(plan.schedule.program.inputs):
+    for i, kind in enumerate(plan.program.inputs):
         x = leaves[i][:, None] if kind.shape in (Shape.ROW, Shape.LABEL) else leaves[i]
         if head := plan.heads.get(i):
             x = x if how.used_rows is None else x.where(how.used_rows[:, None], 0)
-            x = F.linear(x, leaves[head.weight], leaves[head.bias] if head.bias >= 0 else None)
+            x = F.linear(x, leaves[head.weight], None if head.bias is None else leaves[head.bias])
             x = how.adjust(None, x, tensors[i].dtype, ())
         inputs.append(x if kind.shape is Shape.COLUMN else gated(x))
     return inputs
@@ -110,13 +108,15 @@ def _call_with_guard(function: Any, args: Any, kwargs: Any) -> Tensor:
 
 
 def _chunks(plan: Plan, tensors: list[Tensor]) -> list[slice]:
-    most = min(_CHUNK_ELEMENTS, plan.chunk_bytes // 4) if plan.heads else _CHUNK_ELEMENTS
+    most = UNFUSED_CHUNK_ELEMENTS
+    if plan.heads:
+        most = min(most, plan.chunk_bytes // torch.float32.itemsize)
     return slices(row_count(tensors), max(1, most // plan.row_length(tensors)))
 
 
 def forward(twin: Graph, plan: Plan, tensors: list[Tensor]) -> list[Tensor]:
     """In place of the kernels. Rows that are discarded give 0, as they do there."""
-    outputs = [x.zero_() for x in operators.empty_results(plan.schedule, tensors[0])]
+    outputs = [x.zero_() for x in plan.schedule.empty_results(tensors[0])]
     for rows in _chunks(plan, tensors):
         found = evaluate(twin, plan, plan.at_rows(tensors, rows), [], Arithmetic())
         for output, part in zip(outputs[:-1], found, strict=True):
@@ -128,21 +128,13 @@ def forward(twin: Graph, plan: Plan, tensors: list[Tensor]) -> list[Tensor]:
 def backward(
     twin: Graph, plan: Plan, tensors: list[Tensor], tangents: list[Tensor]
 ) -> list[Tensor]:
-    schedule, used = plan.schedule, None
-    if schedule.program.settings.guards:
-        used = aten.live_rows(schedule, tensors) & (torch.stack(tangents) != 0).any(0)
-    totals = {
-        i: head_operators.empty_gradient(schedule, i, tensors[i], plan.shape(i) is Shape.COLUMN)
-        for i in plan.needed
-    }
-    for total in totals.values():
-        total.zero_()
+    used = None
+    if plan.program.settings.guards:
+        used = aten.live_rows(plan.schedule, tensors) & (torch.stack(tangents) != 0).any(0)
+    totals = [x.zero_() for x in plan.empty_gradients(tensors, sums_chunks=True)]
     for rows in _chunks(plan, tensors):
         how = Arithmetic(used_rows=None if used is None else used[rows])
         found = evaluate(twin, plan, plan.at_rows(tensors, rows), [t[rows] for t in tangents], how)
-        for (i, total), part in zip(totals.items(), found[-len(totals) :], strict=True):
-            if plan.shape(i) is Shape.COLUMN:
-                total += part
-            else:
-                total.view(-1, *part.shape[1:])[rows] = part
-    return [total.to(tensors[i].dtype) for i, total in totals.items()]
+        for i, total, part in zip(plan.needed, totals, found[-len(totals) :], strict=True):
+            plan.add_chunk(i, total, rows, part)
+    return [total.to(tensors[i].dtype) for i, total in zip(plan.needed, totals, strict=True)]

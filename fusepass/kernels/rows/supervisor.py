@@ -13,9 +13,8 @@ from torch import Tensor
 from fusepass._torch import autograd
 from fusepass.kernels.rows import aten, checking, chunks, launching, replaced
 from fusepass.kernels.rows.checking import NothingToCompare
-from fusepass.kernels.rows.plan import Plan
 from fusepass.log import headline, logger, warn_once
-from fusepass.rows import head_operators, operators
+from fusepass.rows.plan import Plan
 from fusepass.rows.sites import SITES, Site
 
 _MOST_ATTEMPTS = 8  # at a check, if each call has nothing to compare
@@ -30,7 +29,7 @@ class Way(Enum):
 class Supervisor:
     def __init__(self, plan: Plan, is_on_cpu: bool) -> None:
         self.plan, self.is_on_cpu, self.way = plan, is_on_cpu, Way.KERNELS
-        settings = plan.schedule.program.settings
+        settings = plan.program.settings
         self.site = SITES.get(settings.site) or Site(settings.site, None, ("<unknown>", 0))
         attempts = _MOST_ATTEMPTS if self.site.twin else 0
         self._attempts = {"rows": attempts, "tail": attempts}
@@ -62,12 +61,8 @@ class Supervisor:
             return replaced.backward(self.site.twin, plan, tensors, given[1:])
         if plan.heads:
             return chunks.backward(plan, self._launch, tensors, given)
-        schedule = plan.schedule
-        targets = [
-            launching.on_huge_pages(schedule, x)
-            for x in operators.empty_gradients(schedule, tensors)
-        ]
-        return launching.backward(self._launch, schedule, tensors, given, targets)
+        targets = [launching.on_huge_pages(plan.schedule, x) for x in plan.empty_gradients(tensors)]
+        return launching.backward(self._launch, plan.schedule, tensors, given, targets)
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         """The results, and then what is stored for the backward."""
@@ -82,8 +77,8 @@ class Supervisor:
         def run() -> list[Tensor]:
             if not self.recomputes:
                 return chunks.both(self.plan, self._launch, tensors)
-            unset = head_operators.empty_gradients(self.plan.schedule, self.plan.needed, tensors)
-            return self._forward(self.plan, tensors) + unset
+            # `settle` will fill in the gradients during the backward.
+            return self._forward(self.plan, tensors) + self.plan.empty_gradients(tensors)
 
         return self._checked(tensors, run)
 
@@ -94,8 +89,8 @@ class Supervisor:
         tangents: list[Tensor],
         scale: Tensor,
         gradients: list[Tensor],
-    ) -> bool:
-        """Whether the gradients that were taken early have had to be written again."""
+    ) -> Tensor:
+        """Checks the gradients that were taken early, and says whether it wrote them again."""
         problem = self._attempt(
             "tail",
             tensors,
@@ -105,11 +100,10 @@ class Supervisor:
             self.recomputes = True
             self._report(problem, "takes its gradients in the backward")
         if self.recomputes:
-            for early, late in zip(
-                gradients, self.backward(tensors, stored, tangents), strict=True
-            ):
+            recomputed = self.backward(tensors, stored, tangents)
+            for early, late in zip(gradients, recomputed, strict=True):
                 early.data.copy_(late)
-        return self.recomputes
+        return tensors[0].new_full((), self.recomputes, dtype=torch.bool)
 
     def _checked(self, tensors: list[Tensor], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         outputs = run()

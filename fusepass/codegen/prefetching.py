@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from fusepass.kernels.loops import innermost_loops
+from fusepass.codegen.loops import innermost_loops
 
 _AHEAD = 1024  # elements
 _FITS_IN_L1, _FITS_IN_L2 = 2048, 65536

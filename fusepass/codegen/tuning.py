@@ -2,8 +2,8 @@
 
 import re
 
-from fusepass.kernels.loops import innermost_loops
-from fusepass.kernels.prefetching import with_prefetches
+from fusepass.codegen.loops import innermost_loops
+from fusepass.codegen.prefetching import with_prefetches
 
 _BOOL_POINTER = re.compile(r"\bbool\* (?:__restrict__ )?(\w+)")
 _RUNNING_EXTREMUM = re.compile(r"(tmp_acc\d+_vec) = at::vec::(maximum|minimum)\(\1, (tmp\d+)\);")
