@@ -12,7 +12,7 @@ DispatchMode = TorchDispatchMode
 
 
 def latest_node() -> int:
-    """Below autograd, the number of the node that was made for the running operation."""
+    """Inside a dispatch mode, the number of the autograd node for the running operation."""
     return int(torch.autograd._get_sequence_nr()) - 1
 
 
@@ -42,7 +42,7 @@ def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
-    """In one call, and a few launches on a GPU."""
+    """The norm of each tensor, in one call that takes only a few launches on a GPU."""
     return list(torch._foreach_norm(tensors))
 
 
@@ -51,7 +51,7 @@ def is_compiled(node: Any) -> bool:
 
 
 def result_shape(node: Any, index: int) -> list[int]:
-    """That of a result of the operation which a backward node belongs to."""
+    """The shape of a result of the forward operation that this backward node belongs to."""
     return list(node._input_metadata[index].shape)
 
 

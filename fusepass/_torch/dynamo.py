@@ -36,7 +36,7 @@ def frame_name() -> str:
 
 
 def frame_identity() -> tuple[str, int, str] | None:
-    """The same for each recompilation of a frame."""
+    """Identifies a frame, and stays the same when it is compiled again."""
     code = getattr(current_translator(), "f_code", None)
     return (code.co_filename, code.co_firstlineno, code.co_name) if code else None
 
@@ -50,7 +50,7 @@ def graph_break(holder: Any) -> tuple[str, int, str] | None:
 
 
 def skipped_frame(error: Exception) -> tuple[str, int, str] | None:
-    """The same for a break that makes Dynamo give up the whole frame, as one in a loop does."""
+    """As `graph_break`, for a break that makes Dynamo skip the frame, as one in a loop does."""
     return _located(getattr(error, "real_stack", None), str(error))
 
 
@@ -92,7 +92,9 @@ def _cache_size(original: Callable[..., Any], frame: Any, *args: Any, **kwargs: 
         _entries_before[-1].setdefault(id(code), (code, _entry_count(code)))
     if code not in _leftovers:
         return size
-    ours = _leftovers[code] = _leftovers[code] if _entry_count(code) > _leftovers[code] else 0
+    if _entry_count(code) <= _leftovers[code]:  # the cache has been reset since they were left
+        _leftovers[code] = 0
+    ours = _leftovers[code]
     return type(size)(*(max(0, count - ours) for count in dataclasses.astuple(size)))
 
 

@@ -21,7 +21,7 @@ InferenceAwarePass: Any = getattr(
 )
 
 
-def contracts(example: torch.Tensor) -> bool:
+def may_use_fma(example: torch.Tensor) -> bool:
     """Whether the kernel that computes this tensor may fuse a product and a sum into an FMA."""
     flag = config.cpp.enable_floating_point_contract_flag
     return not fakes.is_on_cpu(example) or flag not in ("off", False)
@@ -49,7 +49,7 @@ def forward_write(source: Node) -> tuple[Node, int] | None:
 
 
 def donated_inputs() -> list[int]:
-    """Those that the backward of the graph being compiled may write over."""
+    """The inputs that the backward of the graph being compiled may write over."""
     return list(get_donated_idxs() or ())
 
 
@@ -143,6 +143,6 @@ def compile_graph(
 
 
 def _copy(module: GraphModule) -> GraphModule:
-    twin = GraphModule(module, copy.deepcopy(module.graph))
-    twin.meta = dict(module.meta)
-    return twin
+    spare = GraphModule(module, copy.deepcopy(module.graph))
+    spare.meta = dict(module.meta)
+    return spare

@@ -1,4 +1,4 @@
-"""Wrapping a private attribute of torch, and standing down when it is not what we expect."""
+"""Wrapping a private attribute of torch, or leaving it alone if it is not what we expect."""
 
 import importlib
 import inspect
@@ -26,7 +26,7 @@ class Patch:
     problem: str | None = None
 
     def install(self) -> bool:
-        """All hooks or none, with one warning."""
+        """Installs all the hooks, or else none of them and warns once."""
         if not self.is_tried:
             self.is_tried = True
             try:

@@ -1,1 +1,1 @@
-"""Passes after autograd, and hooks in Inductor's code generation. They change speed alone."""
+"""Passes that run after autograd, hooks in Inductor's code generation, and edits to its C++."""

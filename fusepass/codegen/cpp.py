@@ -1,7 +1,7 @@
 """Points Inductor's C++ code generation at our kernels.
 
-Every hook asks `settings()`, which is None unless our pass is in Inductor's config. That pass is
-also in the cache key, and the source of every other compile stays byte-identical.
+Each hook acts only while our pass is in Inductor's config, and so in its cache key. The source of
+every other compile stays byte-identical.
 """
 
 import math
@@ -24,6 +24,7 @@ _PREFIX = re.compile(r"#include .*cpp_prefix\.h.*\n")
 
 
 def settings() -> Options | None:
+    """The options of the compile under way, or None if it is not one of ours."""
     return getattr(config.post_grad_custom_post_pass, "fusepass_options", None)
 
 

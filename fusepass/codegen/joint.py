@@ -18,21 +18,27 @@ from fusepass.graph.origins import is_rewritten
 
 def simplify(graph: Graph) -> None:
     for node in list(graph.nodes):
-        with graph.inserting_before(node):
-            for step in _STEPS.get(node.target, ()):
-                if step(node):
-                    break
+        if step := _STEPS.get(node.target):
+            with graph.inserting_before(node):
+                step(node)
     snapshot_overwritten_inputs(graph)
 
 
-def _drop_gate(node: Any) -> bool:
-    """where(live, v, v.detach()) has done its work in the backward, and is v in the forward."""
+def _simplify_select(node: Any) -> None:
     value = behind_aliases(node.args[1])
-    if value is not behind_aliases(node.args[2]):
-        return False
+    if value is behind_aliases(node.args[2]) and _same_type(value.meta["val"], node.meta["val"]):
+        _drop_gate(node, value)
+    else:
+        _choose_between_floats(node)
+
+
+def _same_type(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.device == b.device and a.dtype == b.dtype
+
+
+def _drop_gate(node: Node, value: Node) -> None:
+    """where(live, v, v.detach()) has done its work in the backward, and is v in the forward."""
     have, want = value.meta["val"], node.meta["val"]
-    if have.device != want.device or have.dtype != want.dtype:
-        return False
     if fakes.same_sizes(have.shape, want.shape) and fakes.same_sizes(have.stride(), want.stride()):
         redirect_readers(node, value)
     # Pointwise users accept any layout. Others may have been traced for this one.
@@ -41,24 +47,22 @@ def _drop_gate(node: Any) -> bool:
             redirect_readers(node, call_like(node, aten.expand.default, value, list(want.shape)))
     if not node.users:
         node.graph.erase_node(node)
-    return True
 
 
-def _float_choice(node: Any) -> bool:
+def _choose_between_floats(node: Any) -> None:
     """logsigmoid's backward chooses between int64 constants, which is slow in vector code."""
     if node.meta["val"].dtype != torch.int64:
-        return False
+        return
     choices = [_small_integer(choice) for choice in node.args[1:]]
     if None in choices or not all(
         is_call(user, aten.mul.Tensor, aten.sub.Tensor) and user.meta["val"].dtype == torch.float32
         for user in node.users
     ):
-        return False
+        return
     kind = {"dtype": torch.float32, "device": node.meta["val"].device}
     floats = [call_like(node, aten.full.default, [], choice, **kind) for choice in choices]
     node.replace_all_uses_with(call_like(node, aten.where.self, node.args[0], *floats))
     node.graph.erase_node(node)
-    return True
 
 
 def _small_integer(node: Any) -> int | None:
@@ -67,14 +71,13 @@ def _small_integer(node: Any) -> int | None:
     return node.args[-1] if isinstance(node.args[-1], int) and abs(node.args[-1]) <= 256 else None
 
 
-def _drop_sign(node: Any) -> bool:
+def _drop_sign(node: Any) -> None:
     """abs(-x) is abs(x), so logsigmoid(x) and logsigmoid(-x) share their exp and log1p."""
     if is_call(node.args[0], aten.neg.default) and node.meta["val"].is_floating_point():
         node.update_arg(0, node.args[0].args[0])
-    return True
 
 
-def _one_reciprocal_a_row(node: Any) -> bool:
+def _multiply_by_reciprocal(node: Any) -> None:
     """A softmax's sum lies between 1 and the row's length, so its reciprocal is safe."""
     e, total = node.args[:2]
     is_softmax = node.meta.get("original_aten") is aten._softmax.default
@@ -82,24 +85,22 @@ def _one_reciprocal_a_row(node: Any) -> bool:
     if is_softmax and is_share and total.args[0] is e and fakes.is_on_cpu(node.meta["val"]):
         reciprocal = call_like(node, aten.reciprocal.default, total)
         nodes.replace(node, call_like(node, aten.mul.Tensor, e, reciprocal))
-    return True
 
 
-def _round_before_shifting(node: Any) -> bool:
+def _round_before_shifting(node: Any) -> None:
     """Fused into one FMA, a * b - max(a * b) leaves the product's rounding error at the maximum,
     and exp() of that can overflow. Inductor guards its own softmax; a select guards ours.
     """
     x, shift = node.args[:2]
     if not is_rewritten(node) or not isinstance(shift, Node) or not _may_be_a_product(x):
-        return False
-    if inductor.contracts(node.meta["val"]) and _is_a_maximum(shift):
-        at_top = call_like(node, aten.eq.Tensor, x, shift)
-        node.update_arg(0, call_like(node, aten.where.self, at_top, shift, x))
-    return True
+        return
+    if inductor.may_use_fma(node.meta["val"]) and _is_a_maximum(shift):
+        is_maximum = call_like(node, aten.eq.Tensor, x, shift)
+        node.update_arg(0, call_like(node, aten.where.self, is_maximum, shift, x))
 
 
 def _may_be_a_product(node: Any) -> bool:
-    """Views, casts and signs do not keep a compiler from contracting."""
+    """Views, casts and signs do not keep a compiler from fusing the product into an FMA."""
     while isinstance(node, Node) and (
         fakes.may_return_a_view(node.target)
         or is_call(node, aten.neg.default, torch.ops.prims.convert_element_type.default)
@@ -114,10 +115,9 @@ def _is_a_maximum(shift: Node, depth: int = 6) -> bool:
     return depth > 0 and any(_is_a_maximum(n, depth - 1) for n in shift.all_input_nodes)
 
 
-# Each step says whether it has settled the node.
-_STEPS: dict[Any, tuple[Callable[[Node], bool], ...]] = {
-    aten.where.self: (_drop_gate, _float_choice),
-    aten.abs.default: (_drop_sign,),
-    aten.div.Tensor: (_one_reciprocal_a_row,),
-    aten.sub.Tensor: (_round_before_shifting,),
+_STEPS: dict[Any, Callable[[Node], None]] = {
+    aten.where.self: _simplify_select,
+    aten.abs.default: _drop_sign,
+    aten.div.Tensor: _multiply_by_reciprocal,
+    aten.sub.Tensor: _round_before_shifting,
 }

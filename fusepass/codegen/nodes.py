@@ -36,8 +36,7 @@ def replace(old: Node, new: Node) -> None:
 
 
 def is_view(node: Node) -> bool:
-    is_item = node.target is operator.getitem
-    return is_item or fakes.may_return_a_view(node.target)
+    return node.target is operator.getitem or fakes.may_return_a_view(node.target)
 
 
 def _only_reads(user: Node) -> bool:

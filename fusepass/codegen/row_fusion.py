@@ -11,15 +11,15 @@ from torch._inductor.virtualized import V
 from fusepass._torch.patching import Original, Patch
 from fusepass.codegen.cpp import settings
 
-_ROWS_A_THREAD = 4
+_ROWS_PER_THREAD = 4
 _LONG_ROW = 128
 
 
 def _fuses_rows(
     original: Original, self: Any, cpp_kernel_proxy_list: list[Any], outer_loop_fusion_depth: int
 ) -> Any:
-    """Inductor keeps the passes over long rows apart, so that threads can share a row. With enough
-    rows to go round it is better to finish each row while it is in the cache.
+    """Inductor keeps the passes over long rows apart, so that threads can share a row. When every
+    thread has several rows, it is better to finish each row while it is in the cache.
     """
     kernels, depth = cpp_kernel_proxy_list, outer_loop_fusion_depth
     if settings() is not None and _has_enough_rows(math.prod(kernels[0].ranges[:depth])):
@@ -29,7 +29,7 @@ def _fuses_rows(
 
 def _has_enough_rows(rows: Any) -> bool:
     threads, is_static = parallel_num_threads(), getattr(rows, "is_number", True)
-    return bool(is_static and (threads == 1 or rows >= _ROWS_A_THREAD * threads))
+    return bool(is_static and (threads == 1 or rows >= _ROWS_PER_THREAD * threads))
 
 
 def _realizes_on_reuse(original: Original, self: Any, users: int, *args: Any, **kwargs: Any) -> Any:

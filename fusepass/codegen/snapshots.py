@@ -47,7 +47,9 @@ def _keep_in_forward(node: Node) -> None:
 
 
 def _move_readers(old: Node, new: Node) -> None:
-    """Opaque operators move too. Results and writes keep `old`, and so do views on their way."""
+    """Makes every reader of `old` read `new`, opaque operators included. The graph's results and
+    its writes keep `old`, and so do the views that lead to them.
+    """
     for user in list(old.users):
         is_write = isinstance(user.target, fakes.OPERATORS) and fakes.written_arguments(user.target)
         if user is new or user.op == "output" or is_write:
@@ -61,9 +63,9 @@ def _move_readers(old: Node, new: Node) -> None:
         elif is_view(user) and user.args[0] is old:
             args, kwargs = map_arg((user.args, user.kwargs), lambda n: new if n is old else n)
             with old.graph.inserting_after(user):
-                twin = call_like(user, user.target, *args, **kwargs)
-            _move_readers(user, twin)
-            for view in (user, twin):
+                of_copy = call_like(user, user.target, *args, **kwargs)
+            _move_readers(user, of_copy)
+            for view in (user, of_copy):
                 if not view.users:
                     old.graph.erase_node(view)
         else:

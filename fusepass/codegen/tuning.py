@@ -42,7 +42,8 @@ def _belongs_to_openmp(lines: list[str], start: int) -> bool:
             return outer_loops < (int(collapse[1]) if collapse else 1)
         if not line.startswith(("for(", "{", "#pragma")):
             break
-        outer_loops += line.startswith("for(")
+        if line.startswith("for("):
+            outer_loops += 1
     return False
 
 
@@ -67,7 +68,7 @@ def _hoist_row_scalars(source: str) -> str:
             if not statement:
                 continue
             name, value = statement.groups()
-            invariant.pop(name, None)  # the tail uses the same names again
+            invariant.pop(name, None)  # the code for the last, partial vector reuses the names
             words, load = re.findall(r"\w+", value), _SCALAR_LOAD.fullmatch(value)
             operands = [word for word in words if word.startswith("tmp")]
             varies = loop.variable in words or not invariant.keys() >= set(operands)
@@ -83,7 +84,7 @@ def _hoist_row_scalars(source: str) -> str:
                 lines[i] = lines[i].replace(value, spelled)
             if len(spelled) < _LONGEST_EXPRESSION and "local_buffer" not in value:
                 invariant[name] = f"({spelled})"
-        at = start - lines[start - 1].lstrip().startswith("#pragma")
+        at = start - 1 if lines[start - 1].lstrip().startswith("#pragma") else start
         loads = "".join(f"{indent}const auto {name} = {load};\n" for load, name in hoisted.items())
         lines[at] = loads + lines[at]
     return "\n".join(lines)

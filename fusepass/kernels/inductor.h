@@ -50,7 +50,7 @@ FUSEPASS_DEFINE(exp, x.exp())
 FUSEPASS_DEFINE(expm1, x.expm1())
 FUSEPASS_DEFINE(sigmoid, V(1) / (V(1) + x.neg().exp()))
 
-// Asks for the cache line `ahead` elements on. The address may be invalid, so it is no pointer.
+// Fetches the line `ahead` elements on. That address may be invalid, so it is computed as an integer.
 template <int kLocality, typename T>
 inline void prefetch(const T* base, int64_t ahead) {
 #if defined(__GNUC__)

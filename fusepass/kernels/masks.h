@@ -31,7 +31,7 @@ FUSEPASS_BINARY(lt, a < b, a < b)
 FUSEPASS_BINARY(le, a <= b, a <= b)
 FUSEPASS_BINARY(gt, a > b, a > b)
 FUSEPASS_BINARY(ge, a >= b, a >= b)
-// The test is of a alone, so it folds away for a constant and stays off an accumulator's chain.
+// Only a is tested for NaN, so the test folds away for a constant and never waits for an accumulator.
 FUSEPASS_BINARY(maximum, at::vec::maximum(a, b), lanes::unless_nan(a, lanes::at_least(b, a)))
 FUSEPASS_BINARY(minimum, at::vec::minimum(a, b), lanes::unless_nan(a, lanes::at_most(b, a)))
 

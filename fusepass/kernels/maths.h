@@ -57,7 +57,7 @@ FUSEPASS_INLINE Floats logarithm(Floats x) {
   Ints halved = m >= 0x1.6a09e6p0f;
   return Base::log(halved ? e + 1 : e, halved ? fma(m, 0.5f, -1.0f) : m - 1);
 #else
-  // Zeros are common in probabilities, so they stay off the branch.
+  // Zeros are common in probabilities, so they do not take the slow branch.
   Bits offset = (Bits)x - kSqrtHalfBits;
   Floats e = exponent(offset);
   Ints zero = x == 0;

@@ -20,7 +20,7 @@ struct Half { uint16_t bits; };
 typedef uint16_t Shorts __attribute__((vector_size(2 * kCount)));
 typedef uint8_t Bytes __attribute__((vector_size(kCount)));
 
-// How much of a vector is inside the row.
+// How many lanes of a vector are inside the row.
 struct Whole {
   static constexpr int count = kCount;
 };
@@ -116,7 +116,7 @@ FUSEPASS_INLINE void store(T* target, Floats x, Part part) {
   }
 }
 
-// The address may be past the end, so it is no pointer.
+// The address may be past the end of the array, so it is computed as an integer.
 template <int kWrites, typename T>
 FUSEPASS_INLINE void prefetch(const T* base, int64_t ahead) {
   auto address = reinterpret_cast<uintptr_t>(base) + ahead * sizeof(T);
@@ -143,7 +143,7 @@ FUSEPASS_INLINE Floats larger(Floats known, Floats maybe_nan) { return at_least(
 FUSEPASS_INLINE Floats total(Floats x) { return across(x, [](Floats a, Floats b) { return a + b; }); }
 FUSEPASS_INLINE Floats largest(Floats x) { return across(x, [](Floats a, Floats b) { return larger(a, b); }); }
 
-// Four chains, since one would wait for each maximum in turn.
+// The running maximum after a block. Four are kept, so that no comparison waits for the last.
 FUSEPASS_INLINE Floats top_of(const Floats* block, int64_t elements, Floats top) {
   Floats tops[4] = {top, top, top, top};
   int64_t i = 0, count = (elements + kCount - 1) / kCount;
@@ -196,7 +196,7 @@ struct Arguments {
   Layout tensors[];
 
   int workers() const { return rows * n < 2 * kShortestPart ? 1 : threads; }
-  // With too few rows to go round, the threads share each row.
+  // With too few rows to keep every thread busy, the threads share each row.
   int64_t parts() const {
     return rows >= 4 * workers() || rows % workers() == 0 ? 1 : fewer(n < kShortestPart ? 1 : n / kShortestPart, workers());
   }

@@ -294,7 +294,7 @@ def parts(fn: Fn, x: Expr) -> list[Expr]:
 
 
 def selected(x: Expr) -> tuple[Expr, Expr]:
-    """(a condition, a value), such that x is that value where it holds and 0 elsewhere."""
+    """A condition and a value, such that x is that value where it holds and 0 elsewhere."""
     if x.fn is Fn.WHERE and ZERO in x.args[1:]:
         condition, inner = (x.args[0], x.args[1]) if x.args[2] is ZERO else (~x.args[0], x.args[2])
         more, inner = selected(inner)

@@ -137,8 +137,8 @@ class _KeepLive(torch.autograd.Function):
 
     A program takes a tangent of 0 to mean that its result was discarded. A float weight of 0 gives
     that tangent too, but leaves a NaN in the loss, which must reach the gradient as it does in
-    eager. So here the 0 becomes a mark where the result is not finite. A select that really does
-    discard the row puts a gate before this call, as before any at risk, which clears the mark.
+    eager. So where the result is not finite, the 0 becomes the tiny `LIVE_ZERO`. If a select
+    really does discard the row, the gate that it puts before this call turns that back into 0.
     """
 
     @staticmethod

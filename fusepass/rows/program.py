@@ -42,12 +42,12 @@ class Head(NamedTuple):
 
 class Settings(NamedTuple):
     site: str = ""  # its name in `sites`
-    is_checked: bool = False
+    is_checked: bool = False  # its first call is compared with the calls that it replaced
     guards: bool = False  # what is discarded sends no gradient back, even from a NaN
     huge_pages: bool = True
     chunk_bytes: int = 0  # the most that a head's logits may take at a time
     tail_weights: int = 0  # this many of the last inputs are the rows' weights in the loss
-    has_half_tail: bool = False  # the graph's own tangents are rounded more than the early ones
+    has_half_tail: bool = False  # the graph computes its tangents in 16 bits, unlike the early ones
 
 
 @dataclass(frozen=True)

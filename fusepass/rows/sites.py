@@ -39,7 +39,7 @@ class Site:
     )
 
     def report_to(self, listener: Listener, place: Place) -> None:
-        """Of earlier failures too, since a program that has failed is not tried again."""
+        """The listener hears of earlier failures too, as a program that failed is not retried."""
         self.listeners.setdefault(listener, set()).add(place)
         for reason in self.failures:
             listener.add_miss(_miss(place, reason))

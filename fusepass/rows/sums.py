@@ -62,12 +62,12 @@ class _Product:
     """scale * wide. The other fields say what the wide part is made of."""
 
     scale: Expr = ONE
-    wide: Expr = ONE  # with its factors and selects as they were written
+    wide: Expr = ONE  # keeps its factors and selects in the order in which they were written
     exponentials: tuple[Expr, ...] = ()
-    known: tuple[Expr, ...] = ()  # but for masks, which are 0 or 1
+    known: tuple[Expr, ...] = ()  # factors known from an earlier pass, other than masks of 0 and 1
     logs: tuple[tuple[Expr, _Logs], ...] = ()
-    tested: tuple[Expr, ...] = ()  # the exponentials that a select asks to be present
-    selects_logs: Expr = TRUE
+    tested: tuple[Expr, ...] = ()  # the exponentials that a select tests for being other than 0
+    selects_logs: Expr = TRUE  # the elements in which the selects keep `logs`
 
     def __mul__(self, other: "_Product") -> "_Product":
         return _Product(
@@ -81,8 +81,8 @@ class _Product:
         )
 
     def where(self, conditions: list[Expr]) -> "_Product":
-        tested = tuple(c.args[0].args[0] for c in conditions if _tests_presence(c))
-        others = every(c for c in conditions if not _tests_presence(c))
+        tested = tuple(c.args[0].args[0] for c in conditions if _tests_for_nonzero(c))
+        others = every(c for c in conditions if not _tests_for_nonzero(c))
         wide = self.wide
         for condition in (*map(is_present, tested), others):
             wide = where(condition, wide, 0)
@@ -117,7 +117,7 @@ def is_present(exponential: Expr) -> Expr:
 
 def is_of_ordinary_size(x: Expr) -> bool:
     """Whether a per-row value is made of constants, the row's length and softmax normalisers. Such
-    factors can be multiplied in any order without leaving the format.
+    factors can be multiplied in any order without overflow or underflow.
     """
     if x.fn is Fn.RUNNING:
         return is_exponential(x.args[0])
@@ -129,7 +129,7 @@ def is_of_ordinary_size(x: Expr) -> bool:
 
 
 def scaled(x: Expr) -> tuple[Expr, Expr]:
-    """(the per-row factors of a product that are of ordinary size, the rest of it)"""
+    """Splits a product into its per-row factors of ordinary size, and the rest."""
     if not x.is_wide:
         return (x, ONE) if is_of_ordinary_size(x) else (ONE, x)
     if x.fn is Fn.NEG:
@@ -169,7 +169,7 @@ def anywhere(condition: Expr) -> Expr:
 
 
 def _can_leave_the_sum(x: Expr) -> bool:
-    """A factor that is computed from the row may be huge to make up for tiny terms."""
+    """Most factors computed from the row must stay in: one may be huge to offset tiny terms."""
     return not x.is_wide and (x.stage == 0 or is_of_ordinary_size(x))
 
 
@@ -194,11 +194,11 @@ def _product(x: Expr, stage: int) -> _Product:
         return _product(x.args[0], stage) * _Product(ONE / x.args[1])
     condition, inner = selected(x)
     conditions = parts(Fn.AND, condition)
-    if inner is not x and all(c.stage < stage or _tests_presence(c) for c in conditions):
+    if inner is not x and all(c.stage < stage or _tests_for_nonzero(c) for c in conditions):
         return _product(inner, stage).where(conditions)
     logs = _logs(x, stage)
-    # Each log-probability is rounded to the size of its normaliser's logarithm, so summing that
-    # apart loses nothing. In z - z.amax() there is no such rounding, and it would.
+    # Eager rounds a log-probability to the size of its normaliser's logarithm, so summing the
+    # offset separately loses nothing. z - z.amax() has no such rounding, so there it would.
     if logs.shift is ZERO:
         raise _NeedsAnotherPass
     return _Product(wide=x, logs=((x, logs),))
@@ -223,25 +223,26 @@ def _logs(x: Expr, stage: int) -> _Logs:
     raise _NeedsAnotherPass
 
 
-def _tests_presence(condition: Expr) -> bool:
+def _tests_for_nonzero(condition: Expr) -> bool:
     test = condition.args[0] if condition.fn is Fn.NOT else ONE
     return test.fn is Fn.EQ and test.args[1] is ZERO and is_exponential(test.args[0])
 
 
 def _running_sum(term: _Product) -> Expr:
     if not set(term.tested) <= set(term.exponentials):
-        raise _NeedsAnotherPass  # what is absent from the row may be present in its first block
+        # An exponential that ends up as 0 need not be 0 yet while the maximum is still rising.
+        raise _NeedsAnotherPass
     # Until the maximum is found, a masked logit has an exponential of 1, and its square overflows.
     others = [*term.logs, *((x, _Logs(x)) for x in term.known if term.exponentials)]
     if len(others) > 1 or not (term.logs or term.exponentials):
         raise _NeedsAnotherPass
     decay = product(call(Fn.EXP, node(Fn.MAX_DELTA, e.args[0].args[1])) for e in term.exponentials)
-    # An exponential is 0 where it is absent, so the weights alone need no test for that.
+    # Where an exponential is 0 so is the product, so a sum of weights can drop the test for it.
     untested = {equal(e, 0): FALSE for e in term.tested}
     if not others:
         return term.scale * node(Fn.RUNNING, term.with_factors(untested), decay, ZERO, ZERO)
     factor, logs = others[0]
-    # With no decay, naming the shift keeps the weights' sum in the pass of the maxima.
+    # With no exponential to tie the weights' sum to the pass of the maxima, the shift does that.
     weights, shift = term.with_factors(untested | {factor: ONE}), logs.shift
     total_weight = node(Fn.RUNNING, weights, decay, ZERO if term.exponentials else shift, ZERO)
     offset = where(anywhere(term.selects_logs), logs.offset, 0)

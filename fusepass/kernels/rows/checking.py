@@ -1,7 +1,8 @@
 """The first-call check: compares a row program or a head with its twin, on a few rows of a call.
 
-The twin runs in its own dtypes and in float64, and their distance says how many digits there are to
-compare. Where it is not finite, a repair may differ, and nothing is compared.
+The twin is the calls that the program replaced. It runs in its own dtypes and in float64, and the
+distance between the two sets the tolerance. Where it is not finite a repair may rightly differ, so
+nothing is compared there.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,10 +23,11 @@ Run = Callable[[Plan, list[Tensor], list[Tensor]], list[Tensor]]
 _RELATIVE = 1e-5  # of a tensor's norm: what two float32 sums over a long row may differ by
 # A matmul over a vocabulary may add its terms one at a time, and was 2e-4 off over 50,257 words.
 _MATMUL_RELATIVE = 3e-3
-_OWN_ERRORS, _NOISES, _JITTERS = 4, 8, 3
-_NUDGES, _NUDGE = 2, 2.0**-12
+_OWN_ERRORS = 4  # we may be this many times as far from float64 as the twin itself is
+_NOISES, _JITTERS = 8, 3  # or this many times the worst of so many runs with simulated rounding
+_NUDGES, _NUDGE = 2, 2.0**-12  # how often, and by what fraction, logits are moved off a kink
 _KEPT_WIDTH = 8  # of a head's hidden states
-_ONLY_MARKS = 1e-30  # tangents that add up to less are zeros, of which some are marked as live
+_NO_TANGENT = 1e-30  # tangents that add up to less than this are all 0 or `calculus.LIVE_ZERO`
 _TAIL_RELATIVE, _HALF_TAIL_RELATIVE = 1e-3, 0.1
 
 
@@ -51,11 +53,13 @@ def sample_of(twin: Graph, plan: Plan, tensors: list[Tensor]) -> Sample:
     """The first, the middle and the last of the rows that count, and one that is discarded."""
     live = aten.live_rows(plan.schedule, tensors).cpu()
     counted, discarded = live.nonzero()[:, 0].tolist(), (~live).nonzero()[:1, 0].tolist()
-    chosen = sorted({*counted[:1], *counted[len(counted) // 2 :][:1], *counted[-1:], *discarded})
+    if not counted:
+        raise NothingToCompare
+    chosen = sorted({counted[0], counted[len(counted) // 2], counted[-1], *discarded})
     rows = torch.tensor(chosen, dtype=torch.int64, device=tensors[0].device)
     few = _narrowed(plan, plan.at_rows(tensors, rows))
-    results = replaced.evaluate(twin, plan, few, [], Arithmetic()) if counted else []
-    is_finite = torch.stack(results).isfinite().all(0).cpu() if results else live[chosen]
+    results = replaced.evaluate(twin, plan, few, [], Arithmetic())
+    is_finite = torch.stack(results).isfinite().all(0).cpu()
     if not (is_finite & live[chosen]).any():
         raise NothingToCompare
     kept = is_finite.nonzero()[:, 0].to(rows.device)
@@ -75,7 +79,8 @@ def _noise(*shape: int, seed: int) -> Tensor:
 
 def _narrowed(plan: Plan, tensors: list[Tensor]) -> list[Tensor]:
     """The same logits from a narrow layer, since a real weight's gradient in float64 would not fit.
-    It keeps the first few hidden units. Each row gets one more, whose weights are the rest of it.
+    It keeps the first few hidden units. Each row gets one more unit, which is 1 in that row alone,
+    and whose weights are what all the dropped units add to that row's logits.
     """
     tensors = list(tensors)
     for i, head in plan.heads.items():
@@ -161,7 +166,8 @@ def _jitter(seed: int, tests: dict[Node, Tensor]) -> Arithmetic:
         noise = torch.finfo(dtype).eps * noise.to(x.device)
         if node is None or node.target not in ("softmax", "log_softmax"):
             return x * (1 + noise)
-        # Its backward is a difference, which is rounded to the size of its terms. This adds 0.
+        # A softmax's backward is a difference, which is rounded to the size of its terms. The extra
+        # term below is 0 in the forward, and adds noise of that size to the gradient.
         own_slope = x.detach() if node.target == "softmax" else 1
         return x * (1 + noise) + noise * own_slope * (args[0] - args[0].detach()).nan_to_num(0)
 
@@ -180,7 +186,7 @@ def tail_mismatch(
     size = float(
         torch.maximum(real[known].abs().sum(), assumed[known].abs().nan_to_num(0, 0).sum())
     )
-    if size < _ONLY_MARKS:
+    if size < _NO_TANGENT:
         raise NothingToCompare
     error = float((assumed - real)[known].abs().sum())
     program = plan.program

@@ -14,24 +14,28 @@ from fusepass.rows.plan import Chunk, Plan, chunks_lower_the_peak, row_count, sl
 _ALIGNMENT = 128  # rows: the tile of a GPU's matmul
 
 
-class _Loop:
+class _ChunkLoop:
+    """Chooses the rows and the size of a chunk, and computes each chunk's logits in turn."""
+
     def __init__(self, plan: Plan, launch: Launcher, tensors: list[Tensor], has_gradients: bool):
         self.plan, self.launch, self.tensors = plan, launch, tensors
         self.schedule, self.rows = plan.schedule, row_count(tensors)
-        is_masked = plan.program.live is not TRUE and plan.program.settings.guards
-        live = aten.live_rows(plan.schedule, tensors) if is_masked else None
-        # A CPU skips the rows that are discarded. A GPU would have to wait for their number.
-        skips = live is not None and fakes.is_on_cpu(live)
-        self.chosen = live.nonzero()[:, 0] if live is not None and skips else None
-        self.live = None if skips else live
+        self.chosen: Tensor | None = None  # on a CPU, the rows that are not discarded
+        self.live: Tensor | None = None  # a mask instead, as a GPU would wait for their number
+        if plan.program.live is not TRUE and plan.program.settings.guards:
+            live = aten.live_rows(plan.schedule, tensors)
+            if fakes.is_on_cpu(live):
+                self.chosen = live.nonzero()[:, 0]
+            else:
+                self.live = live
         self.count = self.rows if self.chosen is None else len(self.chosen)
         weights = {head.weight: tensors[head.weight] for head in plan.heads.values()}
         row_bytes = [len(w) * w.element_size() for w in weights.values()]
         halves = [w for i, w in weights.items() if i in plan.needed and w.element_size() == 2]
-        is_whole = has_gradients and not chunks_lower_the_peak(
+        is_one_chunk = has_gradients and not chunks_lower_the_peak(
             self.count * sum(row_bytes), sum(w.nbytes for w in halves), plan.chunk_bytes
         )
-        most = self.count if is_whole else plan.chunk_bytes // max(row_bytes)
+        most = self.count if is_one_chunk else plan.chunk_bytes // max(row_bytes)
         self.step = _rows_per_chunk(self.count, max(1, most))
 
     def results(self) -> list[Tensor]:
@@ -112,7 +116,7 @@ def _store(results: list[Tensor], rows: Chunk, found: list[Tensor]) -> None:
 
 
 def forward(plan: Plan, launch: Launcher, tensors: list[Tensor]) -> list[Tensor]:
-    loop = _Loop(plan, launch, tensors, has_gradients=False)
+    loop = _ChunkLoop(plan, launch, tensors, has_gradients=False)
     results = loop.results()
     for rows, inputs, _ in loop:
         _store(results, rows, launching.forward(launch, plan.schedule, inputs))
@@ -123,7 +127,7 @@ def backward(
     plan: Plan, launch: Launcher, tensors: list[Tensor], given: list[Tensor]
 ) -> list[Tensor]:
     """`given` is what the forward stored, and then the tangents."""
-    loop = _Loop(plan, launch, tensors, has_gradients=True)
+    loop = _ChunkLoop(plan, launch, tensors, has_gradients=True)
     totals = loop.totals()
     for rows, inputs, hidden in loop:
         loop.add_gradients(totals, rows, inputs, hidden, [x[rows] for x in given])
@@ -132,7 +136,7 @@ def backward(
 
 def both(plan: Plan, launch: Launcher, tensors: list[Tensor]) -> list[Tensor]:
     """What the forward gives, and then the gradients for the early tangents."""
-    loop = _Loop(plan, launch, tensors, has_gradients=True)
+    loop = _ChunkLoop(plan, launch, tensors, has_gradients=True)
     results, totals = loop.results(), loop.totals()
     for rows, inputs, hidden in loop:
         found = launching.forward(launch, plan.schedule, inputs)

@@ -20,28 +20,29 @@ Launch = Callable[[Sequence[Tensor], Sequence[Tensor]], int]
 Launcher = Callable[[str, Sequence[Tensor], Sequence[Tensor]], int]
 _VECTOR_BYTES = 16
 _MOST_STEPS_FOR_A_LARGE_BLOCK = 40
-_COLUMN_COPIES = 16  # so that fewer of a GPU's atomic additions meet
+_COLUMN_COPIES = 16  # of a column's gradient, so that fewer of a GPU's atomic additions collide
 
 
 class LabelError(IndexError, RuntimeError):
     """Eager raises the first for cross_entropy and the second for gather."""
 
 
-def _described(x: Tensor, has_columns: bool) -> tuple[Tensor, int, int, int]:
+def _with_layout(x: Tensor, has_columns: bool) -> tuple[Tensor, int, int, int]:
     """The tensor, copied only if it must be, with (inner, outer, step) as the kernels take them."""
     if not has_columns:
         return x, len(x), 0, x.stride(0)
     if x.ndim == 1:
         return x.contiguous(), 1, 0, 0
-    runs: list[tuple[int, int]] = []
+    runs: list[tuple[int, int]] = []  # the size and stride of dims that can be flattened together
     for size, stride in zip(x.shape[-2::-1], x.stride()[-2::-1], strict=True):
         if runs and math.prod(runs[-1]) == stride:
             runs[-1] = (runs[-1][0] * size, runs[-1][1])
         elif size != 1:
             runs.append((size, stride))
     if len(runs) > 2 or (x.stride(-1) != 1 and x.size(-1) > 1):
-        return _described(x.contiguous(), True)
-    (inner, step), (_, outer), *_ = *runs, (1, 0), (1, 0)
+        return _with_layout(x.contiguous(), True)
+    inner, step = runs[0] if runs else (1, 0)
+    outer = runs[1][1] if len(runs) == 2 else 0
     return x, max(inner, 1), outer, step
 
 
@@ -51,8 +52,8 @@ def _cpp(schedule: Schedule, phase: str) -> Launch:
 
     def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
         n, is_one_row = inputs[0].size(-1), inputs[0].ndim == 1
-        layouts = list(map(_described, inputs, have_columns))  # keeps any copies alive
-        layouts += (_described(x, is_one_row or x.ndim > 1) for x in others)
+        layouts = list(map(_with_layout, inputs, have_columns))  # keeps any copies alive
+        layouts += (_with_layout(x, is_one_row or x.ndim > 1) for x in others)
         numbers = [inputs[0].numel() // n, n, torch.get_num_threads()]
         for tensor, *layout in layouts:
             numbers += (tensor.data_ptr(), *layout)
@@ -90,12 +91,12 @@ def triton_arguments(
         if not has_columns:
             arguments += (x, x.stride(0))
             continue
-        x, inner, outer, step = _described(x, True)
+        x, inner, outer, step = _with_layout(x, True)
         unit = _VECTOR_BYTES // x.element_size()
-        reach = -(-n // unit) * unit
+        reach = math.ceil(n / unit) * unit  # how far into a row the kernel may read
         # The step of a single row means nothing, but says how the next call's rows may lie.
         strides = (outer, step, x.stride(-2) if x.ndim > 1 else n)
-        is_aligned = not x.data_ptr() % _VECTOR_BYTES and not any(s % unit for s in strides)
+        is_aligned = x.data_ptr() % _VECTOR_BYTES == 0 and all(s % unit == 0 for s in strides)
         if not is_aligned or (reach > n and not _has_padding(x, reach)):
             unit, reach = 1, n
         arguments += (x, inner, outer // unit, step // unit, reach // unit)
@@ -118,7 +119,7 @@ def _triton(schedule: Schedule, phase: str) -> Launch:
     def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
         n = inputs[0].size(-1)
         settings = settings_for(n)
-        blocks = 1 if phase == "forward" else -(-n // settings["BLOCK"])
+        blocks = 1 if phase == "forward" else math.ceil(n / settings["BLOCK"])
         arguments = triton_arguments(schedule, phase, [*inputs, *others])
         with torch.cuda.device_of(inputs[0]):
             kernel[(inputs[0].numel() // n * blocks,)](*arguments, **settings)

@@ -1,5 +1,7 @@
 """The three products of an output layer, for one chunk of rows."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,13 +9,13 @@ from fusepass._torch import fakes
 
 # cuBLAS has its fast kernels only for sizes and row steps that are multiples of 16 bytes.
 _ALIGNED_WORDS, _ALIGNED_STEP = 8, 64
-_BLOCK_ELEMENTS = 1 << 18  # of a product in halves that is added to a float32 sum
+_BLOCK_ELEMENTS = 1 << 18  # the most of a 16-bit product that is added to a float32 sum at once
 
 
 def logits_buffer(weight: Tensor, rows: int) -> Tensor:
     """On a GPU its rows are padded, so that each starts at an aligned address."""
     words = len(weight)
-    step = words if fakes.is_on_cpu(weight) else -(-words // _ALIGNED_STEP) * _ALIGNED_STEP
+    step = words if fakes.is_on_cpu(weight) else math.ceil(words / _ALIGNED_STEP) * _ALIGNED_STEP
     return weight.new_empty(rows, step)[:, :words]
 
 

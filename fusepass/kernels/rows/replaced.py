@@ -24,7 +24,7 @@ class Arithmetic:
     in_float64: bool = False
     # Gets each step's node, its result, the dtype that it has in eager, and its arguments.
     adjust: Callable[[Node | None, Tensor, torch.dtype | None, Any], Tensor] = lambda _, x, *__: x
-    # The rows that send a gradient back. If given, a gradient of 0 stays 0 at every slope.
+    # The rows that send a gradient back. If given, a gradient of 0 stays 0 even at a slope of NaN.
     used_rows: Tensor | None = None
 
     def typed(self, x: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -115,7 +115,7 @@ def _chunks(plan: Plan, tensors: list[Tensor]) -> list[slice]:
 
 
 def forward(twin: Graph, plan: Plan, tensors: list[Tensor]) -> list[Tensor]:
-    """In place of the kernels. Rows that are discarded give 0, as they do there."""
+    """Stands in for the kernels. A discarded row gives 0 in place of a NaN or an infinity."""
     outputs = [x.zero_() for x in plan.schedule.empty_results(tensors[0])]
     for rows in _chunks(plan, tensors):
         found = evaluate(twin, plan, plan.at_rows(tensors, rows), [], Arithmetic())

@@ -1,7 +1,8 @@
 """Runs one fused loss, checks it on its first call, and turns to a slower way if it fails.
 
-There are three ways, each with less of ours in it: the generated kernels, the same schedule
-evaluated by ATen, and the twin. Each process decides alone, which is safe as none communicates.
+There are three ways, each of which trusts less of our code: the generated kernels, the same
+schedule evaluated by ATen, and the twin, which is the user's own calls. In a distributed job each
+process decides alone, which is safe because no way communicates.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from fusepass.log import headline, logger, warn_once
 from fusepass.rows.plan import Plan
 from fusepass.rows.sites import SITES, Site
 
-_MOST_ATTEMPTS = 8  # at a check, if each call has nothing to compare
+_MOST_ATTEMPTS = 8  # a check gives up after this many calls that have nothing to compare
 
 
 class Way(Enum):
@@ -107,10 +108,12 @@ class Supervisor:
 
     def _checked(self, tensors: list[Tensor], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         outputs = run()
-        problem = self._attempt("rows", tensors, lambda: self._find_a_way(tensors, outputs))
+        problem = self._attempt(
+            "rows", tensors, lambda: self._check_and_fall_back(tensors, outputs)
+        )
         if problem is None:
             return outputs
-        del outputs[:]  # a head's hold a gradient as large as its weight
+        del outputs[:]  # free them first, as a head's include a gradient as large as its weight
         self._report(problem, "runs unfused")
         return run()
 
@@ -132,7 +135,7 @@ class Supervisor:
             warn_once("row check", f"cannot check a fused loss: {headline(error)}")
         return None
 
-    def _find_a_way(self, tensors: list[Tensor], outputs: list[Tensor]) -> str | None:
+    def _check_and_fall_back(self, tensors: list[Tensor], outputs: list[Tensor]) -> str | None:
         """Moves on to the first way that agrees with the twin, and says what was wrong before."""
         assert self.site.twin is not None
         sample = checking.sample_of(self.site.twin, self.plan, tensors)

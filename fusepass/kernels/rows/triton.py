@@ -46,7 +46,7 @@ def _begin(schedule: Schedule, phase: str, row: str) -> Scope:
     read up to its reach. These are counted in units, which are more than 1 if all rows are aligned.
 
     Triton would compile anew whenever a number became 1 or a multiple of 16, or a pointer lost its
-    alignment, and so for new token counts. It is told all that it needs by the units instead.
+    alignment, and so for new token counts. We switch that off, and the units tell it the alignment.
     """
     program, tensors = schedule.program, tensors_of(schedule, phase)
     numbers = {t: _NUMBERS if has_columns else ("step",) for t, has_columns in tensors.items()}
