@@ -1,5 +1,6 @@
 """Runs the rules over a graph and its sub-graphs, and returns what they found as data."""
 
+import gc
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -40,6 +41,9 @@ def rewrite_module(module: GraphModule, options: Options, surroundings: Surround
     outcome = Outcome()
     if options.disable:
         return outcome
+    # Almost all that a rewrite allocates stays alive, and the collector would keep scanning torch.
+    collects = gc.isenabled()
+    gc.disable()
     try:
         _rewrite(module, options, surroundings, outcome)
     except Exception as error:
@@ -47,6 +51,9 @@ def rewrite_module(module: GraphModule, options: Options, surroundings: Surround
         warn_once("rewriting", f"left a graph as it was, because rewriting failed with {error!r}")
         outcome.undo()
         return Outcome()
+    finally:
+        if collects:
+            gc.enable()
     for rewrite in outcome.findings.rewrites:
         logger.info("%s:%d: rewrote %s", rewrite.file, rewrite.line, rewrite.rule)
     for miss in outcome.findings.misses:

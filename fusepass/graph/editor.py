@@ -17,10 +17,9 @@ from fusepass.graph import composites
 from fusepass.graph.calls import parse
 from fusepass.graph.composites import Composite
 from fusepass.graph.effects import Effects, nodes_in
-from fusepass.graph.names import example_of, name_of, op_of, tensor_of
+from fusepass.graph.names import example_of, name_of, tensor_of
 from fusepass.graph.origins import Origin, origin_of, with_origin
 from fusepass.graph.refusals import Refusal, mutated_operand
-from fusepass.graph.table import Op
 
 Target = str | Callable[..., Any]  # a function, or the name of a method
 _INHERITED_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
@@ -122,7 +121,7 @@ class Editor:
         return with_origin(origin_of(node), copy)
 
     def is_available(self, node: Node | None) -> bool:
-        """Whether a node that was emitted for another edit is still there, and precedes the cursor."""
+        """Whether a node that another edit emitted is still there, and precedes the cursor."""
         return node is not None and node in self.effects.mode and node < self.cursor
 
     def unchanged(self, source: Node, reader: Node) -> Node:
@@ -178,7 +177,7 @@ class Editor:
             self._invalidate(user)
 
     def replace(self, old: Node, new: Node, users: Iterable[Node] | None = None) -> None:
-        """`new` must be a fresh tensor that conforms to `old`. It takes over the writes and hooks."""
+        """`new` must be a fresh tensor that conforms to `old`, whose writes and hooks it gets."""
         self.redirect(old, new, old.users if users is None else users)
         self.effects.inherit(new, old)
         if "example_value" in old.meta:
@@ -195,17 +194,15 @@ class Editor:
         pending = list(nodes)
         while pending:
             node = pending.pop()
-            if node.users or node not in self.effects.mode or node in self.effects.writers:
-                continue
-            is_pure = parse(node) is not None or op_of(node) is Op.QUERY
-            if is_pure and not fakes.data_dependent_symbols(example_of(node)):
+            is_unused = node in self.effects.mode and not node.users and self.effects.is_pure(node)
+            if is_unused and not fakes.data_dependent_symbols(example_of(node)):
                 pending += node.all_input_nodes
                 self.erase(node)
 
     def size(self, node: Node, dim: int) -> Node | int:
         """It may be that of a node which comes after the cursor."""
         tensor = tensor_of(node)
-        if tensor is not None and (isinstance(tensor.size(dim), int) or node > self.cursor):
+        if tensor is not None and (isinstance(tensor.size(dim), int) or node >= self.cursor):
             return self.size_from_inputs(tensor.size(dim))
         return self.insert("size", node, dim)
 

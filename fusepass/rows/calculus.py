@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from fusepass.graph.refusals import Refusal
 from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import FALSE, ONE, TRUE, ZERO, Expr, Fn, call, equal, node, where
-from fusepass.rows.sums import anywhere, is_present, row_sum, scaled, shifted
+from fusepass.rows.sums import anywhere, is_of_ordinary_size, is_present, row_sum, scaled, shifted
 
 # A tangent of 0 that does not mean "discarded" arrives as this, or as the sum of a few of these.
 LIVE_ZERO = 2.0**-126
@@ -43,9 +43,8 @@ class Term:
         # A small constant may be what keeps the product in range when the next slope is huge.
         is_small = term.wide is not ONE and 0 < abs(slope.number or 0) < 0.25
         # A select keeps the scale from what it leaves out, but not the slopes that lie behind it.
-        must_reach_all = not term.selects_are_guarded and not math.isfinite(
-            slope.number or math.nan
-        )
+        is_a_number = slope.number is not None and math.isfinite(slope.number)
+        must_reach_all = not is_a_number and not term.selects_are_guarded
         if slope.is_wide or is_small or must_reach_all:
             return replace(term, wide=_times(term.wide, slope))
         return replace(term, scale=_times(term.scale, slope))
@@ -76,9 +75,8 @@ class Term:
     @property
     def elements(self) -> Expr:
         """Where it is live."""
-        return (
-            self.scale if self.selects_are_guarded else where(self.selected, self.scale, 0)
-        ) * self.wide
+        scale = self.scale if self.selects_are_guarded else where(self.selected, self.scale, 0)
+        return scale * self.wide
 
 
 def _times(gradient: Expr, slope: Expr) -> Expr:
@@ -167,18 +165,20 @@ def pointwise(result: Expr, *slopes: tuple[Traced, Expr], live: Expr = TRUE) -> 
 
 
 def vanishing(result: Expr, logarithm: Traced, weights: list[Expr], live: Expr) -> Traced:
-    """A logarithm that sends no gradient back where it is not `live`, since one of its weights is 0.
+    """A logarithm that sends no gradient back where it is not `live`, because a weight is 0.
     That 0 does not stop a NaN or an infinity that another factor of the gradient brings.
     """
 
+    def other_factors(x: Expr) -> list[Expr]:
+        if x in weights or x.fn not in (Fn.MUL, Fn.DIV, Fn.NEG):
+            return [] if x in weights else [x]
+        if x.fn is Fn.DIV:
+            return [*other_factors(x.args[0]), ONE / x.args[1]]
+        return [factor for arg in x.args for factor in other_factors(arg)]
+
     def sends(term: Term) -> list[Term]:
-        (others,) = ex.substituted([term.wide], lambda x: ONE if x in weights else None)
-        is_finite = (
-            ex.is_finite(others)
-            if others.number is None
-            else ex.const(math.isfinite(others.number))
-        )
-        return [term.times(ONE, live | ~is_finite)]
+        finite = (ex.is_finite(x) for x in other_factors(term.wide) if not is_of_ordinary_size(x))
+        return [term.times(ONE, live | ~ex.every(finite))]
 
     return _combined(result, (logarithm, sends))
 

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, python
+from helpers import ROOT, python, warm_python
 
 from fusepass.rules import FAMILIES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 ENVIRONMENT = os.environ | {
-    "PYTHONPATH": os.pathsep.join(str(ROOT / d) for d in ("", "tests", "tools"))
+    "PYTHONPATH": os.pathsep.join(str(ROOT / d) for d in ("", "tests", "tools", "tests/fast_start"))
 }
 # A sum over rows takes a second kernel, and so does the mask of a slice.
 LAUNCHES = dict.fromkeys(["xlogy.cross_entropy", "where.discarded"], [2, 1])
@@ -28,9 +28,15 @@ for name, source in {tuple(kernel) for case in cases for kernel in case["kernels
 """
 
 
+def interpreted(program, *arguments):
+    command = [ROOT / "tests/overhead.py", ROOT / "tests/programs" / program, *arguments]
+    return python(*command, env=ENVIRONMENT | {"TRITON_INTERPRET": "1"})
+
+
+@pytest.mark.early
 def test_kernels_are_right_few_and_compile_for_sm90(tmp_path):
     path = tmp_path / "kernels.json"
-    python(ROOT / "tests/programs/interpreted_cuda.py", path, env=ENVIRONMENT)
+    interpreted("interpreted_cuda.py", path)
     cases = json.loads(path.read_text())
     assert {name.partition(".")[0] for name in cases} >= set(FAMILIES) - {"rows"}
     for name, case in cases.items():
@@ -44,16 +50,16 @@ def test_kernels_are_right_few_and_compile_for_sm90(tmp_path):
         assert all(
             "fusepass::" not in source.partition("@triton.jit")[2] for _, source in case["kernels"]
         )
-    compiled = python("-c", COMPILE, path, env=ENVIRONMENT).stdout.split()
+    compiled = warm_python("-c", COMPILE, path, env=ENVIRONMENT).stdout.split()
     assert len(compiled) > len(cases) and set(compiled) == {"True"}
 
 
 def test_row_kernels_are_right_in_the_interpreter():
-    assert not python(ROOT / "tests/programs/interpreted_rows.py", env=ENVIRONMENT).stdout
+    assert not interpreted("interpreted_rows.py").stdout
 
 
 def test_row_kernels_move_the_floor_share_their_exponentials_and_compile_once():
-    run = python(ROOT / "tests/programs/row_kernels_for_sm90.py", env=ENVIRONMENT)
+    run = warm_python(ROOT / "tests/programs/row_kernels_for_sm90.py", env=ENVIRONMENT)
     # Softmaxes, and the forward's passes. A mixture takes one more exponential for its logarithm.
     expected = {"distillation": (2, 1), "skewed_jensen_shannon": (2, 2)}
     expected |= dict.fromkeys(["focal", "with_metrics"], (1, 2))
@@ -64,12 +70,13 @@ def test_row_kernels_move_the_floor_share_their_exponentials_and_compile_once():
         assert kernels["forward"]["vector loads"] and kernels["backward"]["vector stores"], name
     assert [kernel["variants"] for kernel in found.pop("head").values()] == [1, 1]
     for name, kernels in found.items():
-        (softmaxes, passes), is_mixture = expected.get(name, (1, 1)), "jensen" in name
+        softmaxes, passes = expected.get(name, (1, 1))
+        for_mixture = 1 if "jensen" in name else 0
         forward, backward = kernels["forward"], kernels["backward"]
         assert forward["sweeps"] == [passes] * softmaxes, name
         assert sorted(backward["sweeps"]) == [1] * (softmaxes - 1) + [2], name
-        assert forward["exponentials"] == softmaxes * passes + is_mixture, name
-        assert backward["exponentials"] == softmaxes + is_mixture, name
+        assert forward["exponentials"] == softmaxes * passes + for_mixture, name
+        assert backward["exponentials"] == softmaxes + for_mixture, name
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="stock's nonzero needs a CUDA build of torch")
@@ -79,7 +86,7 @@ def test_traffic_is_never_above_stock_and_is_below_on_row_losses_and_masks():
         stock, ours, work = row["inductor"], row["fusepass"], row["work"]
         # The tangents of a row program's rows take a small kernel of their own.
         has_rows = work.startswith(("distillation", "entropy of a", "Jensen"))
-        assert ours["kernels"] <= stock["kernels"] + has_rows, work
+        assert ours["kernels"] <= stock["kernels"] + (1 if has_rows else 0), work
         assert ours["moved"] <= stock["moved"], work
         # A row program saves a few float32 scalars for each of 2048 rows.
         assert ours["saved"] <= stock["saved"] + 4 * 4 * 2048, work
@@ -89,5 +96,5 @@ def test_traffic_is_never_above_stock_and_is_below_on_row_losses_and_masks():
 
 def test_the_cuda_command_says_in_one_line_that_there_is_no_gpu():
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    run = python(ROOT / "scripts/cuda", status=1, env=env)
+    run = warm_python(ROOT / "scripts/cuda", status=1, env=env)
     assert run.stderr == "No CUDA device is available, so nothing was run.\n"

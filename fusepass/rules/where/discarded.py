@@ -31,11 +31,8 @@ def gate_discards(context: Context) -> None:
     found: list[tuple[Node, Node, Discard]] = []
     for node in paths:
         # Of the calls that rules wrote, only a division may discard an overflow.
-        if (
-            not node.users
-            or not effects.mode[node].grad_enabled
-            or (is_ours(node) and op_of(node) is not Op.DIV)
-        ):
+        is_exempt = is_ours(node) and op_of(node) is not Op.DIV
+        if is_exempt or not node.users or not effects.mode[node].grad_enabled:
             continue
         for operand in filter(paths.__contains__, node.all_input_nodes):
             risk = paths[operand].worst_risk
@@ -79,8 +76,8 @@ def _discard(liveness: Liveness, node: Node, operand: Node) -> Discard | None:
         return None  # between them, its slices may well read all of it
     if len(slices) > _MOST_SLICES:
         raise LimitReached(
-            f"more than {_MOST_SLICES} slices of one tensor are taken, too many to guard each, so a "
-            "NaN or an infinite slope in what they leave out still reaches the gradient",
+            f"more than {_MOST_SLICES} slices of one tensor are taken, too many to guard each, so "
+            "a NaN or an infinite slope in what they leave out still reaches the gradient",
             "take one slice first, and cut that into its parts",
         )
     kept = liveness.on_operand(None, node, 0)
