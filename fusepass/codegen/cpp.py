@@ -1,7 +1,7 @@
 """Points Inductor's C++ code generation at our kernels.
 
-Every hook asks `settings()`, which is None unless our pass is in Inductor's config. That pass is
-also in the cache key, and the source of every other compile stays byte-identical.
+Each hook acts only while our pass is in Inductor's config, and so in its cache key. The source of
+every other compile stays byte-identical.
 """
 
 import math
@@ -15,7 +15,8 @@ from torch._inductor.virtualized import V
 
 from fusepass import kernels
 from fusepass._torch.patching import Original, Patch
-from fusepass.kernels import huge_pages, tuning
+from fusepass.codegen import tuning
+from fusepass.kernels import huge_pages
 from fusepass.options import Options
 
 _CPP = "torch._inductor.codegen.cpp"
@@ -23,6 +24,7 @@ _PREFIX = re.compile(r"#include .*cpp_prefix\.h.*\n")
 
 
 def settings() -> Options | None:
+    """The options of the compile under way, or None if it is not one of ours."""
     return getattr(config.post_grad_custom_post_pass, "fusepass_options", None)
 
 

@@ -1,7 +1,8 @@
 """Runs one fused loss, checks it on its first call, and turns to a slower way if it fails.
 
-There are three ways, each with less of ours in it: the generated kernels, the same schedule
-evaluated by ATen, and the twin. Each process decides alone, which is safe as none communicates.
+There are three ways, each of which trusts less of our code: the generated kernels, the same
+schedule evaluated by ATen, and the twin, which is the user's own calls. In a distributed job each
+process decides alone, which is safe because no way communicates.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,12 +14,11 @@ from torch import Tensor
 from fusepass._torch import autograd
 from fusepass.kernels.rows import aten, checking, chunks, launching, replaced
 from fusepass.kernels.rows.checking import NothingToCompare
-from fusepass.kernels.rows.plan import Plan
 from fusepass.log import headline, logger, warn_once
-from fusepass.rows import head_operators, operators
+from fusepass.rows.plan import Plan
 from fusepass.rows.sites import SITES, Site
 
-_MOST_ATTEMPTS = 8  # at a check, if each call has nothing to compare
+_MOST_ATTEMPTS = 8  # a check gives up after this many calls that have nothing to compare
 
 
 class Way(Enum):
@@ -30,7 +30,7 @@ class Way(Enum):
 class Supervisor:
     def __init__(self, plan: Plan, is_on_cpu: bool) -> None:
         self.plan, self.is_on_cpu, self.way = plan, is_on_cpu, Way.KERNELS
-        settings = plan.schedule.program.settings
+        settings = plan.program.settings
         self.site = SITES.get(settings.site) or Site(settings.site, None, ("<unknown>", 0))
         attempts = _MOST_ATTEMPTS if self.site.twin else 0
         self._attempts = {"rows": attempts, "tail": attempts}
@@ -62,12 +62,8 @@ class Supervisor:
             return replaced.backward(self.site.twin, plan, tensors, given[1:])
         if plan.heads:
             return chunks.backward(plan, self._launch, tensors, given)
-        schedule = plan.schedule
-        targets = [
-            launching.on_huge_pages(schedule, x)
-            for x in operators.empty_gradients(schedule, tensors)
-        ]
-        return launching.backward(self._launch, schedule, tensors, given, targets)
+        targets = [launching.on_huge_pages(plan.schedule, x) for x in plan.empty_gradients(tensors)]
+        return launching.backward(self._launch, plan.schedule, tensors, given, targets)
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         """The results, and then what is stored for the backward."""
@@ -82,8 +78,8 @@ class Supervisor:
         def run() -> list[Tensor]:
             if not self.recomputes:
                 return chunks.both(self.plan, self._launch, tensors)
-            unset = head_operators.empty_gradients(self.plan.schedule, self.plan.needed, tensors)
-            return self._forward(self.plan, tensors) + unset
+            # `settle` will fill in the gradients during the backward.
+            return self._forward(self.plan, tensors) + self.plan.empty_gradients(tensors)
 
         return self._checked(tensors, run)
 
@@ -94,8 +90,8 @@ class Supervisor:
         tangents: list[Tensor],
         scale: Tensor,
         gradients: list[Tensor],
-    ) -> bool:
-        """Whether the gradients that were taken early have had to be written again."""
+    ) -> Tensor:
+        """Checks the gradients that were taken early, and says whether it wrote them again."""
         problem = self._attempt(
             "tail",
             tensors,
@@ -105,18 +101,19 @@ class Supervisor:
             self.recomputes = True
             self._report(problem, "takes its gradients in the backward")
         if self.recomputes:
-            for early, late in zip(
-                gradients, self.backward(tensors, stored, tangents), strict=True
-            ):
+            recomputed = self.backward(tensors, stored, tangents)
+            for early, late in zip(gradients, recomputed, strict=True):
                 early.data.copy_(late)
-        return self.recomputes
+        return tensors[0].new_full((), self.recomputes, dtype=torch.bool)
 
     def _checked(self, tensors: list[Tensor], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         outputs = run()
-        problem = self._attempt("rows", tensors, lambda: self._find_a_way(tensors, outputs))
+        problem = self._attempt(
+            "rows", tensors, lambda: self._check_and_fall_back(tensors, outputs)
+        )
         if problem is None:
             return outputs
-        del outputs[:]  # a head's hold a gradient as large as its weight
+        del outputs[:]  # free them first, as a head's include a gradient as large as its weight
         self._report(problem, "runs unfused")
         return run()
 
@@ -138,7 +135,7 @@ class Supervisor:
             warn_once("row check", f"cannot check a fused loss: {headline(error)}")
         return None
 
-    def _find_a_way(self, tensors: list[Tensor], outputs: list[Tensor]) -> str | None:
+    def _check_and_fall_back(self, tensors: list[Tensor], outputs: list[Tensor]) -> str | None:
         """Moves on to the first way that agrees with the twin, and says what was wrong before."""
         assert self.site.twin is not None
         sample = checking.sample_of(self.site.twin, self.plan, tensors)
