@@ -17,7 +17,9 @@ from fusepass.graph.names import (
     example_of,
     has_as_many_elements,
     is_aten,
+    keywords_of,
     name_of,
+    named_arguments,
     op_of,
     spelled_name,
     tensor_of,
@@ -66,7 +68,6 @@ class _Unrecognised(Exception):
     pass
 
 
-_KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "self": "input", "x": "input"}
 _IGNORED_KEYWORDS = {"_stacklevel", "half_to_float", "sparse_grad", "inplace"}
 _Parser = Callable[[Node, str], Call]
 _PARSERS: dict[Op, _Parser] = {}
@@ -124,6 +125,12 @@ def is_boolean(argument: object) -> bool:
     return example_of(argument) is None and op_of(argument) in {*table.COMPARISONS, Op.ISNAN}
 
 
+def is_basic_index(item: object) -> bool:
+    """Whether indexing by it gives a view. A tensor, a list, a range or a bool makes a copy."""
+    known = example_of(item) if isinstance(item, Node) and example_of(item) is not None else item
+    return known is None or known is Ellipsis or type(known) in (int, slice, torch.SymInt)
+
+
 def leading_mask(index: object) -> Node | None:
     """The mask in x[mask], x[mask, :] or x[mask, ...]."""
     first, *rest = index if isinstance(index, (tuple, list)) and index else (index,)
@@ -146,11 +153,8 @@ def _refuse_if(condition: object) -> None:
 
 def _bind(node: Node, signature: str) -> dict[str, Any]:
     names = signature.split()
-    keywords = {
-        _KEYWORD_SYNONYMS.get(name, name): value
-        for name, value in node.kwargs.items()
-        if name not in _IGNORED_KEYWORDS and value is not None
-    }
+    given = keywords_of(node).items()
+    keywords = {name: x for name, x in given if name not in _IGNORED_KEYWORDS and x is not None}
     _refuse_if(len(node.args) > len(names) or not set(keywords) <= set(names))
     return dict.fromkeys(names) | dict(zip(names, node.args, strict=False)) | keywords
 
@@ -379,8 +383,8 @@ def _rowwise(node: Node, name: str) -> Call:
 
 @_parses(Op.NORMALIZE)
 def _normalize(node: Node, name: str) -> Call:
-    x, _, dim, _ = _bind(node, "input p dim eps").values()
-    dim = 1 if dim is None else dim
+    x, *_ = _bind(node, "input p dim eps").values()
+    dim = named_arguments(node, "input p dim").get("dim", 1)  # an explicit None means every dim
     return Call(Op.NORMALIZE, (x,), {"dims": _dims(x, dim)} | _as_written(node))
 
 
@@ -500,7 +504,7 @@ def _getitem(node: Node, name: str) -> Call:
         if is_unsqueeze and (inserted == -1 or Ellipsis not in items):
             return Call(Op.RESHAPE, (x,), {"inserted": inserted} | _as_written(node))
     _refuse_if(may_be_a_tuple)
-    copies = any(isinstance(i, (list, tuple, bool)) or tensor_of(i) is not None for i in items)
+    copies = not all(map(is_basic_index, items))
     if not copies and has_as_many_elements(node, x):
         return Call(Op.RESHAPE, (x,))
     return Call(Op.INDEX if copies or name == "index" else Op.SLICE, (x,), _as_written(node))

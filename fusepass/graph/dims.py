@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.calls import parse, reader_of, spatial_rank
+from fusepass.graph.calls import is_basic_index, parse, reader_of, spatial_rank
 from fusepass.graph.editor import inverse
 from fusepass.graph.names import (
     attention_arguments,
@@ -156,7 +157,10 @@ def items_of_index(index: Any, rank: int) -> list[Any] | None:
     There is no such list for a boolean index, which may stand for several dims or for none.
     """
     items = list(index) if isinstance(index, tuple) else [index]
-    is_boolean = (isinstance(i, bool) or getattr(tensor_of(i), "dtype", 0) in _MASKS for i in items)
+    leaves = tree_leaves([item for item in items if not is_basic_index(item)])
+    is_boolean = (
+        isinstance(x, bool) or getattr(tensor_of(x), "dtype", 0) in _MASKS for x in leaves
+    )
     if any(is_boolean) or isinstance(index, list):
         return None
     missing = rank - sum(item is not None and item is not Ellipsis for item in items)
@@ -173,7 +177,7 @@ def _of_an_index(items: list[Any] | None, rank: int, result_rank: int) -> Labels
     """
     if items is None:
         return None
-    is_a_tensor = [isinstance(i, (list, tuple)) or tensor_of(i) is not None for i in items]
+    is_a_tensor = [not is_basic_index(item) for item in items]
     tensors = [position for position, is_one in enumerate(is_a_tensor) if is_one]
     labels = list(range(rank))
 

@@ -13,6 +13,8 @@ from fusepass.graph.table import MODELLED, Op, op_named
 
 _TORCH_MODULES = {"torch", "torch._C", "torch._tensor", "torch.functional", "torch.nn.functional"}
 _TORCH_MODULES |= {f"torch._C._{name}" for name in ("fft", "linalg", "nn", "special")}
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x2": "other"}
+_NUMPY_KEYWORDS |= dict.fromkeys(["self", "x", "a", "x1"], "input")
 
 
 def example_of(argument: object) -> Any:
@@ -88,19 +90,26 @@ def is_aten(node: Node) -> bool:
     return isinstance(node.target, fakes.OPERATORS)
 
 
+def keywords_of(node: Node) -> dict[str, Any]:
+    """Under torch's own names, since it also accepts numpy's."""
+    return {_NUMPY_KEYWORDS.get(name, name): value for name, value in node.kwargs.items()}
+
+
 def by_position(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A call's arguments, with as many keywords moved to their positions as its schema allows.
 
     Keywords come in the order in which they were written, and so do `node.all_input_nodes`.
     """
-    best = tuple(node.args), dict(node.kwargs)
+    best = tuple(node.args), keywords_of(node)
     if not node.kwargs:
         return best
     operator = node.target if is_aten(node) else fakes.aten_operator(spelled_name(node) or "")
     for names in fakes.positional_names(operator) if operator else [["input"]]:
-        args, kwargs = list(node.args), dict(node.kwargs)
+        args, kwargs = list(node.args), keywords_of(node)
         for name in names[len(args) :]:
-            keyword = "input" if not args and name not in kwargs else name
+            keyword = (
+                "input" if not args and name not in kwargs else _NUMPY_KEYWORDS.get(name, name)
+            )
             if keyword not in kwargs:
                 break
             args.append(kwargs.pop(keyword))
@@ -111,7 +120,7 @@ def by_position(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def named_arguments(node: Node, names: str) -> dict[str, Any]:
     """A call's arguments, given the names of its parameters in order."""
-    return dict(zip(names.split(), node.args, strict=False)) | node.kwargs
+    return dict(zip(names.split(), node.args, strict=False)) | keywords_of(node)
 
 
 def attention_arguments(node: Node) -> dict[str, Any]:

@@ -29,6 +29,7 @@ GRAMMAR = {
         1 reuse {logits} / (1 + {row}.abs()[..., None])
         1 reuse {logits1}.masked_fill({logits1} < {logits1}.topk(2).values[..., 1:], -torch.inf)
         1 reuse torch.tanh({logits}) * 3
+        1 reuse {logits}[range(len(ids) - 1, -1, -1)]
         1 reuse 30 * F.hardtanh({logits} / angle[..., None])
         1 writes $ = {logits}.clone(); $[..., 3:9] = {fill}
         """,

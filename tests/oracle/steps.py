@@ -105,6 +105,11 @@ F.linear({a}, buffer).roll(1, 0)[1:].sum(0).expand(4, 4)
 {v} = F.linear({a}, buffer); {v}[2] = 0
 {v} = F.linear({a}, buffer); {v}[1:3] = {b}[:2]
 where({m}, log({a}).roll(1, {d}), 0)
+{a}.log_softmax(1)[range(4), range(3, -1, -1)].expand(4, 4)
+log({a}).select(axis=1, index=2).expand(4, 4)
+{a}.sqrt().topk(2, axis=0).values.sum(0).expand(4, 4)
+where({m}[:, :1], F.normalize(log({a}), dim=None), 0)
+where({m}[:, :1], (({a} @ buffer).masked_fill(k.triu(1) > 0, -torch.inf) - 1e9 * (k[0] > 4)).softmax(1) @ ({b} @ buffer), 0)
 where({m}, log({a}).index_select({d}, k[0] % 4), 0)
 where({m}, log({a}).sort({d}, stable=True).values, 0)
 where({m}, F.avg_pool1d(log({a}), 3, 1, 1), 0)

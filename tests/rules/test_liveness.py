@@ -33,6 +33,8 @@ EXACT = {
     "diagonal": lambda x: x.diagonal(1, 1, 2),
     "index": lambda x: x[:, INDEX],
     "indices_apart": lambda x: x[INDEX, :, INDEX],
+    "ranges": lambda x: x[:, range(3), range(2, -1, -1)],
+    "select_by_axis": lambda x: x.select(axis=2, index=1),
     "index_select": lambda x: x.index_select(2, INDEX),
     "gather": lambda x: x.gather(1, INDEX[:, None, None].expand(3, 2, 7)),
     "cat": lambda x: torch.cat([x.new_ones(3, 2, 7), x], 1),
@@ -147,3 +149,47 @@ def test_a_row_that_is_dropped_after_a_layer_spares_its_weights(layer, drop_last
     want = evaluate(loss, [x, w], torch.float64)
     x[:, -1] = NAN
     assert_matches(evaluate(rewritten(loss, dynamic)[0], [x, w]), want)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x: x.log_softmax(-1)[range(3), range(3)],
+        lambda x: F.cross_entropy(x[range(2, -1, -1)], INDEX),
+        lambda x: x.log().topk(1, axis=0)[0],
+        lambda x: torch.where(INDEX[:, None] == 0, F.normalize(x.log(), dim=None), 0),
+    ],
+)
+def test_a_rare_spelling_keeps_its_live_gradients(loss, no_row_kernels):
+    x = torch.rand(3, 256) + 0.5
+    assert_matches(evaluate(rewritten(loss, check=False)[0], [x]), evaluate(loss, [x]))
+
+
+def attention(x, w, padding, keep):
+    y = x.sigmoid() @ w
+    causal = torch.ones(2, 2, dtype=torch.bool).tril()
+    scores = (y @ y.T).masked_fill(~causal, -torch.inf) + padding
+    return (scores.softmax(-1) @ y * keep[:, None]).sum(-1)
+
+
+@pytest.mark.parametrize("padding", [[-1e9, 0.0], [-10000.0, -9999.5]])
+@pytest.mark.parametrize("element", [NAN, -torch.inf])
+def test_a_key_with_a_low_bias_is_live_if_no_other_is_far_higher(padding, element):
+    x, keep = torch.tensor([[element], [2.0]]), torch.tensor([padding[1] == 0, padding[1] != 0])
+
+    def loss(x, w, keep):
+        return attention(x, w, bias, keep)
+
+    bias, inputs = torch.tensor(padding), [x, torch.ones(1, 1), keep]
+    got, want = evaluate(rewritten(loss)[0], inputs), evaluate(loss, inputs)
+    assert_matches([got[0][keep], got[2]], [want[0][keep], want[2]])
+
+
+def test_a_key_that_only_discarded_queries_attend_to_is_not_live():
+    def loss(x, w, keep):
+        return attention(x, w, (~keep).float() * -1e9, keep).sum()
+
+    x, others = torch.tensor([[0.5], [2.0]]), [torch.ones(1, 1), torch.tensor([False, True])]
+    want = evaluate(loss, [x, *others])
+    x[0] = NAN
+    assert_matches(evaluate(rewritten(loss)[0], [x, *others]), want)

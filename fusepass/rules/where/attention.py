@@ -2,86 +2,105 @@
 
 import math
 import operator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from fusepass.graph import table
-from fusepass.graph.calls import parse
+from fusepass.graph.calls import is_number, parse, parsed_op
 from fusepass.graph.dims import Labels, labels_for, labels_of, operands_of
 from fusepass.graph.liveness import Live, Liveness, long_dims
 from fusepass.graph.names import attention_arguments, example_of, first_argument, op_of, tensor_of
 from fusepass.graph.table import Op
 
-_LOWEST_LOGIT = -1e4  # beside ordinary ones, its probability is 0
+_FAR_BELOW = -1e4  # a score that is this far below the highest of its row has a probability of 0
+_COMBINING = (Op.ADD, Op.SUB, Op.WHERE)
 
 
-def mask_before_softmax(liveness: Liveness, probabilities: Any) -> tuple[Node, bool] | None:
-    """A boolean or an additive mask that is data, and whether True in it means "attend"."""
+@dataclass
+class Bias:
+    """What the scores of an attention would be if every product of a query and a key were 0."""
+
+    masks: list[Node]  # the data that it is made from
+    build: Callable[[], Node]
+    is_complete: bool = True  # False if the scores may have other masks, so that only -inf counts
+
+
+def bias_before_softmax(liveness: Liveness, probabilities: Any) -> Bias | None:
     while op_of(probabilities) in (Op.DROPOUT, Op.CAST):
         probabilities = first_argument(probabilities)
     view, call = liveness.view, parse(probabilities)
     if call is None or call.op is not Op.SOFTMAX or call.params["dims"] != (-1,):
         return None
-    scores = parse(call.operands[0])
-    while scores and scores.op is Op.CAST:
-        scores = parse(scores.operands[0])
-    if scores and scores.op is Op.WHERE and liveness.can_read(scores.operands[0]):
-        is_fill = [view.read(n, probabilities).number == -math.inf for n in scores.operands[1:]]
-        return (scores.operands[0], is_fill[1]) if any(is_fill) else None
-    for bias in scores.operands if scores and scores.op is Op.ADD else ():
-        if tensor_of(bias) is not None and liveness.can_read(bias):
-            if example_of(bias).is_floating_point() and not view[bias].differentiable:
-                return bias, True
-    return None
+
+    def follow(node: Node) -> Callable[[], Node]:
+        op, example = parsed_op(node), tensor_of(node)
+        if example is None or (liveness.can_read(node) and not view[node].differentiable):
+            bias.masks += [node] if long_dims(node) else []
+            return lambda: liveness.read(node, probabilities)
+        is_scaled = op in (Op.MUL, Op.DIV) and is_number(operands_of(node)[1])
+        has_a_known_condition = op is not Op.WHERE or liveness.can_read(operands_of(node)[0])
+        is_followed = (
+            op in _COMBINING or is_scaled or (op is Op.CAST and len(node.all_input_nodes) == 1)
+        )
+        if is_followed and has_a_known_condition and not view.effects.is_ever_written(node):
+            parts = {n: follow(n) for n in node.all_input_nodes}
+            return lambda: view.repeat(node, {n: build() for n, build in parts.items()}, True)
+        # These are the products themselves, unless they too have been masked.
+        bias.is_complete &= not any(x.op in _COMBINING for x in view[node].cone(lambda _: True))
+        return lambda: view.filled(node, [1], 0, example.dtype)
+
+    bias = Bias([], lambda: scores())
+    scores = follow(call.operands[0])
+    return bias if bias.masks else None
 
 
-def _mask_of(liveness: Liveness, node: Node, index: int) -> tuple[Any, bool, Labels | None] | None:
-    """The mask that hides parts of a contraction's operand, what True means, and its labels."""
+def _bias_of(liveness: Liveness, node: Node, index: int) -> tuple[Bias | None, Labels | None]:
+    """What hides parts of a contraction's operand, with the labels of its dims."""
     op, operands = op_of(node), operands_of(node)
-    if op is Op.MULTI_HEAD_ATTENTION_FORWARD and index > 0:
-        return attention_arguments(node).get("key_padding_mask"), False, labels_for("bk", 2, "qbe")
-    if op is Op.SCALED_DOT_PRODUCT_ATTENTION and index > 0:
-        labels = labels_for("...qk", example_of(node).ndim, "...qe")
-        return attention_arguments(node).get("attn_mask"), True, labels
-    if op in table.ATTENTIONS or len(operands) != 2 or op not in (Op.MATMUL, Op.EINSUM):
-        return None
-    found = mask_before_softmax(liveness, operands[1 - index])
-    return found and (*found, labels_of(node, 1 - index))
+    if op in (Op.MATMUL, Op.EINSUM) and len(operands) == 2:
+        return bias_before_softmax(liveness, operands[1 - index]), labels_of(node, 1 - index)
+    is_multi_head = op is Op.MULTI_HEAD_ATTENTION_FORWARD
+    if index == 0 or not (is_multi_head or op is Op.SCALED_DOT_PRODUCT_ATTENTION):
+        return None, None
+    given = attention_arguments(node)
+    mask: Any = given.get("key_padding_mask" if is_multi_head else "attn_mask")
+    if not long_dims(mask) or not liveness.can_read(mask):
+        return None, None
+
+    def build() -> Node:
+        if example_of(mask).dtype != torch.bool:
+            return liveness.read(mask, node)
+        for_true_and_false = (-math.inf, 0.0) if is_multi_head else (0.0, -math.inf)
+        return liveness.insert(torch.where, liveness.read(mask, node), *for_true_and_false)
+
+    if is_multi_head:
+        return Bias([mask], build, given.get("attn_mask") is None), labels_for("bk", 2, "qbe")
+    labels = labels_for("...qk", example_of(node).ndim, "...qe")
+    return Bias([mask], build, not given.get("is_causal")), labels
 
 
 def attended(liveness: Liveness, live: Live | None, node: Node, index: int) -> Live | None:
     """The keys or values that a live query attends to. None if the node is no masked attention."""
-    found, insert = _mask_of(liveness, node, index), liveness.insert
-    own = found and labels_of(node, index)
-    if found is None or own is None:
-        return None
-    mask, true_attends, labels = found
-    if labels is None or not long_dims(mask) or not liveness.can_read(mask):
+    (bias, labels), insert = _bias_of(liveness, node, index), liveness.insert
+    if bias is None or labels is None or (own := labels_of(node, index)) is None:
         return None
     common = tuple(dict.fromkeys((*labels, *own)))
 
     def build(queries: Node | None = None) -> Node:
-        pairs = liveness.read(mask, node)
-        if example_of(mask).dtype != torch.bool:
-            pairs = _is_not_hidden(liveness, pairs)
-        elif not true_attends:
-            pairs = insert(operator.invert, pairs)
-        pairs = liveness.aligned(pairs, labels, common)
+        scores = bias.build()
+        is_hidden = insert(operator.eq, scores, -math.inf)
+        if bias.is_complete:  # a row in which every score is low is still a softmax
+            gap = insert(operator.sub, scores, insert("amax", scores, -1, keepdim=True))
+            is_hidden = insert(operator.or_, is_hidden, insert(operator.le, gap, _FAR_BELOW))
+        pairs = liveness.aligned(insert(operator.invert, is_hidden), labels, common)
         if queries is not None:
             pairs = insert(operator.and_, pairs, liveness.aligned(queries, None, common))
         return liveness.aligned(pairs, common, own)
 
-    varying = {labels[dim] for dim in long_dims(mask)} | (live.varies if live else set())
+    varying = {labels[dim] for mask in bias.masks for dim in long_dims(mask)}
+    varying |= live.varies if live else set()
     varies = frozenset(dim for dim in range(-len(own), 0) if own[dim] in varying)
     return liveness.folded(Live((live,) if live else (), build, varies), operands_of(node)[index])
-
-
-def _is_not_hidden(liveness: Liveness, bias: Node) -> Node:
-    """A row in which every score is low, but finite, is still a softmax."""
-    insert = liveness.insert
-    is_low = insert(operator.le, bias, _LOWEST_LOGIT)
-    all_low = insert("all", is_low, -1, keepdim=True)
-    still_counts = insert(operator.and_, all_low, insert(operator.ne, bias, -math.inf))
-    return insert(operator.or_, insert(operator.invert, is_low), still_counts)

@@ -25,7 +25,7 @@ from fusepass.graph.table import Op
 from fusepass.graph.walking import walk
 from fusepass.patterns import REPAIR, Rule
 from fusepass.rules.context import Context, Edit
-from fusepass.rules.where.attention import attended, mask_before_softmax
+from fusepass.rules.where.attention import attended, bias_before_softmax
 
 PADDING = Rule(
     "where.padded_rows",
@@ -90,8 +90,11 @@ class _Cleaner:
             return False
         if node.op == "placeholder":
             return value.may_be_nonfinite and not is_state(node)
-        if value.op is Op.SOFTMAX and (found := mask_before_softmax(self.liveness, node)):
-            return _may_mask_a_query(found[0])
+        if value.op is Op.SOFTMAX and (bias := bias_before_softmax(self.liveness, node)):
+            # Only a row of -inf gives NaN. An added mask may hold one, and a finite fill cannot.
+            is_added = any(example_of(mask).is_floating_point() for mask in bias.masks)
+            may_be_infinite = is_added or value.may_be_nonfinite
+            return may_be_infinite and any(map(_may_mask_a_query, bias.masks))
         return value.is_singular and self.view.computes(node)
 
     def _use(self, node: Node, later: list[_Use], operand: Node) -> _Use:
