@@ -70,9 +70,11 @@ class _Product:
     selects_logs: Expr = TRUE  # the elements in which the selects keep `logs`
 
     def __mul__(self, other: "_Product") -> "_Product":
+        # The exponentials go first, so that p * x and x * p are one sum.
+        wide = other.wide * self.wide if other.exponentials else self.wide * other.wide
         return _Product(
             self.scale * other.scale,
-            self.wide * other.wide,
+            wide,
             self.exponentials + other.exponentials,
             self.known + other.known,
             self.logs + other.logs,

@@ -9,6 +9,7 @@ from helpers import INF, assert_matches, evaluate, rewritten, unfused
 from idioms import divergence
 from oracle import rows, shards
 from row_losses import causal, clipped_policy, inputs, learned_temperature_and_bias
+from torch._inductor.utils import run_and_get_code
 
 import fusepass
 from fusepass._torch import inductor
@@ -109,3 +110,14 @@ def test_the_cpp_wrapper_gets_row_programs_where_torch_can_call_them():
     assert has_run == (torch.__version__ >= "2.14.0a0")
     with torch.no_grad():
         torch.testing.assert_close(compiled(*inputs()), causal(*inputs()))
+
+
+def test_several_losses_share_one_file_of_inductors_kernels_each_way():
+    def losses(*logits):
+        return sum(z.logsumexp(-1).square().mean() ** (i + 1) for i, z in enumerate(logits))
+
+    given = list(torch.randn(3, 4, 300) / 4 - 6)
+    compiled = torch.compile(losses, backend="fusepass")
+    got, wrappers = run_and_get_code(lambda: evaluate(compiled, given))
+    assert_matches(got, evaluate(losses, given, torch.float64))
+    assert [code.count("async_compile.cpp_pybinding(") for code in wrappers] == [1, 1]

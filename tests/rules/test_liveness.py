@@ -168,7 +168,7 @@ def test_a_rare_spelling_keeps_its_live_gradients(loss, no_row_kernels):
 def attention(x, w, padding, keep):
     y = x.sigmoid() @ w
     causal = torch.ones(2, 2, dtype=torch.bool).tril()
-    scores = (y @ y.T).masked_fill(~causal, -torch.inf) + padding
+    scores = (w.expand(2, 1) @ w.expand(1, 2) * 0).masked_fill(~causal, -torch.inf) + padding
     return (scores.softmax(-1) @ y * keep[:, None]).sum(-1)
 
 
