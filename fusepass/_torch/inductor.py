@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from torch._library.utils import get_layout_constraint_tag
 from torch.fx import GraphModule, Node
 
-from fusepass._torch import fakes
+from fusepass._torch import fakes, schemas
 from fusepass._torch.modules import copy_graphs
 
 # From torch 2.13, a pass of this class is told whether the graph is for inference.
@@ -34,7 +34,7 @@ def forward_write(source: Node) -> tuple[Node, int] | None:
     autograd must see the write, and so applies it afterwards.
     """
     for user in source.users:
-        is_in_place = isinstance(user.target, fakes.OPERATORS) and fakes.written_arguments(
+        is_in_place = isinstance(user.target, schemas.OPERATORS) and schemas.written_arguments(
             user.target
         )
         is_write = is_in_place and user.args[0] is source

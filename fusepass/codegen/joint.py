@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fusepass._torch import fakes, inductor
+from fusepass._torch import fakes, inductor, schemas
 from fusepass.codegen import nodes
 from fusepass.codegen.nodes import aten, behind_aliases, call_like, is_call, redirect_readers
 from fusepass.codegen.snapshots import snapshot_overwritten_inputs
@@ -102,7 +102,7 @@ def _round_before_shifting(node: Any) -> None:
 def _may_be_a_product(node: Any) -> bool:
     """Views, casts and signs do not keep a compiler from fusing the product into an FMA."""
     while isinstance(node, Node) and (
-        fakes.may_return_a_view(node.target)
+        schemas.may_return_a_view(node.target)
         or is_call(node, aten.neg.default, torch.ops.prims.convert_element_type.default)
     ):
         node = node.args[0]

@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
-from fusepass._torch import fakes
+from fusepass._torch import schemas
 from fusepass.codegen.nodes import call_like
 from fusepass.graph.origins import is_rewritten
 
@@ -14,7 +14,7 @@ def keep_gaps(graph: Graph) -> None:
     """
     for result in filter(_has_gaps, graph.output_node().all_input_nodes):
         base = result
-        while fakes.may_return_a_view(base.target) and base.all_input_nodes:
+        while schemas.may_return_a_view(base.target) and base.all_input_nodes:
             base = base.all_input_nodes[0]
         pin = torch.ops.prims.inductor_force_stride_order.default
         if (

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from fusepass._torch import fakes, inference
+from fusepass._torch import fakes, inference, schemas
 
 aten = torch.ops.aten
 
@@ -36,7 +36,7 @@ def replace(old: Node, new: Node) -> None:
 
 
 def is_view(node: Node) -> bool:
-    return node.target is operator.getitem or fakes.may_return_a_view(node.target)
+    return node.target is operator.getitem or schemas.may_return_a_view(node.target)
 
 
 def _only_reads(user: Node) -> bool:
@@ -44,7 +44,7 @@ def _only_reads(user: Node) -> bool:
     if is_view(user):
         return all(map(_only_reads, user.users))
     is_aten = getattr(user.target, "namespace", None) in ("aten", "prims")
-    return is_aten and not fakes.written_arguments(user.target)
+    return is_aten and not schemas.written_arguments(user.target)
 
 
 def redirect_readers(old: Node, new: Node) -> None:

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusepass._torch import fakes, inductor
+from fusepass._torch import fakes, inductor, schemas
 from fusepass.codegen.nodes import aten, call_like, is_view
 
 
@@ -51,7 +51,9 @@ def _move_readers(old: Node, new: Node) -> None:
     its writes keep `old`, and so do the views that lead to them.
     """
     for user in list(old.users):
-        is_write = isinstance(user.target, fakes.OPERATORS) and fakes.written_arguments(user.target)
+        is_write = isinstance(user.target, schemas.OPERATORS) and schemas.written_arguments(
+            user.target
+        )
         if user is new or user.op == "output" or is_write:
             continue
         if "as_strided" in str(user.target) and user.args[0] is old:

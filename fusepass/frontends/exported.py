@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
-from fusepass._torch import fakes
+from fusepass._torch import fakes, schemas
 from fusepass._torch.modules import graph_modules
 
 # The ATen operator for each method that rules insert and that does not return one tensor.
@@ -28,7 +28,7 @@ def adopt_export_metadata(module: GraphModule) -> None:
         for node in graph_module.graph.nodes:
             example = node.meta.get("val", node.meta.get("example_value"))
             is_operator = isinstance(node.target, torch._ops.OpOverload)
-            written = fakes.written_arguments(node.target) if is_operator else []
+            written = schemas.written_arguments(node.target) if is_operator else []
             if written and written[0][0] == 0 and isinstance(example, torch.Tensor):
                 example = node.args[0].meta.get("example_value", example)
             if example is not None:

@@ -297,7 +297,8 @@ _FILL_POSITION = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1}
 @_parses(Op.CONST)
 def _constant(node: Node, name: str) -> Call:
     position = _FILL_POSITION.get(name, 0)
-    number: Any = node.args[position] if node.args[position:] else node.kwargs.get("fill_value")
+    is_positional = position < len(node.args)
+    number: Any = node.args[position] if is_positional else node.kwargs.get("fill_value")
     number = 0 if "zeros" in name else 1 if "ones" in name else number
     while isinstance(number, list) and len(number) == 1:
         number = number[0]

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from fusepass._torch import fakes
+from fusepass._torch import fakes, schemas
 from fusepass.graph import table
 from fusepass.graph.calls import is_symbolic_number, parse
 from fusepass.graph.names import (
@@ -109,9 +109,9 @@ def _written_arguments(node: Node, name: str) -> list[Node]:
     written = []
     if is_underscored or bare in AUGMENTED or bare in ("setitem", "setattr") or inplace_flag(node):
         written = nodes_in(node.args[:1] or node.kwargs.get("input"))
-    if operator := node.target if is_aten(node) else fakes.aten_operator(name):
-        for i, key in fakes.written_arguments(operator):
-            written += nodes_in(node.args[i] if node.args[i:] else node.kwargs.get(key))
+    if operator := node.target if is_aten(node) else schemas.aten_operator(name):
+        for i, key in schemas.written_arguments(operator):
+            written += nodes_in(node.args[i] if i < len(node.args) else node.kwargs.get(key))
     elif not written and op is Op.OPAQUE:
         return node.all_input_nodes
     return list(dict.fromkeys(written))
@@ -133,7 +133,7 @@ def _is_harmless(node: Node) -> bool:
         is_builtin = type(module).__module__.startswith("torch.nn.modules")
         flags = (getattr(module, flag, None) for flag in ("inplace", "max_norm"))
         return is_builtin and not any(flags) and not (module.training and list(module.buffers()))
-    if isinstance(node.target, fakes.HigherOrderOperator):
+    if isinstance(node.target, schemas.HigherOrderOperator):
         bodies = list(subgraphs(node))
         return bool(bodies) and not any(Effects(body.graph).writes_inputs for body in bodies)
     return str(getattr(node.target, "__module__", "")).startswith(_HARMLESS_MODULES)

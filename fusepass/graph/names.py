@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from fusepass._torch import fakes
+from fusepass._torch import fakes, schemas
 from fusepass.graph.composites import Composite, gate
 from fusepass.graph.table import MODELLED, Op, op_named
 
@@ -61,8 +61,8 @@ def _identified(target: Any) -> _Callee:
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
     if isinstance(target, Composite):
         return _Callee(name, name, target.op)
-    if isinstance(target, fakes.OPERATORS):
-        namespace, name = fakes.qualified_name(target)
+    if isinstance(target, schemas.OPERATORS):
+        namespace, name = schemas.qualified_name(target)
         name = name if namespace == "aten" else f"{namespace}.{name}"
     elif not isinstance(target, str):
         is_method = getattr(target, "__objclass__", None) is torch.Tensor.__base__
@@ -87,7 +87,7 @@ def is_modelled(spelled: str) -> bool:
 
 
 def is_aten(node: Node) -> bool:
-    return isinstance(node.target, fakes.OPERATORS)
+    return isinstance(node.target, schemas.OPERATORS)
 
 
 def keywords_of(node: Node) -> dict[str, Any]:
@@ -103,8 +103,8 @@ def by_position(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
     best = tuple(node.args), keywords_of(node)
     if not node.kwargs:
         return best
-    operator = node.target if is_aten(node) else fakes.aten_operator(spelled_name(node) or "")
-    for names in fakes.positional_names(operator) if operator else [["input"]]:
+    operator = node.target if is_aten(node) else schemas.aten_operator(spelled_name(node) or "")
+    for names in schemas.positional_names(operator) if operator else [["input"]]:
         args, kwargs = list(node.args), keywords_of(node)
         for name in names[len(args) :]:
             keyword = (

@@ -4,6 +4,7 @@ It is for reading. `rebuilt` writes the user's own order of operations again, so
 one factor rounds and overflows as the original did.
 """
 
+import math
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -68,6 +69,27 @@ def terms(value: Value, most: int = _MOST_TERMS) -> list[tuple[int, Value]]:
     return found
 
 
+def affine(value: Value, scale: float = 1, depth: int = 5) -> dict[Value | None, float]:
+    """The value as a sum of multiples of others. None stands for 1."""
+    value = value.core
+    found: dict[Value | None, float] = {None: 0}
+    if value.number is not None:
+        return {None: scale * value.number}
+    parts = product(value)
+    numbers = [c.number for c in (*parts.constants, *parts.divisors)]
+    if value.op in (Op.ADD, Op.SUB) and depth > 0:
+        for sign, term in terms(value, most=1):
+            for key, amount in affine(term, scale * sign, depth - 1).items():
+                found[key] = found.get(key, 0) + amount
+        return {key: amount for key, amount in found.items() if amount or key is None}
+    is_a_multiple = parts.factors != [value] and len(parts.factors) == 1 and all(numbers)
+    if is_a_multiple and depth > 0:
+        split = len(parts.constants)
+        factor = parts.sign * math.prod(numbers[:split]) / math.prod(numbers[split:])
+        return affine(parts.factors[0], scale * factor, depth - 1)
+    return {None: 0, value: scale}
+
+
 def is_constant(value: Value) -> bool:
     return value.op in (Op.CONST, Op.SCALAR)
 
@@ -94,7 +116,7 @@ def rebuilt(value: Value, substitutes: dict[Value, Value], as_sum: bool = False)
     @cache
     def visit(outer: Value, depth: int) -> Value:
         inner = outer.core
-        if inner in substitutes or not depth or inner.op not in (SUMS if as_sum else PRODUCTS):
+        if inner in substitutes or depth == 0 or inner.op not in (SUMS if as_sum else PRODUCTS):
             return substitutes.get(inner, outer)
         count = 1 if inner.op is Op.DIV else 2
         args = tuple(visit(arg, depth - 1) for arg in inner.args[:count]) + inner.args[count:]

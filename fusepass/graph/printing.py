@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusepass._torch import fakes
+from fusepass._torch import schemas
 from fusepass.graph.calls import parse
 from fusepass.graph.names import op_of, spelled_name
 from fusepass.graph.table import Op
@@ -113,7 +113,7 @@ def _call(node: Node, text: Callable[..., str]) -> tuple[str, int]:
         return f"{text(args[0], _ATOM)}[{', '.join(map(text, items))}]", _ATOM
     if node.op == "call_method":
         callee, args = f"{text(args[0], _ATOM)}.{name}", args[1:]
-    elif isinstance(node.target, fakes.OPERATORS):
+    elif isinstance(node.target, schemas.OPERATORS):
         callee = name if name.startswith("fusepass.") else f"torch.ops.aten.{name}"
     elif module.endswith(("._nn", ".functional")):
         callee = "F." + name.replace("log_sigmoid", "logsigmoid")

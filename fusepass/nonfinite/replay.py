@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch import autograd, fakes
+from fusepass._torch import autograd, schemas
 from fusepass._torch.modules import copy_graphs, graph_modules
 from fusepass.graph import source
 from fusepass.graph.effects import Effects, subgraphs
@@ -56,8 +56,8 @@ def _draws_random_numbers(node: Node) -> bool:
     if "dropout" in name:
         given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
         return bool(given.get("p", 0.5) and given.get("training", True))
-    return op in RANDOM or fakes.is_seeded(
-        node.target if is_aten(node) else fakes.aten_operator(name)
+    return op in RANDOM or schemas.is_seeded(
+        node.target if is_aten(node) else schemas.aten_operator(name)
     )
 
 

@@ -243,14 +243,14 @@ def pick(x: Traced, label: Expr, guards: bool) -> Traced:
 
 def largest(x: Traced, guards: bool) -> Traced:
     """As amax: NaN if any element is, and ties share the gradient."""
-    top = where(anywhere(ex.is_nan(x.expr)), math.nan, node(Fn.MAX, x.expr))
-    is_top = equal(x.expr, top)
-    live = is_top | ex.is_nan(top) if guards else TRUE
+    maximum = where(anywhere(ex.is_nan(x.expr)), math.nan, node(Fn.MAX, x.expr))
+    is_maximum = equal(x.expr, maximum)
+    live = is_maximum | ex.is_nan(maximum) if guards else TRUE
 
     def sends(term: Term) -> list[Term]:
-        return [term.times(ONE / row_sum(is_top)).times(is_top, live)]
+        return [term.times(ONE / row_sum(is_maximum)).times(is_maximum, live)]
 
-    return Traced(top, False, [(x, sends)])
+    return Traced(maximum, False, [(x, sends)])
 
 
 class Softmax:

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fusepass._torch import fakes
+from fusepass._torch import schemas, tracing
 from fusepass.graph.editor import function_of
 from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import op_of, tensor_of
@@ -124,7 +124,7 @@ def _outputs(graph: Graph, inputs: list[Expr], op: Op) -> list[Expr]:
     for step in graph.nodes:
         if step.op == "call_function":
             values[step] = _evaluated(step, values, op)
-            if fakes.written_arguments(step.target):
+            if schemas.written_arguments(step.target):
                 values[step.all_input_nodes[0]] = values[step]
     return [values[each] for each in nodes_in(graph.output_node().args)]
 
@@ -161,7 +161,7 @@ def _traced(node: Node, operands: list[Node], wanted: list[Node]) -> Graph:
     arguments = map_arg((node.args, node.kwargs), lambda n: f"operand {operands.index(n)}")
     key = repr((node.target, arguments, kinds))
     if key not in _traces:
-        _traces[key] = fakes.traced_to_aten(with_slopes, [*kinds, (dtype, False)])
+        _traces[key] = tracing.traced_to_aten(with_slopes, [*kinds, (dtype, False)])
     return _traces[key]
 
 
@@ -179,7 +179,7 @@ def common_dtype(tensors: Iterable[torch.Tensor | None]) -> torch.dtype | None:
 
 
 def _evaluated(step: Node, values: dict[Node, Expr], op: Op) -> Expr:
-    name = fakes.qualified_name(step.target)[1].replace("and_", "and")
+    name = schemas.qualified_name(step.target)[1].replace("and_", "and")
     sources = [step] if "full" in name else [*step.all_input_nodes, step]
     dtype = sources[0].meta["val"].dtype if name in _ROUNDS_NUMBERS else None
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.names import example_of, name_of
+from fusepass.graph.names import example_of, name_of, named_arguments
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.rows import calculus, composites
@@ -193,7 +193,7 @@ def _indexed(lifter: Lifter, value: Value) -> tuple[Lifted, Finish] | None:
         return None
     index: Any = node.args[1]
     if name_of(node) == "take_along_dim":
-        along = node.args[2] if node.args[2:] else node.kwargs.get("dim")
+        along = named_arguments(node, "input indices dim").get("dim")
         shapes = (value.shape or (), example_of(index).shape)  # either may be broadcast
         is_one_a_row = along in (-1, len(shape) - 1)
         is_one_a_row &= all(fakes.same_sizes(own, (*shape[:-1], 1)) for own in shapes)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from fusepass._torch import fakes
+from fusepass._torch import fakes, tracing
 from fusepass.graph import table
 from fusepass.graph.calls import Call, parse
 from fusepass.graph.downstream import elements_read_by
@@ -268,7 +268,7 @@ class _Analysis:
             own = [flat(x, node) for x, node in zip(found, self.ends, strict=True)]
             return [*(flat(values[n], user) for n, user in self.operands), *own]
 
-        graph = fakes.traced_on(weights, [example_of(n) for n in sources])
+        graph = tracing.traced_on(weights, [example_of(n) for n in sources])
         if graph.find_nodes(op="get_attr"):
             raise _Coupled
         detached = [n if tensor_of(n) is None else self.view.insert("detach", n) for n in sources]

@@ -48,9 +48,11 @@ def _unshifted(x: Value, dims: formulas.Dims) -> Value | None:
     if x.core.op is not Op.SUB:
         return None
     z, shift = x.core.args
-    top = shift.behind(Op.EXPAND, Op.DETACH).behind(Op.RESHAPE, Op.DETACH)
-    is_own = top.op is Op.AMAX and top.args[0].behind(Op.DETACH) is z.behind(Op.DETACH)
-    fits = is_own and top.dims == dims and _broadcasts_back(shift.behind(Op.EXPAND, Op.DETACH), top)
+    amax = shift.behind(Op.EXPAND, Op.DETACH).behind(Op.RESHAPE, Op.DETACH)
+    is_own = amax.op is Op.AMAX and amax.args[0].behind(Op.DETACH) is z.behind(Op.DETACH)
+    fits = (
+        is_own and amax.dims == dims and _broadcasts_back(shift.behind(Op.EXPAND, Op.DETACH), amax)
+    )
     return z if fits else None
 
 
@@ -178,9 +180,9 @@ def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
     z = found and _unshifted(found[0], found[1].dims)
     if not found or not z or a.shape is None or b.shape is None or root.shape is None:
         return None
-    top = a.behind(Op.RESHAPE, Op.DETACH)
-    is_same_top = top.op is Op.AMAX and top.args[0].behind(Op.DETACH) is z.behind(Op.DETACH)
-    if not is_same_top or top.dims != found[1].dims or not fakes.same_sizes(a.shape, b.shape):
+    amax = a.behind(Op.RESHAPE, Op.DETACH)
+    is_same_amax = amax.op is Op.AMAX and amax.args[0].behind(Op.DETACH) is z.behind(Op.DETACH)
+    if not is_same_amax or amax.dims != found[1].dims or not fakes.same_sizes(a.shape, b.shape):
         return None
     # The two uses of the maximum cancel in the gradient only if both carry one or neither does.
     shift = found[0].args[1]
@@ -188,7 +190,7 @@ def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
         return None
     # max() and amax() share the gradient among ties differently.
     other = shift.behind(Op.EXPAND, Op.RESHAPE)
-    if a.differentiable and ("item" in top.params) != ("item" in other.params):
+    if a.differentiable and ("item" in amax.params) != ("item" in other.params):
         return None
     result = _logsumexp(z, found[1], Shift.BY_HAND)
     is_reshaped = not fakes.same_sizes(result.shape or (), root.shape)

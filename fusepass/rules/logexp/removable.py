@@ -11,7 +11,7 @@ import torch
 
 from fusepass.graph.bounds import is_nonzero
 from fusepass.graph.maths import absolute, detach, eq, where
-from fusepass.graph.normal import is_constant, product
+from fusepass.graph.normal import Product, is_constant, product
 from fusepass.graph.refusals import LimitReached
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -53,7 +53,7 @@ def _in_terms_of(x: Value, value: Value, depth: int = _DEEPEST) -> Any:
     if x.op is Op.SUB and value is x.args[0].core and x.args[1].number == 1:
         return _X + 1
     function = _FUNCTIONS.get(value.op) or _ARITHMETIC.get(value.op)
-    if not depth or function is None:
+    if depth == 0 or function is None:
         return None
     args = [_in_terms_of(x, arg, depth - 1) for arg in value.args]
     if any(arg is None for arg in args):
@@ -70,7 +70,7 @@ def _inside(value: Value, depth: int = _DEEPEST, is_deep: bool = False) -> Itera
     # A bool approaches nothing: it equals its own cube, which would have another limit.
     if is_deep and not is_constant(value) and value.dtype is not torch.bool:
         yield value
-    if depth and (value.op in _FUNCTIONS or value.op in _ARITHMETIC):
+    if depth > 0 and (value.op in _FUNCTIONS or value.op in _ARITHMETIC):
         is_exponential = value.op is Op.POW and is_constant(value.args[0])
         for arg in value.args:
             yield from _inside(arg, depth - 1, is_deep or value.op in _FUNCTIONS or is_exponential)
@@ -81,17 +81,17 @@ def _series(above: Any, below: Any) -> tuple[float, ...] | None:
     """The first coefficients of the quotient, if it has a pole at 0 that can be removed."""
     if above.subs(_X, 0) != 0 or below.subs(_X, 0) != 0 or (above / below).is_rational_function(_X):
         return None
-    tops, bottoms = (
+    numerator, denominator = (
         [f.series(_X, 0, _ORDER).removeO().coeff(_X, n) for n in range(_ORDER)]
         for f in (above, below)
     )
-    skipped = next((n for n, c in enumerate(bottoms[:5]) if c != 0), None)
-    if skipped is None or any(tops[:skipped]):
+    zeros = next((n for n, c in enumerate(denominator[:5]) if c != 0), None)
+    if zeros is None or any(numerator[:zeros]):
         return None
     found: list[float] = []
-    for n in range(_ORDER - skipped):
-        known = sum(float(bottoms[skipped + n - k]) * c for k, c in enumerate(found))
-        found.append((float(tops[skipped + n]) - known) / float(bottoms[skipped]))
+    for n in range(_ORDER - zeros):
+        known = sum(float(denominator[zeros + n - k]) * c for k, c in enumerate(found))
+        found.append((float(numerator[zeros + n]) - known) / float(denominator[zeros]))
     return tuple(found)
 
 
@@ -130,26 +130,13 @@ def removable(b: Value, root: Value) -> Value | None:
     """
     if is_constant(b) or is_nonzero(b):
         return None
-    top, bottom = product(root.args[0]), product(b)
-    above, below = [*top.factors, *top.constants], [*bottom.factors, *bottom.constants]
-    inner = list(dict.fromkeys(x for side in (*above, *below) for x in _inside(side)))
-    inner = inner[:_MOST_VARIABLES]
-    differences = [f for f in below if f.op is Op.SUB]  # as in log(x) / (x - 1)
-    for x in inner + differences if inner and not bottom.divisors else ():
-        own = {f: formula for f in (*above, *below) if (formula := _in_terms_of(x, f)) is not None}
-        rest = [[f for f in side if f not in own] for side in (above, [*below, *top.divisors])]
-        rest[1] += [f for f in top.divisors if f in own]
-        tops, bottoms = (sympy.Mul(*(own[f] for f in side if f in own)) for side in (above, below))
-        # In expm1(a * t) / a, the divisor is some of the factors of x.
-        parts = product(x)
-        shared = [f for f in dict.fromkeys(parts.factors) if f in below and f in rest[1]]
-        if shared and bottoms.is_number and not parts.divisors:
-            bottoms, others = bottoms * _X * parts.sign, [*parts.factors, *parts.constants]
-            for factor in shared:
-                rest[1].remove(factor)
-                others.remove(factor)
-            rest[0] += others
-        series = _series(tops * top.sign * bottom.sign, bottoms)
+    above, below = product(root.args[0]), product(b)
+    factors = (*above.factors, *above.constants, *below.factors, *below.constants)
+    variables = list(dict.fromkeys(x for f in factors for x in _inside(f)))[:_MOST_VARIABLES]
+    differences = [f for f in below.factors if f.op is Op.SUB]  # as in log(x) / (x - 1)
+    for x in variables + differences if variables and not below.divisors else ():
+        quotient, multipliers, divisors = _split(x, above, below)
+        series = _series(*quotient)
         if series and (radius := _radius(series, root.view.precision)):
             is_near = absolute(x) < radius
             small = where(is_near, x, 0.0)
@@ -158,11 +145,31 @@ def removable(b: Value, root: Value) -> Value | None:
                 near = small * near + coefficient
             if series[1] == 0:
                 near = _with_slope_at_edges(near, x, series[2])
-            near = reduce(operator.truediv, rest[1], reduce(operator.mul, rest[0], near))
+            near = reduce(operator.truediv, divisors, reduce(operator.mul, multipliers, near))
             far = root.args[0] / where(is_near, 1.0, root.args[1])
             return where(is_near, only_where(is_near, near), only_where(~is_near, far))
     _check_within_reach(root)
     return None
+
+
+def _split(x: Value, above: Product, below: Product) -> tuple[Any, list[Value], list[Value]]:
+    """above / below as a quotient of two formulas in x, times some values and over some others."""
+    upper, lower = [*above.factors, *above.constants], [*below.factors, *below.constants]
+    formulas = {f: each for f in upper + lower if (each := _in_terms_of(x, f)) is not None}
+    multipliers = [f for f in upper if f not in formulas]
+    divisors = [f for f in lower if f not in formulas] + above.divisors
+    numerator = sympy.Mul(*(formulas[f] for f in upper if f in formulas)) * above.sign * below.sign
+    denominator = sympy.Mul(*(formulas[f] for f in lower if f in formulas))
+    # In expm1(a * t) / a, the divisor is some of the factors of x.
+    parts = product(x)
+    shared = [f for f in dict.fromkeys(parts.factors) if f in lower and f in divisors]
+    if shared and denominator.is_number and not parts.divisors:
+        denominator, others = denominator * _X * parts.sign, [*parts.factors, *parts.constants]
+        for factor in shared:
+            divisors.remove(factor)
+            others.remove(factor)
+        multipliers += others
+    return (numerator, denominator), multipliers, divisors
 
 
 def _check_within_reach(quotient: Value) -> None:

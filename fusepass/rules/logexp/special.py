@@ -14,7 +14,7 @@ import torch
 
 from fusepass.graph.maths import absolute, detach, eq, exp, log, log1p, logsigmoid, sqrt, where
 from fusepass.graph.names import first_argument, name_of
-from fusepass.graph.normal import is_constant, product, terms
+from fusepass.graph.normal import affine, is_constant, product, terms
 from fusepass.graph.origins import is_ours
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -73,29 +73,9 @@ _CDFS: dict[Op, tuple[Callable[[Value], Value], float, float, float]] = {
 }
 
 
-def _affine(value: Value, scale: float = 1, depth: int = 5) -> dict[Value | None, float]:
-    """The value as a sum of multiples of others. None stands for 1."""
-    value = value.core
-    found: dict[Value | None, float] = {None: 0}
-    if value.number is not None:
-        return {None: scale * value.number}
-    parts = product(value)
-    numbers = [c.number for c in (*parts.constants, *parts.divisors)]
-    if value.op in (Op.ADD, Op.SUB) and depth:
-        for sign, term in terms(value, most=1):
-            for key, amount in _affine(term, scale * sign, depth - 1).items():
-                found[key] = found.get(key, 0) + amount
-        return {key: amount for key, amount in found.items() if amount or key is None}
-    if depth and parts.factors != [value] and len(parts.factors) == 1 and all(numbers):
-        split = len(parts.constants)
-        factor = parts.sign * math.prod(numbers[:split]) / math.prod(numbers[split:])
-        return _affine(parts.factors[0], scale * factor, depth - 1)
-    return {None: 0, value: scale}
-
-
-def _tails(value: Value) -> Magnitude | None:
+def _of_a_distribution(value: Value) -> Magnitude | None:
     """A tail of a distribution function, or the difference of two of its values."""
-    parts = _affine(value)
+    parts = affine(value)
     constant, calls = parts.pop(None), [(v, c) for v, c in parts.items() if v]
     if (
         len(calls) not in (1, 2)
@@ -180,7 +160,7 @@ def _slogdet(determinant: Value, part: int) -> Value:
 def magnitude(value: Value) -> Magnitude | None:
     value = value.core
     op, x = value.op, (value.args or (value,))[0]
-    if found := _tails(value):
+    if found := _of_a_distribution(value):
         return found
     simple: dict[Op, Callable[[], Value]] = {
         Op.COSH: lambda: _log_cosh(x),
@@ -193,7 +173,7 @@ def magnitude(value: Value) -> Magnitude | None:
         return Magnitude(lambda: _log_sinh(x), sign=lambda: _sign_where(x < 0))
     if op is Op.SOFTPLUS and value.node and len(value.node.args) + len(value.node.kwargs) == 1:
         return Magnitude(lambda: where(x < -40, x, log(Op.SOFTPLUS(where(x < -40, 0.0, x)))))
-    parts = _affine(value) if op in (Op.ADD, Op.SUB) else {}
+    parts = affine(value) if op in (Op.ADD, Op.SUB) else {}
     if len(parts) == 2 and (constant := parts.pop(None)) > 0:
         ((term, amount),) = parts.items()
         assert term is not None

@@ -189,7 +189,7 @@ class _Densifier:
         result = self.insert("sum", masked, list(dims), keepdim, dtype=wide)
         if how != "sum":
             count = self._selected()
-            if how == "mean" and dims[1:]:
+            if how == "mean" and len(dims) > 1:
                 count = self.insert(operator.mul, count, self.view.count(dense, dims[1:]))
             result = self.insert(operator.truediv, result, count)
         return self.view.conform(result, node)

@@ -164,7 +164,7 @@ def _role(view: View, node: Node, call: Call | None, selection: Selection) -> Ro
         return Role.BOOKKEEPING
     result = tensor_of(node)
     if call.op in (Op.FLOOR_DIVIDE, Op.REMAINDER) and result is not None:
-        divisor = node.args[1] if node.args[1:] else None
+        divisor = node.args[1] if len(node.args) > 1 else None
         if not result.is_floating_point() and not (isinstance(divisor, int) and divisor):
             raise Refusal("an integer division could trap on an element that is not selected")
     return _tensor_role(node, call, selection)

@@ -200,11 +200,11 @@ def _addition(value: Value) -> Scaled:
         raise epsilon_in_the_way(padded[1], "torch.logsumexp and torch.logaddexp need no epsilon")
     terms = [rescale(arg) if parts_to_rescale(arg) else None for arg in value.args]
     present = [term for term in terms if term]
-    top = reduce(Op.MAXIMUM, map(_log_magnitude, present))
+    maximum = reduce(Op.MAXIMUM, map(_log_magnitude, present))
     for arg, term in zip(value.args, terms, strict=True):
         if term is None:
-            top = clamp(top, math.log(abs(arg.number)))
-    shift = formulas.usable_shift(top, *(term.shift for term in present))
+            maximum = clamp(maximum, math.log(abs(arg.number)))
+    shift = formulas.usable_shift(maximum, *(term.shift for term in present))
     if value.op is Op.SUB and all(term and term.rest is None for term in terms):
         # One of the two is 0, and the other keeps the digits that would cancel.
         a, b = (formulas.stable_expm1(term.shift - shift) for term in present)

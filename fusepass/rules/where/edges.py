@@ -72,7 +72,8 @@ def _is_kept_from_zero(view: View, node: Node, root: Value) -> bool:
         if call.op is Op.WHERE and call.operands[1:].count(operand) == 1:
             test, is_first = view.read(call.operands[0], user), call.operands[1] is operand
             test, is_first = (test.args[0], not is_first) if test.op is Op.NOT else (test, is_first)
-            limit = test.args[1].number if test.args[1:] and test.args[0] is root.args[0] else None
+            tests_the_operand = len(test.args) == 2 and test.args[0] is root.args[0]
+            limit = test.args[1].number if tests_the_operand else None
             is_above = test.op is Op.GT and is_first and limit is not None and limit >= 0
             return is_above or (test.op is Op.EQ and not is_first and limit == 0)
         node = user

@@ -1,0 +1,60 @@
+"""What the schema of an ATen or a custom operator says about it."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+
+def qualified_name(operator: Any) -> tuple[str, str]:
+    """("aten", "add") for torch.ops.aten.add and its overloads."""
+    packet = getattr(operator, "overloadpacket", operator)
+    namespace, name = packet._qualified_op_name.split("::")
+    return namespace, name
+
+
+def _overloads(operator: Any) -> list[Any]:
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        return [getattr(operator, name) for name in operator.overloads()]
+    return [operator]
+
+
+def aten_operator(name: str) -> Any:
+    """The ATen operator of that name, or None."""
+    found = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    return found if isinstance(found, OPERATORS) else None
+
+
+@cache
+def positional_names(operator: Any) -> list[list[str]]:
+    """For each of an operator's schemas, the parameters that may be given by position."""
+    schemas = (overload._schema for overload in _overloads(operator))
+    return [[a.name for a in schema.arguments if not a.kwarg_only] for schema in schemas]
+
+
+@cache
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that any of an operator's schemas overwrites."""
+    return sorted(
+        {
+            (sys.maxsize if a.kwarg_only else i, a.name)
+            for schema in (overload._schema for overload in _overloads(operator))
+            for i, a in enumerate(schema.arguments)
+            if a.alias_info and a.alias_info.is_write
+        }
+    )
+
+
+def is_seeded(operator: Any) -> bool:
+    overloads = _overloads(operator) if operator else []
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
+
+
+def may_return_a_view(operator: Any) -> bool:
+    if not isinstance(operator, torch._ops.OpOverload):
+        return False
+    return operator.is_view or operator is torch.ops.aten._unsafe_view.default
