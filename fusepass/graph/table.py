@@ -22,7 +22,7 @@ class Kind(Enum):
     POINTWISE = auto()
     PREDICATE = auto()  # pointwise, and gives booleans
     REDUCTION = auto()
-    ROWWISE = auto()  # couples the elements along some dims, and keeps the shape
+    ROWWISE = auto()  # couples the elements along some dims, and keeps the rank and the other sizes
     VIEW = auto()  # each element of the result is an element of the one operand
     JOIN = auto()
     POOLING = auto()

@@ -17,7 +17,14 @@ from dataclasses import dataclass, field, replace
 from fusepass.graph.refusals import Refusal
 from fusepass.rows import expressions as ex
 from fusepass.rows.expressions import FALSE, ONE, TRUE, ZERO, Expr, Fn, call, equal, node, where
-from fusepass.rows.sums import anywhere, is_of_ordinary_size, is_present, row_sum, scaled, shifted
+from fusepass.rows.sums import (
+    anywhere,
+    is_of_ordinary_size,
+    is_present,
+    row_sum,
+    shifted,
+    split_scale,
+)
 
 # A tangent of 0 that does not mean "discarded" arrives as this, or as the sum of a few of these.
 LIVE_ZERO = 2.0**-126
@@ -285,7 +292,7 @@ class Softmax:
 
 def has_slopes(x: Traced) -> bool:
     """Whether x is more than a constant multiple of an input."""
-    return x.is_differentiable and scaled(x.expr)[1].fn is not Fn.LOAD or x.meets_a_sum
+    return x.is_differentiable and split_scale(x.expr)[1].fn is not Fn.LOAD or x.meets_a_sum
 
 
 def log(x: Traced) -> Traced:

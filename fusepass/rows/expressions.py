@@ -72,8 +72,8 @@ class Fn(Enum):
     SHIFT_MAX = FnRow(Kind.REDUCTION)  # (x): the maximum, clamped to be finite so that x can shift
     MAX = FnRow(Kind.REDUCTION)  # (x), ignoring NaN
     SUM = FnRow(Kind.REDUCTION)  # (x)
-    # (x, scale, shift, weight): a sum that is taken in the same pass as the maxima that x uses.
-    # Each time that those rise, it becomes (sum + weight * shift) * scale.
+    # (x, decay, shift, weight): a sum that is taken in the same pass as the maxima that x uses.
+    # Each time that those rise, it becomes (sum + weight * shift) * decay.
     RUNNING = FnRow(Kind.REDUCTION)
     MAX_DELTA = FnRow(Kind.SHIFT)  # (a SHIFT_MAX): its value before this block minus its value now
     SHIFTED = _infix(Kind.SHIFT, "sub", "-")  # (x, its SHIFT_MAX)
@@ -122,7 +122,7 @@ class Expr:
     args: tuple["Expr", ...]
     number: float | None  # the value of a CONST
     slot: int  # which input is read, or for a TANGENT which result it belongs to
-    absorbs_infinity: bool  # whether a scale of 0 removes an infinite RUNNING sum
+    absorbs_infinity: bool  # whether a decay of 0 removes an infinite RUNNING sum
     is_wide: bool
     stage: int
 

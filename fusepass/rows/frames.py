@@ -26,16 +26,16 @@ from fusepass.rows.calculus import Traced
 class RowMove:
     """A slice or a permutation of rows."""
 
-    key: str
+    key: str  # equal for equal moves
     value: Value = field(compare=False)
-    dim: int = field(compare=False)  # that of the row, in the step's operand
+    dim: int = field(compare=False)  # along which each row of its operand runs
 
 
 @dataclass(frozen=True)
 class Frame:
     """The way from the rows of the logits to those of a tensor. A reshape moves no row."""
 
-    size: str  # rows x n, behind the steps
+    size: str  # "rows x length" before any move. As text, symbolic sizes compare without guards.
     steps: tuple[RowMove, ...] = ()
 
     @staticmethod
@@ -52,11 +52,14 @@ class Frame:
 
 @dataclass(frozen=True)
 class Lifted:
+    """A value as a row expression, with the frame of its rows."""
+
     traced: Traced
     frame: Frame | None = None  # None if it is the same for every row
 
 
 def with_size_one(shape: tuple[fakes.Size, ...], dim: int) -> list[fakes.Size]:
+    """In this package, a dim always counts from the end."""
     return [1 if d == dim else size for d, size in enumerate(shape, -len(shape))]
 
 
@@ -66,7 +69,7 @@ def without(shape: tuple[fakes.Size, ...], dim: int) -> list[fakes.Size]:
 
 def source_dim(value: Value, dim: int) -> int | None:
     """The dim of a view's operand that the view's `dim` is, if the view leaves it whole."""
-    # The rows of a slice are followed only if each is the last dim, and the slice is one call.
+    # A slice is followed only if rows run along the last dim, and it is no item of a tuple.
     is_supported = value.op is not Op.SLICE or (dim == -1 and "item" not in value.params)
     found = operand_dim(value.node, dim) if value.node and is_supported else None
     return found if value.op is not Op.SLICE or found == -1 else None
@@ -91,23 +94,25 @@ class RowLayout:
         return self.insert("new_full", self.logits, [self.count], number, dtype=dtype)
 
     def positions(self, frame: Frame) -> Node:
+        """For each row of the frame, its number among the program's."""
         if frame not in self._positions:
             found = self.insert(torch.arange, self.count, device=example_of(self.logits).device)
             for step in frame.steps:
                 shape = self.shape(step.value.args[0], step.dim)
-                found = self._repeated(step, self.insert("reshape", found, shape))
+                found = self._apply_move(step, self.insert("reshape", found, shape))
             self._positions[frame] = self.insert("flatten", found)
         return self._positions[frame]
 
-    def _repeated(self, step: RowMove, rows: Node) -> Node:
+    def _apply_move(self, step: RowMove, rows: Node) -> Node:
         assert step.value.node is not None
-        if step.value.op is Op.SLICE:  # the slice may name the row's full length
+        if step.value.op is Op.SLICE:  # it may say [..., :length], so it needs all the columns
             wide = [*self.shape(step.value.args[0], -1)[:-1], self.view.size(self.logits, -1)]
             rows = self.insert("expand", rows, wide)
         moved = self.view.repeat(step.value.node, {step.value.node.all_input_nodes[0]: rows})
         return self.insert("select", moved, -1, 0) if step.value.op is Op.SLICE else moved
 
     def scattered(self, values: Node, frame: Frame, fill: float) -> Node:
+        """Puts them in the program's order, with `fill` for the rows that the frame lacks."""
         flat = self.insert("flatten", values)
         if not frame.steps:
             return flat

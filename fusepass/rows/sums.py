@@ -1,39 +1,23 @@
 """Sums along a row, in the earliest pass that their maths allows.
 
 A summand that needs a softmax would have to wait for the row's maximum and normaliser. One kind can
-run beside the maxima instead, and be corrected each time that they rise: a single product of
-probabilities and at most one other factor, which may be a sum of log-probabilities. Every other
-summand is added up as it is written, in a pass of its own. Nothing is ever multiplied out.
+run beside the maxima instead, as in an online softmax: a single product of probabilities and at
+most one other factor, which may be a sum of log-probabilities. When a maximum rises by d, such a
+sum s becomes (s - d * w) * exp(-d), where w is the sum of the probabilities alone.
+
+Every other summand is added up as it is written, in a pass of its own. a * (b + c) never becomes
+a * b + a * c, which could cancel badly or give inf - inf.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fusepass.rows.expressions import (
-    FALSE,
-    LENGTH,
-    ONE,
-    TRUE,
-    ZERO,
-    Expr,
-    Fn,
-    as_number,
-    at,
-    call,
-    equal,
-    every,
-    is_finite,
-    node,
-    parts,
-    product,
-    selected,
-    substituted,
-    where,
-)
+from fusepass.rows import expressions as ex
+from fusepass.rows.expressions import FALSE, LENGTH, ONE, TRUE, ZERO, Expr, Fn, call, node, where
 
-# A running sum is not yet scaled, and would overflow on logits of finfo.min. So it has a second
-# copy that is this much smaller, which is read only if the first has overflowed.
+# A running sum is not yet divided by the normaliser, and would overflow on logits of finfo.min. So
+# it has a second copy that is this much smaller, which is read only if the first has overflowed.
 _HEADROOM = 2.0**20
 
 
@@ -70,7 +54,7 @@ class _Product:
     selects_logs: Expr = TRUE  # the elements in which the selects keep `logs`
 
     def __mul__(self, other: "_Product") -> "_Product":
-        # The exponentials go first, so that p * x and x * p are one sum.
+        # The exponentials go first, so that p * x and x * p are one Expr, which is summed once.
         wide = other.wide * self.wide if other.exponentials else self.wide * other.wide
         return _Product(
             self.scale * other.scale,
@@ -84,11 +68,11 @@ class _Product:
 
     def where(self, conditions: list[Expr]) -> "_Product":
         tested = tuple(c.args[0].args[0] for c in conditions if _tests_for_nonzero(c))
-        others = every(c for c in conditions if not _tests_for_nonzero(c))
+        others = ex.every(c for c in conditions if not _tests_for_nonzero(c))
         wide = self.wide
         for condition in (*map(is_present, tested), others):
             wide = where(condition, wide, 0)
-        # The normaliser of a row that is NaN must not show where none of the row is selected.
+        # If nothing is selected the sum must be 0, so 1 then replaces a scale that may be NaN.
         is_a_number = self.scale.number is not None and math.isfinite(self.scale.number)
         return replace(
             self,
@@ -102,7 +86,7 @@ class _Product:
         def substitute(x: Expr) -> Expr | None:
             return substitutes.get(x, None if x.fn in (Fn.MUL, Fn.WHERE) else x)
 
-        return substituted([self.wide], substitute)[0]
+        return ex.substituted([self.wide], substitute)[0]
 
 
 def shifted(x: Expr) -> Expr:
@@ -114,7 +98,7 @@ def is_exponential(x: Expr) -> bool:
 
 
 def is_present(exponential: Expr) -> Expr:
-    return ~equal(exponential, 0)
+    return ~ex.equal(exponential, 0)
 
 
 def is_of_ordinary_size(x: Expr) -> bool:
@@ -130,33 +114,33 @@ def is_of_ordinary_size(x: Expr) -> bool:
     return is_made_of_them and all(map(is_of_ordinary_size, operands))
 
 
-def scaled(x: Expr) -> tuple[Expr, Expr]:
+def split_scale(x: Expr) -> tuple[Expr, Expr]:
     """Splits a product into its per-row factors of ordinary size, and the rest."""
     if not x.is_wide:
         return (x, ONE) if is_of_ordinary_size(x) else (ONE, x)
     if x.fn is Fn.NEG:
-        scale, rest = scaled(x.args[0])
+        scale, rest = split_scale(x.args[0])
         return -scale, rest
     if x.fn is Fn.MUL:
-        (a, left), (b, right) = map(scaled, x.args)
+        (a, left), (b, right) = map(split_scale, x.args)
         return a * b, left * right
     if x.fn is Fn.DIV and not x.args[1].is_wide and is_of_ordinary_size(x.args[1]):
-        scale, rest = scaled(x.args[0])
+        scale, rest = split_scale(x.args[0])
         return scale / x.args[1], rest
     return ONE, x
 
 
 def row_sum(x: Expr) -> Expr:
-    x = as_number(x)
-    condition, inner = selected(x)
-    conditions = parts(Fn.AND, condition)
-    whole_rows = every(c for c in conditions if not c.is_wide)
+    x = ex.as_number(x)
+    condition, inner = ex.selected(x)
+    conditions = ex.parts(Fn.AND, condition)
+    whole_rows = ex.every(c for c in conditions if not c.is_wide)
     if whole_rows is not TRUE:
         return where(
-            whole_rows, row_sum(where(every(c for c in conditions if c.is_wide), inner, 0)), 0
+            whole_rows, row_sum(where(ex.every(c for c in conditions if c.is_wide), inner, 0)), 0
         )
     if label := next((c.args[0] for c in conditions if c.fn is Fn.IS_LABEL), None):
-        return at(x, label)
+        return ex.at(x, label)
     if not x.is_wide:
         return x * LENGTH
     try:
@@ -180,7 +164,7 @@ def _is_a_fixed_divisor(x: Expr) -> bool:
 
 
 def _product(x: Expr, stage: int) -> _Product:
-    """x as a product in which only the scale waits for the pass before `stage` to end."""
+    """x as scale * wide, where wide can be computed while the maxima are still being found."""
     if _can_leave_the_sum(x):
         return _Product(x)
     if x.stage < stage:
@@ -194,8 +178,8 @@ def _product(x: Expr, stage: int) -> _Product:
         return _product(x.args[0], stage) * _product(x.args[1], stage)
     if x.fn is Fn.DIV and _is_a_fixed_divisor(x.args[1]):
         return _product(x.args[0], stage) * _Product(ONE / x.args[1])
-    condition, inner = selected(x)
-    conditions = parts(Fn.AND, condition)
+    condition, inner = ex.selected(x)
+    conditions = ex.parts(Fn.AND, condition)
     if inner is not x and all(c.stage < stage or _tests_for_nonzero(c) for c in conditions):
         return _product(inner, stage).where(conditions)
     logs = _logs(x, stage)
@@ -234,26 +218,30 @@ def _running_sum(term: _Product) -> Expr:
     if not set(term.tested) <= set(term.exponentials):
         # An exponential that ends up as 0 need not be 0 yet while the maximum is still rising.
         raise _NeedsAnotherPass
-    # Until the maximum is found, a masked logit has an exponential of 1, and its square overflows.
+    # While only masked logits have been seen their exponential is 1, so a product of two factors
+    # near finfo.min would overflow. One such factor is allowed.
     others = [*term.logs, *((x, _Logs(x)) for x in term.known if term.exponentials)]
     if len(others) > 1 or not (term.logs or term.exponentials):
         raise _NeedsAnotherPass
-    decay = product(call(Fn.EXP, node(Fn.MAX_DELTA, e.args[0].args[1])) for e in term.exponentials)
+    decay = ex.product(
+        call(Fn.EXP, node(Fn.MAX_DELTA, e.args[0].args[1])) for e in term.exponentials
+    )
     # Where an exponential is 0 so is the product, so a sum of weights can drop the test for it.
-    untested = {equal(e, 0): FALSE for e in term.tested}
+    untested = {ex.equal(e, 0): FALSE for e in term.tested}
     if not others:
         return term.scale * node(Fn.RUNNING, term.with_factors(untested), decay, ZERO, ZERO)
     factor, logs = others[0]
-    # With no exponential to tie the weights' sum to the pass of the maxima, the shift does that.
+    # A running sum is in the pass of its operands. With no exponential, the shift is passed only to
+    # put this sum in that of the maxima: its weight is 0, so it adds nothing.
     weights, shift = term.with_factors(untested | {factor: ONE}), logs.shift
     total_weight = node(Fn.RUNNING, weights, decay, ZERO if term.exponentials else shift, ZERO)
     offset = where(anywhere(term.selects_logs), logs.offset, 0)
 
-    def total(size: float) -> Expr:
-        summand = term.with_factors({factor: logs.wide * size})
-        correction = (ZERO, ZERO) if shift is ZERO else (shift * size, total_weight)
+    def total(multiplier: float) -> Expr:
+        summand = term.with_factors({factor: logs.wide * multiplier})
+        correction = (ZERO, ZERO) if shift is ZERO else (shift * multiplier, total_weight)
         found = node(Fn.RUNNING, summand, decay, *correction, absorbs_infinity=bool(term.tested))
-        return found if offset is ZERO else found + total_weight * (offset * size)
+        return found if offset is ZERO else found + total_weight * (offset * multiplier)
 
     rescued = term.scale * total(1 / _HEADROOM) * _HEADROOM
-    return where(is_finite(total(1)), term.scale * total(1), rescued)
+    return where(ex.is_finite(total(1)), term.scale * total(1), rescued)

@@ -13,7 +13,7 @@ from fusepass.rows import calculus
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Softmax, Traced
 from fusepass.rows.expressions import FALSE, ONE, TRUE, Expr, Fn, call, equal
-from fusepass.rows.sums import is_exponential, is_present, row_sum, scaled
+from fusepass.rows.sums import is_exponential, is_present, row_sum, split_scale
 from fusepass.rules.softmax import SMALLEST_MIXED
 
 _SUBNORMAL = torch.finfo(torch.float32).tiny
@@ -25,7 +25,7 @@ def without_poles(logarithm: Traced, weights: list[Traced]) -> Traced | None:
     """
     exponentials, live = [], TRUE
     for weight in weights:
-        if is_exponential(e := scaled(weight.expr)[1]):
+        if is_exponential(e := split_scale(weight.expr)[1]):
             exponentials.append(e)
         elif weight.is_wide and not weight.is_differentiable:
             live &= ex.as_boolean(weight.expr)
@@ -52,7 +52,7 @@ def _takes_a_logarithm(x: Expr) -> bool:
 def _terms(x: Expr) -> list[Expr]:
     if x.is_wide and x.fn in (Fn.ADD, Fn.SUB):
         return [term for arg in x.args for term in _terms(arg)]
-    scale, rest = scaled(x)
+    scale, rest = split_scale(x)
     return _terms(rest) if scale.number and rest.is_wide and rest is not x else [x]
 
 
@@ -88,7 +88,7 @@ def _log_of_share(difference: Expr, p: Expr) -> Expr | None:
     is_normal = p > SMALLEST_MIXED
     is_log_p = own.args[:2] == (is_normal, call(Fn.LOG, ex.where(is_normal, p, 1)))
     parts = parts_of(mixture)
-    is_mixture = p in parts and all(is_exponential(scaled(part)[1]) for part in parts)
+    is_mixture = p in parts and all(is_exponential(split_scale(part)[1]) for part in parts)
     return call(Fn.LOG, p / mixture) if is_log_p and is_mixture else None
 
 

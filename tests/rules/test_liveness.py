@@ -87,11 +87,11 @@ def test_a_mask_covers_what_autograd_reaches(name):
 
 
 def spoiled_where_unread(loss, *others):
-    """An input that is negative wherever no result reads it, and a harmless one like it."""
+    """An input that is 0 wherever no result reads it, and a harmless one like it."""
     x = torch.rand(SHAPE) + 0.5
     is_read = evaluate(loss, [x, *others])[1] != 0
     assert not is_read.all()
-    return [x.where(is_read, -1), *others], [x, *others]
+    return [x.where(is_read, 0), *others], [x, *others]
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
@@ -105,6 +105,7 @@ def test_what_a_mask_discards_behind_a_call_sends_no_nan(name, dynamic):
     spoiled, harmless = spoiled_where_unread(loss, keep)
     if dynamic and "conv" in name:
         torch._dynamo.mark_static(KERNEL)
+    assert evaluate(loss, spoiled)[1].isnan().any()
     got = evaluate(rewritten(loss, dynamic)[0], spoiled)
     assert_matches(got, evaluate(loss, harmless))
 
@@ -113,7 +114,7 @@ def test_a_nan_that_is_sorted_to_the_end_and_cut_off_sends_no_nan():
     def loss(x):
         return x.log().sort(-1).values[:, :2].sum() * 2
 
-    x = torch.tensor([[2.0, -1.0, 4.0, 8.0]])
+    x = torch.tensor([[2.0, NAN, 4.0, 8.0]])
     assert evaluate(rewritten(loss)[0], [x])[1].tolist() == [[0.5, 0, 0.25, 0]]
 
 
