@@ -48,6 +48,13 @@ def apply_patterns(context: Context, is_late: bool = False) -> None:
             any(_settles(context, node, rule) for rule in by_root[value.op])
 
 
+def fuse_rows_and_lower_composites(context: Context) -> None:
+    """Both need the values that the patterns saw, although row programs replace some of them."""
+    with context.view.keeping_values():
+        fuse_rows(context)
+        lower_composites(context)
+
+
 def apply_late_patterns(context: Context) -> None:
     apply_patterns(context, is_late=True)
     if context.composites:
@@ -73,8 +80,7 @@ PASSES: tuple[Callable[[Context], None], ...] = (
     Context.find_observers,
     clean_padded_rows,  # while attention and masks are as the user wrote them
     apply_patterns,
-    fuse_rows,  # while the patterns' composites are whole
-    lower_composites,
+    fuse_rows_and_lower_composites,
     apply_late_patterns,
     pair_sieves,
     flatten_edges,

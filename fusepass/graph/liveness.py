@@ -189,8 +189,10 @@ class Liveness:
         if self.hoister is None:
             return True
         indices = [n for n in reader_of(node).all_input_nodes if n is not operands_of(node)[0]]
-        has_a_known_size = not fakes.data_dependent_symbols(example_of(node))
-        if not labels or not has_a_known_size or not self.can_read(*indices):
+        # An index with no dims is read as a number, which a hoisted copy of it cannot give.
+        is_static = all(getattr(tensor_of(n), "ndim", 1) > 0 for n in indices)
+        is_static &= not fakes.data_dependent_symbols(example_of(node))
+        if not labels or not is_static or not self.can_read(*indices):
             return False
         if any(label >= 0 for label in labels[:-1]):
             return True

@@ -35,7 +35,7 @@ def fuse_rows(context: Context) -> None:
     if not softmaxes or not is_possible(context):
         return
     # Each program is an edit of its own. This one only turns a failure of the search into a miss.
-    with context.edit(PROGRAM, next(iter(softmaxes))), context.view.keeping_values():
+    with context.edit(PROGRAM, next(iter(softmaxes))):
         try:
             _Search(context, softmaxes, sees_through_slices=True).run()
         except Misaligned:

@@ -42,7 +42,11 @@ def without_poles(logarithm: Traced, weights: list[Traced]) -> Traced | None:
     nan_rows = ex.where(ex.some(nan for nan in nans if not nan.is_wide), math.nan, 1)
     # This is no select: a weight of 0 discards nothing, so a NaN row still has a NaN gradient.
     finite = ex.where(live, logarithm.expr, 0) * nan_rows
-    return calculus.vanishing(finite, logarithm, [weight.expr for weight in weights], live)
+    # The 0 of one weight must not hide a NaN in another. A probability spreads its own NaN.
+    trusted = [
+        x.expr for x in weights if len(weights) == 1 or is_exponential(split_scale(x.expr)[1])
+    ]
+    return calculus.vanishing(finite, logarithm, trusted, live)
 
 
 def _takes_a_logarithm(x: Expr) -> bool:

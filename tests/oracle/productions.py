@@ -140,6 +140,7 @@ GRAMMAR = {
         1 plain F.kl_div(input={log}, target={log}, reduction="none", log_target=True)
         1 other torch.xlogy({coefficient}, {probability})
         1 other {small} * {term}
+        1 masks soft * {log} * teacher.detach()
         2 halves {small} * {log}
         3 halves {log}
         2 differences {difference} * {difference}
@@ -184,6 +185,7 @@ GRAMMAR = {
         4 masks {row} / {row}
         2 signs {row} * advantage
         2 masks {row} * advantage
+        1 masks {row} * fraction
         1 masks torch.where({mask}, {row}, 0)
         1 masks {row}.masked_fill(~{mask}, 0)
         1 other torch.minimum({row1} * advantage, {row1}.clamp(0.8, 6.5) * advantage)

@@ -461,6 +461,10 @@ def a_class_weight_of_nan(z, q, a):
     return (q * a.sqrt()[:1] * torch.full_like(z[0], -1).sqrt() * z.log_softmax(-1)).sum()
 
 
+def a_second_weight_of_nan(z, q, a):
+    return (q * z.log_softmax(-1) * (q / a.detach()[:, None]).sin()).sum()
+
+
 def a_temperature_of_zero_behind_a_kink(z, q, a):
     return F.hardtanh(z / a[:, None]).logsumexp(-1).sum()
 
@@ -470,6 +474,7 @@ def a_temperature_of_zero_behind_a_kink(z, q, a):
     [
         (targets_that_sum_to_zero, "stable"),
         (a_class_weight_of_nan, "stable"),
+        (a_second_weight_of_nan, "stable"),
         (a_temperature_of_zero_behind_a_kink, "strict"),
     ],
 )
@@ -482,3 +487,14 @@ def test_a_zero_does_not_keep_a_real_nan_from_the_gradient(loss, numerics):
     want = evaluate(with_fixed_targets, inputs)[1].isnan()
     assert want.any()
     assert torch.equal(fused(with_fixed_targets, inputs, numerics=numerics)[1].isnan(), want)
+
+
+def test_a_float_mask_removes_an_infinite_loss_that_a_program_gives():
+    def loss(z, y, weight):
+        return (each_token(z, y) * weight.detach()).mean()
+
+    z, _, y, _ = given()
+    weight = (torch.arange(N) != 2).float()
+    want = evaluate(loss, [z, y, weight], torch.float64)
+    z[2, y[2]] = -INF
+    assert_matches(fused(loss, [z, y, weight]), want)

@@ -170,7 +170,7 @@ def attention(x, w, padding, keep):
     y = x.sigmoid() @ w
     causal = torch.ones(2, 2, dtype=torch.bool).tril()
     scores = (w.expand(2, 1) @ w.expand(1, 2) * 0).masked_fill(~causal, -torch.inf) + padding
-    return (scores.softmax(-1) @ y * keep[:, None]).sum(-1)
+    return (scores.type_as(y).softmax(-1) @ y * keep[:, None]).sum(-1)
 
 
 @pytest.mark.parametrize("padding", [[-1e9, 0.0], [-10000.0, -9999.5]])
@@ -194,3 +194,22 @@ def test_a_key_that_only_discarded_queries_attend_to_is_not_live():
     want = evaluate(loss, [x, *others])
     x[0] = NAN
     assert_matches(evaluate(rewritten(loss)[0], [x, *others]), want)
+
+
+def test_a_low_bias_hides_no_key_beside_a_mask_that_is_not_understood():
+    def loss(x, w, q):
+        causal = torch.full((1, 2, 2), -torch.inf).triu(1)
+        scores = torch.baddbmm(causal, q, q.mT) + torch.arange(-1, 1) * 1e9
+        return (scores.softmax(-1) @ (x @ w)).sum()
+
+    inputs = [torch.tensor([[NAN], [2.0]]), torch.ones(1, 1), torch.rand(1, 2, 3)]
+    assert evaluate(rewritten(loss)[0], inputs)[0].isnan()
+
+
+def test_an_index_with_no_dims_breaks_no_rule():
+    def loss(x, w):
+        return (x @ w)[:, torch.tensor(1)].sum()
+
+    (fn, record), inputs = rewritten(loss), [torch.rand(SHAPE), MATRIX]
+    assert_matches(evaluate(fn, inputs), evaluate(loss, inputs))
+    assert not record.misses

@@ -13,10 +13,13 @@ from fusepass.graph.calls import is_number, parse, parsed_op
 from fusepass.graph.dims import Labels, labels_for, labels_of, operands_of
 from fusepass.graph.liveness import Live, Liveness, long_dims
 from fusepass.graph.names import attention_arguments, example_of, first_argument, op_of, tensor_of
+from fusepass.graph.normal import is_constant
 from fusepass.graph.table import Op
+from fusepass.graph.values import Value
 
-_FAR_BELOW = -1e4  # a score that is this far below the highest of its row has a probability of 0
-_COMBINING = (Op.ADD, Op.SUB, Op.WHERE)
+_FAR_BELOW = -5e3  # a score that is this far below the highest of its row has a probability of 0
+_PRODUCTS = (Op.MATMUL, Op.EINSUM)
+_RESCALING = (Op.MUL, Op.DIV, Op.TANH, Op.CAST, Op.RESHAPE, Op.PERMUTE)
 
 
 @dataclass
@@ -40,16 +43,16 @@ def bias_before_softmax(liveness: Liveness, probabilities: Any) -> Bias | None:
         if example is None or (liveness.can_read(node) and not view[node].differentiable):
             bias.masks += [node] if long_dims(node) else []
             return lambda: liveness.read(node, probabilities)
+        if op is Op.CAST:
+            source = follow(operands_of(node)[0])
+            return lambda: view.insert("to", source(), example.dtype)
         is_scaled = op in (Op.MUL, Op.DIV) and is_number(operands_of(node)[1])
         has_a_known_condition = op is not Op.WHERE or liveness.can_read(operands_of(node)[0])
-        is_followed = (
-            op in _COMBINING or is_scaled or (op is Op.CAST and len(node.all_input_nodes) == 1)
-        )
+        is_followed = is_scaled or op in (Op.ADD, Op.SUB, Op.WHERE)
         if is_followed and has_a_known_condition and not view.effects.is_ever_written(node):
             parts = {n: follow(n) for n in node.all_input_nodes}
             return lambda: view.repeat(node, {n: build() for n, build in parts.items()}, True)
-        # These are the products themselves, unless they too have been masked.
-        bias.is_complete &= not any(x.op in _COMBINING for x in view[node].cone(lambda _: True))
+        bias.is_complete &= _is_a_bare_product(view[node])
         return lambda: view.filled(node, [1], 0, example.dtype)
 
     bias = Bias([], lambda: scores())
@@ -57,10 +60,16 @@ def bias_before_softmax(liveness: Liveness, probabilities: Any) -> Bias | None:
     return bias if bias.masks else None
 
 
+def _is_a_bare_product(scores: Value) -> bool:
+    """Anything but a scaled or soft-capped product of queries and keys may hold a mask."""
+    leaves = (x for x in scores.cone(lambda x: x.op in _RESCALING) if x.op not in _RESCALING)
+    return all(is_constant(x) or (x.producer and op_of(x.producer) in _PRODUCTS) for x in leaves)
+
+
 def _bias_of(liveness: Liveness, node: Node, index: int) -> tuple[Bias | None, Labels | None]:
     """What hides parts of a contraction's operand, with the labels of its dims."""
     op, operands = op_of(node), operands_of(node)
-    if op in (Op.MATMUL, Op.EINSUM) and len(operands) == 2:
+    if op in _PRODUCTS and len(operands) == 2:
         return bias_before_softmax(liveness, operands[1 - index]), labels_of(node, 1 - index)
     is_multi_head = op is Op.MULTI_HEAD_ATTENTION_FORWARD
     if index == 0 or not (is_multi_head or op is Op.SCALED_DOT_PRODUCT_ATTENTION):
