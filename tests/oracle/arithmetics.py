@@ -32,6 +32,8 @@ class Rounding:
 
     def __call__(self, call, *args):
         name, dtype = call.name, call.dtype
+        if name == "hardtanh_backward" and self.is_real:  # as in eager's scalar tail
+            return where(args[1].isnan(), args[0], call(*args))
         is_fused = name.endswith("_backward_data") or name in ("sigmoid_backward", "tanh_backward")
         rounds = torch.Tag.pointwise in call.func.tags if hasattr(call.func, "tags") else True
         rounds |= is_fused or name in (*_SUMS, *_ROW_FUNCTIONS, "_to_copy", "nll_loss_forward")
