@@ -71,7 +71,7 @@ def as_read_by(user: Value, operand: Value, x: Traced) -> Traced:
 
 def as_cast_by(cast: Value, x: Traced) -> Traced:
     """One that the user wrote rounds. One that restores the dtype after a rule need not."""
-    is_exact = cast.params.get("restores") or cast.args[0].dtype in (cast.dtype, torch.bool)
+    is_exact = cast.params.get("is_transparent") or cast.args[0].dtype in (cast.dtype, torch.bool)
     x = x.as_number()
     return x if is_exact else calculus.rounded(x, ex.rounded(x.expr, cast.dtype))
 

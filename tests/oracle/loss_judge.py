@@ -113,6 +113,11 @@ class LossJudge:
             is_noise = (eager - self.exact[name]).abs() > 1e3 * self.exact[name].abs()
             if re.search(r"\.a?(max|min)\(", self.program.source) and is_noise.any():
                 return True
+            exact = self.exact[name]
+            if (
+                (exact.abs() > 1e3) & (2 * (eager - exact).abs() > exact.abs()) & eager.isfinite()
+            ).any():
+                return True  # as a quotient by a value that cancels is
         return False
 
     def _has_finite_outputs(self, results):

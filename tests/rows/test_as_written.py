@@ -498,3 +498,12 @@ def test_a_float_mask_removes_an_infinite_loss_that_a_program_gives():
     want = evaluate(loss, [z, y, weight], torch.float64)
     z[2, y[2]] = -INF
     assert_matches(fused(loss, [z, y, weight]), want)
+
+
+def test_a_half_that_a_rule_has_rewritten_is_one_number_for_all_its_readers():
+    def loss(z, t):
+        logs = t - t.logsumexp(-1, keepdim=True)
+        return (z.softmax(-1) * (logs.nan_to_num() - logs)).amax(-1)
+
+    z, t, _, _ = given()
+    assert not fused(loss, [z, t.bfloat16()])[0].any()
