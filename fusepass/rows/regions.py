@@ -96,8 +96,10 @@ class _Search:
         view = self.view
         if tensor_of(node) is None or node in view.effects.watched or view.effects.obstacle(node):
             return None
+        # Whoever asks for this value may be given any copy of it, so all copies must be alike.
+        gets_a_gradient = not self.without_gradient.issuperset([node, *view[node].holders])
         try:
-            return result_of(self.lifter, node, self.lengths, node not in self.without_gradient)
+            return result_of(self.lifter, node, self.lengths, gets_a_gradient)
         except Misaligned:
             if self.lifter.sees_through_slices:
                 raise

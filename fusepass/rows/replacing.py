@@ -92,7 +92,9 @@ def _maskings_of(lifter: Lifter, result: Result, live: set[Node]) -> list[Maskin
     """Later maths may make NaN of the 0 in a row that is not read, so that needs its guards."""
     context, shape, own = lifter.context, result.like.shape or (), example_of(result.node).shape
     is_per_row = fakes.known(math.prod(own) * shape[result.dim] == math.prod(shape))
-    if not (is_per_row and lifter.guards and context.allows(BRANCH)):
+    # Whoever asks for this value may be given any copy of it, and so must find every row in each.
+    has_a_copy = any(n in live and n is not result.node for n in context.view[result.node].holders)
+    if has_a_copy or not (is_per_row and lifter.guards and context.allows(BRANCH)):
         return []
     read_by_programs = {node for value in lifter.operand_values for node in value.holders}
     try:

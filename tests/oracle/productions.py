@@ -140,7 +140,7 @@ GRAMMAR = {
         1 plain F.kl_div(input={log}, target={log}, reduction="none", log_target=True)
         1 other torch.xlogy({coefficient}, {probability})
         1 other {small} * {term}
-        1 masks soft * {log} * teacher.detach()
+        1 masks soft * {log} * teacher.detach().tanh()
         2 halves {small} * {log}
         3 halves {log}
         2 differences {difference} * {difference}
@@ -274,6 +274,8 @@ GRAMMAR = {
         4 poles {scalar} + {side}.mean()
         1 other {function}({scalar})
         1 tests {row}.nansum()
+        2 masks each = lambda: F.cross_entropy({logits1}.movedim(-1, 1), ids, reduction="none"); $ = (each() * mask).sum() + 2 * (each() * ~mask).sum()
+        2 masks each = lambda: F.cross_entropy({logits1}.movedim(-1, 1), ids, reduction="none"); $ = (each() * fraction).sum() + each().detach().mean()
         1 reuse ({row1} * (ids % 2 * 256).to(torch.uint8)).sum() + ({row1} * (ids % 2 * 256)).sum()
         1 tests torch.where({scalar1}.isfinite(), {scalar1}, 0)
         """,

@@ -507,3 +507,20 @@ def test_a_half_that_a_rule_has_rewritten_is_one_number_for_all_its_readers():
 
     z, t, _, _ = given()
     assert not fused(loss, [z, t.bfloat16()])[0].any()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda each, keep, w: (each() * keep).sum() + (each() * ~keep).sum(),
+        lambda each, keep, w: (-each() * w).sum() + (-each() * keep).sum(),
+        lambda each, keep, w: ((each() * w.detach()).sum(), each().detach().mean()),
+        lambda each, keep, w: ((-each()).detach().mean(), (-each() * keep).sum()),
+    ],
+)
+def test_a_loss_that_is_written_twice_serves_both_of_its_readers(loss):
+    def twice(z, t, y, a):
+        return loss(lambda: each_token(z, y), y % 2 == 0, a)
+
+    inputs = given()
+    assert_matches(fused(twice, inputs), evaluate(twice, inputs, torch.float64))
