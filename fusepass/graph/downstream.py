@@ -89,7 +89,10 @@ def without_gradient(view: View) -> set[Node]:
     """The nodes that no gradient reaches, since they are only used detached, or not at all."""
     reached: set[Node] = set()
     for node in reversed(view.graph.nodes):
-        escapes = node.op == "output" or node in view.effects.writers
+        # A hook needs its tensor to require a gradient, even if none ever comes.
+        escapes = (
+            node.op == "output" or node in view.effects.writers or node in view.effects.watched
+        )
         if escapes or (node in reached and view[node].differentiable):
             reached.update([node, *elements_read_by(node)])
     return set(view.graph.nodes) - reached

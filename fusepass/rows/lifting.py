@@ -76,6 +76,7 @@ class Lifter:
         self.with_flat_edges: dict[Expr, Value] = {}  # the results whose slope `edges` changes
         self._known: dict[object, Lifted] = {}
         self._depth = 0
+        self._need_guards: set[Expr] = set()  # per-row operands with a risk behind them
         self._bodies: dict[Value, Value] = {}
 
     def body_of(self, composite: Value) -> Value:
@@ -265,7 +266,10 @@ class Lifter:
             source = rows.view.clone_if_overwritten_later(source)
             return rows.insert("expand", source, rows.shape(like, dim))
 
-        return Lifted(self.per_row((value,), frame, build, (str(like.shape), dim)))
+        traced = self.per_row((value,), frame, build, (str(like.shape), dim))
+        if value.hazards.zero_grad_may_become_nan and not fakes.known(math.prod(shape) == 1):
+            self._need_guards.add(traced.expr)
+        return Lifted(traced)
 
     def row_inside(self, value: Value, shape: tuple[fakes.Size, ...], dim: int) -> Lifted | None:
         """A per-row operand that comes from a reduction over rows of this shape."""
@@ -377,6 +381,8 @@ class Lifter:
         live = ex.every(map(ex.as_boolean, masks))
         if live is TRUE:
             return result
+        if not self._need_guards.isdisjoint(ex.ordered([result.expr])):
+            raise Refusal("a mask in it would hide a NaN that a factor outside it still sends back")
         masked = calculus.select(live, result, constant(0), True)
         if not precision.may_show_the_sign_of_zero(value):
             return masked

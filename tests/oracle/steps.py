@@ -101,6 +101,7 @@ where({m}[:, :1], F.linear({a}, buffer), 0)
 where({m}[:, :1], F.conv1d({a}[..., None], buffer[..., None])[..., 0], 0)
 F.conv1d({a}[:, None], buffer[:1, None, :2], padding=1)[:, 0, :4] * (k[0] > 2)
 where({m}[:, :1], torch.einsum("ij,kj->ik", log({a}), buffer), 0)
+with torch.no_grad(): t = F.linear({a}, buffer * 2)|{v} = (F.linear({a}, buffer) - t) * (k[:, :1] > 2)
 F.linear({a}, buffer).roll(1, 0)[1:].sum(0).expand(4, 4)
 {v} = F.linear({a}, buffer); {v}[2] = 0
 {v} = F.linear({a}, buffer); {v}[1:3] = {b}[:2]

@@ -524,3 +524,25 @@ def test_a_loss_that_is_written_twice_serves_both_of_its_readers(loss):
 
     inputs = given()
     assert_matches(fused(twice, inputs), evaluate(twice, inputs, torch.float64))
+
+
+@pytest.mark.parametrize("is_outermost", [False, True])
+def test_a_mask_on_a_risky_per_row_factor_is_no_half_repair(is_outermost):
+    def loss(z, q, a, keep):
+        terms, root = z.log_softmax(-1) * q.detach(), a[:, None].sqrt()
+        return (terms * root * keep if is_outermost else terms * (root * keep)).sum()
+
+    z, q, a, keep = given()[0], torch.rand(N, V), torch.ones(N), torch.arange(N)[:, None] != 1
+    want = evaluate(loss, [z, q, a, keep], torch.float64)
+    a[1] = -2
+    assert_matches(evaluate(rewritten(loss)[0], [z, q, a, keep]), want)
+
+
+def test_a_loss_with_a_hook_keeps_its_gradient_if_it_is_only_used_detached():
+    def loss(z, t, y, a):
+        each = each_token(z, y) * 2
+        each.register_hook(lambda gradient: gradient * 3)
+        return z.logsumexp(-1).sum(), each.detach().mean()
+
+    inputs = given()
+    assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64))

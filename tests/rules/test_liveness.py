@@ -213,3 +213,13 @@ def test_an_index_with_no_dims_breaks_no_rule():
     (fn, record), inputs = rewritten(loss), [torch.rand(SHAPE), MATRIX]
     assert_matches(evaluate(fn, inputs), evaluate(loss, inputs))
     assert not record.misses
+
+
+def test_a_reference_model_under_no_grad_does_not_detach_the_shared_input():
+    def loss(x, w, keep):
+        with torch.no_grad():
+            reference = F.linear(x, w * 2).logsumexp(-1)
+        return ((F.linear(x, w).logsumexp(-1) - reference) * keep).sum()
+
+    inputs = [torch.rand(3, 7), torch.rand(5, 7), INDEX > 0]
+    assert_matches(evaluate(rewritten(loss)[0], inputs), evaluate(loss, inputs))

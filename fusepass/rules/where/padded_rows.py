@@ -76,10 +76,16 @@ class _Cleaner:
                 for operand in tainted.intersection(elements_read_by(node)):
                     uses[operand].append(self._use(node, uses[node], operand))
         for node in sources:
-            with self.context.edit(PADDING, node) as edit:
-                if op_of(node) is Op.MULTI_HEAD_ATTENTION_FORWARD:
+            if op_of(node) is Op.MULTI_HEAD_ATTENTION_FORWARD:
+                with self.context.edit(PADDING, node) as edit:
                     self._keep_empty_rows_finite(edit, uses[node])
-                elif harmful := [use for use in uses[node] if use.needs_cleaning]:
+                continue
+            # A copy that is cleaned under no_grad has no gradient, so each mode gets its own.
+            by_grad_mode = defaultdict(list)
+            for use in (use for use in uses[node] if use.needs_cleaning):
+                by_grad_mode[self.view.effects.mode[use.user].grad_enabled].append(use)
+            for harmful in by_grad_mode.values():
+                with self.context.edit(PADDING, node) as edit:
                     self._clean(edit, harmful)
 
     def _may_give_nan(self, node: Node) -> bool:
