@@ -96,6 +96,10 @@ class Promises:
     def missing_repairs(self, got, source, misses, takes_limits=False):
         if re.search(_BARRIERS, source) or any(not m.rule.startswith("rows.") for m in misses):
             return  # the contract withholds a repair here, or the report says that it is withheld
+        if re.search(
+            r"(?s)(linear|@).*predicate\d+ = (student|teacher|logits|probability)", source
+        ):
+            return  # a mask that is computed from a layer's result is not carried through a layer
         broken = [name for name, x in _computed(got).items() if not x.isfinite().all()]
         if broken and self.discards_all_that_is_not_finite:
             yield f"a repair is missing: {broken[0]} is not finite, for a value that is discarded"

@@ -546,3 +546,12 @@ def test_a_loss_with_a_hook_keeps_its_gradient_if_it_is_only_used_detached():
 
     inputs = given()
     assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64))
+
+
+def test_xlogy_turns_a_gradient_of_zero_into_zero_at_an_infinite_slope():
+    def loss(z, t, y, a):
+        q = t.detach().masked_fill(t > 3, -INF).softmax(-1)
+        return 1 / torch.xlogy(z.softmax(-1), q).sum()
+
+    inputs = given()
+    assert_matches(fused(loss, inputs)[:2], evaluate(loss, inputs)[:2])
