@@ -135,7 +135,7 @@ class Traced:
 
     def __truediv__(self, other: "Traced") -> "Traced":
         ratio, reciprocal = self.expr / other.expr, ONE / other.expr
-        return combined(
+        return _combined(
             ratio,
             (self, lambda term: [term.times(reciprocal)]),
             (other, lambda term: [term.times(-ratio).times(reciprocal)]),
@@ -146,7 +146,7 @@ def constant(x: ex.Operand) -> Traced:
     return Traced(ex.const(x), ex.const(x).is_wide)
 
 
-def combined(result: Expr, *sources: tuple[Traced, Sends], is_wide: bool = False) -> Traced:
+def _combined(result: Expr, *sources: tuple[Traced, Sends], is_wide: bool = False) -> Traced:
     """A per-row operand of a wide result gets the sum of its copies' gradients."""
     is_wide = is_wide or result.is_wide or any(operand.is_wide for operand, _ in sources)
 
@@ -161,14 +161,14 @@ def combined(result: Expr, *sources: tuple[Traced, Sends], is_wide: bool = False
 
 def along_the_row(x: Traced) -> Traced:
     """A value such as t ** 0 folds to a constant, and still counts once for each column."""
-    return x if x.is_wide else combined(x.expr, (x, lambda term: [term]), is_wide=True)
+    return x if x.is_wide else _combined(x.expr, (x, lambda term: [term]), is_wide=True)
 
 
 def pointwise(result: Expr, *slopes: tuple[Traced, Expr], live: Expr = TRUE) -> Traced:
     def times(slope: Expr) -> Sends:
         return lambda term: [term.times(slope, live)]
 
-    return combined(result, *((operand, times(slope)) for operand, slope in slopes))
+    return _combined(result, *((operand, times(slope)) for operand, slope in slopes))
 
 
 def vanishing(result: Expr, logarithm: Traced, weights: list[Expr], live: Expr) -> Traced:
@@ -187,7 +187,16 @@ def vanishing(result: Expr, logarithm: Traced, weights: list[Expr], live: Expr) 
         finite = (ex.is_finite(x) for x in other_factors(term.wide) if not is_of_ordinary_size(x))
         return [term.times(ONE, live | ~ex.every(finite))]
 
-    return combined(result, (logarithm, sends))
+    return _combined(result, (logarithm, sends))
+
+
+def selective(result: Expr, *slopes: tuple[Traced, Expr, Expr], live: Expr) -> Traced:
+    """As `pointwise`, with a condition for each operand outside which autograd sends it a 0."""
+
+    def times(slope: Expr, condition: Expr) -> Sends:
+        return lambda term: [term.where(condition, guards=False).times(slope, live)]
+
+    return _combined(result, *((x, times(slope, condition)) for x, slope, condition in slopes))
 
 
 def choice(result: Expr, *slopes: tuple[Traced, Expr], guards: bool) -> Traced:
@@ -197,12 +206,12 @@ def choice(result: Expr, *slopes: tuple[Traced, Expr], guards: bool) -> Traced:
         is_chosen = ex.as_boolean(slope) | (ex.is_nan(result) if guards else FALSE)
         return lambda term: [term.where(is_chosen, guards).times(slope)]
 
-    return combined(result, *((operand, times(slope)) for operand, slope in slopes))
+    return _combined(result, *((operand, times(slope)) for operand, slope in slopes))
 
 
 def select(condition: Expr, a: Traced, b: Traced, guards: bool) -> Traced:
     condition = ex.as_boolean(condition)
-    result = combined(
+    result = _combined(
         where(condition, a.expr, b.expr),
         (a, lambda term: [term.where(condition, guards)]),
         (b, lambda term: [term.where(~condition, guards)]),
@@ -220,7 +229,7 @@ def kept_live(x: Traced) -> Traced:
         is_marked = ~ex.is_finite(x.expr) & equal(term.scale, 0)
         return [replace(term, scale=where(is_marked, LIVE_ZERO, term.scale))]
 
-    return combined(x.expr, (x, sends))
+    return _combined(x.expr, (x, sends))
 
 
 def rounded(x: Traced, rounding: Expr) -> Traced:

@@ -248,6 +248,10 @@ class Lifter:
         if like.node is None:  # as for the a == b that the view sees inside a != b
             like = next(a.behind(Op.DETACH) for a in like.args if fits(a, like.shape or ()))
         shape = value.shape or ()
+        if self.guards and not fakes.known(math.prod(shape) == 1) and _has_a_pole_or_an_edge(value):
+            raise Refusal(
+                "no mask in it could reach the singular operation behind a trained factor"
+            )
         if len(shape) >= -dim and not fakes.known(shape[dim] == 1):
             is_deterministic = value.differentiable and torch.are_deterministic_algorithms_enabled()
             if fakes.known(math.prod(shape) == shape[dim]) and not is_deterministic:
@@ -448,6 +452,11 @@ def _common(parts: list[Lifted]) -> Frame | None:
     if len(frames) > 1:
         raise Misaligned
     return next(iter(frames), None)
+
+
+def _has_a_pole_or_an_edge(value: Value) -> bool:
+    behind = value.cone(lambda each: each.hazards.zero_grad_may_become_nan)
+    return any(x.differentiable and x.is_singular and x.op is not Op.EXP for x in behind)
 
 
 def _is_number(value: Value) -> bool:

@@ -22,7 +22,6 @@ from fusepass.rows import calculus
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Traced
 from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, const, equal, maximum, where
-from fusepass.rows.sums import anywhere
 
 # Their backward selects the gradient, and does not multiply it.
 CHOICES = (Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU)
@@ -116,23 +115,8 @@ def applied(
     sources = [operands[n] for n in wanted]
     if op_of(node) in CHOICES or op_of(node) in (Op.AMAX, Op.AMIN):  # as in torch.max(a, b)
         return calculus.choice(result, *zip(sources, slopes, strict=True), guards=guards)
-    backwards = zip(sources, slopes, gradients, strict=True)
-    return calculus.combined(result, *((x, _sends(s, g, live, guards)) for x, s, g in backwards))
-
-
-def _sends(slope: Expr, gradient: Expr, live: Expr, guards: bool) -> calculus.Sends:
-    """The traced backward, which may select a 0 in place of the tangent times the slope."""
-    condition = _where_it_reads_the_tangent(gradient)
-    keeps_zeros = guards and equal(_TANGENT, 0) in ex.ordered([gradient])  # as xlogy's does
-
-    def sends(term: calculus.Term) -> list[calculus.Term]:
-        counts = TRUE
-        if keeps_zeros:  # the test of the tangent is per-row, so that it stays outside any sum
-            counts &= ex.as_boolean(term.scale) | anywhere(ex.is_nan(slope))
-            counts &= ex.as_boolean(term.wide) | ex.is_nan(slope)
-        return [term.where(condition, guards=False).times(slope, live & counts)]
-
-    return sends
+    reads = map(_where_it_reads_the_tangent, gradients)
+    return calculus.selective(result, *zip(sources, slopes, reads, strict=True), live=live)
 
 
 def _outputs(graph: Graph, inputs: list[Expr], op: Op) -> list[Expr]:

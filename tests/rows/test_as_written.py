@@ -548,10 +548,16 @@ def test_a_loss_with_a_hook_keeps_its_gradient_if_it_is_only_used_detached():
     assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64))
 
 
-def test_xlogy_turns_a_gradient_of_zero_into_zero_at_an_infinite_slope():
-    def loss(z, t, y, a):
-        q = t.detach().masked_fill(t > 3, -INF).softmax(-1)
-        return 1 / torch.xlogy(z.softmax(-1), q).sum()
-
-    inputs = given()
-    assert_matches(fused(loss, inputs)[:2], evaluate(loss, inputs)[:2])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, a, keep: (z.log_softmax(-1) * a[:, None].sqrt()).sum(-1) * keep,
+        lambda z, a, keep: F.cross_entropy(z * a[:, None].sqrt(), torch.where(keep, 1, -100)),
+        lambda z, a, keep: (z.log_softmax(-1) * a.repeat(50).sqrt() * keep.repeat(50)).sum(),
+    ],
+)
+def test_every_kind_of_mask_reaches_the_root_behind_a_factor(loss):
+    z, a, keep = given()[0], torch.ones(N), torch.arange(N) != 1
+    want = evaluate(loss, [z, a, keep], torch.float64)
+    a[1] = -2
+    assert_matches(evaluate(rewritten(loss)[0], [z, a, keep]), want, atol=1e-4)

@@ -223,3 +223,13 @@ def test_a_reference_model_under_no_grad_does_not_detach_the_shared_input():
 
     inputs = [torch.rand(3, 7), torch.rand(5, 7), INDEX > 0]
     assert_matches(evaluate(rewritten(loss)[0], inputs), evaluate(loss, inputs))
+
+
+def test_a_call_under_no_grad_that_returns_its_operand_keeps_the_gradient():
+    def loss(x, w, keep):
+        with torch.no_grad():
+            same = x.contiguous()
+        return (F.linear(same, w).sum(-1) * keep).sum()
+
+    inputs = [torch.rand(3, 7), torch.rand(5, 7), INDEX > 0]
+    assert_matches(evaluate(rewritten(loss)[0], inputs), evaluate(loss, inputs))
