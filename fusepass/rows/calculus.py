@@ -190,13 +190,22 @@ def vanishing(result: Expr, logarithm: Traced, weights: list[Expr], live: Expr) 
     return _combined(result, (logarithm, sends))
 
 
-def selective(result: Expr, *slopes: tuple[Traced, Expr, Expr], live: Expr) -> Traced:
-    """As `pointwise`, with a condition for each operand outside which autograd sends it a 0."""
+def selective(result: Expr, *slopes: tuple[Traced, Expr, Expr, bool], live: Expr) -> Traced:
+    """As `pointwise`, with a condition for each operand outside which autograd sends it a 0, and
+    whether autograd keeps a tangent of 0 at an infinite slope, as it does for xlogy.
+    """
 
-    def times(slope: Expr, condition: Expr) -> Sends:
-        return lambda term: [term.where(condition, guards=False).times(slope, live)]
+    def times(slope: Expr, condition: Expr, keeps_zeros: bool) -> Sends:
+        def sends(term: Term) -> list[Term]:
+            counts = live
+            if keeps_zeros:  # The test is per-row, so that the tangent stays outside any sum.
+                has_a_real_nan = anywhere(ex.is_nan(slope) | ~ex.is_finite(term.wide))
+                counts &= ex.as_boolean(term.scale) | has_a_real_nan
+            return [term.where(condition, guards=False).times(slope, counts)]
 
-    return _combined(result, *((x, times(slope, condition)) for x, slope, condition in slopes))
+        return sends
+
+    return _combined(result, *((each[0], times(*each[1:])) for each in slopes))
 
 
 def choice(result: Expr, *slopes: tuple[Traced, Expr], guards: bool) -> Traced:

@@ -116,7 +116,9 @@ def applied(
     if op_of(node) in CHOICES or op_of(node) in (Op.AMAX, Op.AMIN):  # as in torch.max(a, b)
         return calculus.choice(result, *zip(sources, slopes, strict=True), guards=guards)
     reads = map(_where_it_reads_the_tangent, gradients)
-    return calculus.selective(result, *zip(sources, slopes, reads, strict=True), live=live)
+    keeps_zeros = (equal(_TANGENT, 0) in ex.ordered([gradient]) for gradient in gradients)
+    backwards = zip(sources, slopes, reads, keeps_zeros, strict=True)
+    return calculus.selective(result, *backwards, live=live)
 
 
 def _outputs(graph: Graph, inputs: list[Expr], op: Op) -> list[Expr]:

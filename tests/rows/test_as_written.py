@@ -561,3 +561,22 @@ def test_every_kind_of_mask_reaches_the_root_behind_a_factor(loss):
     want = evaluate(loss, [z, a, keep], torch.float64)
     a[1] = -2
     assert_matches(evaluate(rewritten(loss)[0], [z, a, keep]), want, atol=1e-4)
+
+
+@pytest.mark.parametrize("numerics", ["stable", "strict"])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda terms, t: 1 / terms.sum(),
+        lambda terms, t: terms.sum(-1).exp(),
+        lambda terms, t: terms.square().sum(-1).neg().exp(),
+        lambda terms, t: (terms * t.detach().log()).sum(-1) * (terms.sum(-1).exp().detach()),
+    ],
+)
+def test_xlogy_keeps_a_gradient_of_zero_at_an_infinite_slope_and_hides_no_nan(finish, numerics):
+    def loss(z, t, y, a):
+        q = t.detach().masked_fill(t > 3, -INF).softmax(-1)
+        return finish(torch.xlogy(z.softmax(-1), q), t)
+
+    inputs = given()
+    assert_matches(fused(loss, inputs, numerics=numerics)[:2], evaluate(loss, inputs)[:2])
