@@ -34,10 +34,7 @@ def forward_write(source: Node) -> tuple[Node, int] | None:
     autograd must see the write, and so applies it afterwards.
     """
     for user in source.users:
-        is_in_place = isinstance(user.target, schemas.OPERATORS) and schemas.written_arguments(
-            user.target
-        )
-        is_write = is_in_place and user.args[0] is source
+        is_write = schemas.is_in_place(user.target) and user.args[0] is source
         if is_write and user.meta.get("partitioner_tag") != "must_be_in_backward":
             return user, 1
     output = source.graph.output_node()

@@ -29,6 +29,11 @@ def aten_operator(name: str) -> Any:
     return found if isinstance(found, OPERATORS) else None
 
 
+def operator_for(target: Any, name: str) -> Any:
+    """A call's target if that is an operator, and else the ATen operator of that name, or None."""
+    return target if isinstance(target, OPERATORS) else aten_operator(name)
+
+
 @cache
 def positional_names(operator: Any) -> list[list[str]]:
     """For each of an operator's schemas, the parameters that may be given by position."""
@@ -47,6 +52,10 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
             if a.alias_info and a.alias_info.is_write
         }
     )
+
+
+def is_in_place(target: Any) -> bool:
+    return isinstance(target, OPERATORS) and bool(written_arguments(target))
 
 
 def is_seeded(operator: Any) -> bool:

@@ -51,10 +51,7 @@ def _move_readers(old: Node, new: Node) -> None:
     its writes keep `old`, and so do the views that lead to them.
     """
     for user in list(old.users):
-        is_write = isinstance(user.target, schemas.OPERATORS) and schemas.written_arguments(
-            user.target
-        )
-        if user is new or user.op == "output" or is_write:
+        if user is new or user.op == "output" or schemas.is_in_place(user.target):
             continue
         if "as_strided" in str(user.target) and user.args[0] is old:
             # It addresses the storage, which the copy lays out in its own way.

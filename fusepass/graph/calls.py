@@ -9,14 +9,13 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from fusepass._torch import fakes
+from fusepass._torch import fakes, schemas
 from fusepass.graph import table
 from fusepass.graph.composites import Composite
 from fusepass.graph.names import (
     by_position,
     example_of,
     has_as_many_elements,
-    is_aten,
     keywords_of,
     name_of,
     named_arguments,
@@ -555,7 +554,8 @@ def _loss(node: Node, name: str) -> Call:
     }
     # With weights, the mean of these two divides by the sum of the weights.
     is_reweighted = name in ("mse_loss", "l1_loss") and "weight" in options and reduction == "mean"
-    _refuse_if(is_reweighted or (is_aten(node) and isinstance(example_of(node), tuple)))
+    is_aten = isinstance(node.target, schemas.OPERATORS)
+    _refuse_if(is_reweighted or (is_aten and isinstance(example_of(node), tuple)))
     operands += [value for value in options.values() if tensor_of(value) is not None]
     params: Params = {"loss": op, "reduction": reduction, "options": options}
     is_pointwise = reduction == "none" and op in table.POINTWISE

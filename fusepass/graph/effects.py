@@ -13,15 +13,7 @@ from torch.fx.node import map_arg
 from fusepass._torch import fakes, schemas
 from fusepass.graph import table
 from fusepass.graph.calls import is_symbolic_number, parse
-from fusepass.graph.names import (
-    example_of,
-    first_argument,
-    is_aten,
-    name_of,
-    op_of,
-    spelled_name,
-    tensor_of,
-)
+from fusepass.graph.names import example_of, first_argument, name_of, op_of, spelled_name, tensor_of
 from fusepass.graph.table import Op
 
 # Keys of node.meta, for front ends that know what an opaque call does.
@@ -109,7 +101,7 @@ def _written_arguments(node: Node, name: str) -> list[Node]:
     written = []
     if is_underscored or bare in AUGMENTED or bare in ("setitem", "setattr") or inplace_flag(node):
         written = nodes_in(node.args[:1] or node.kwargs.get("input"))
-    if operator := node.target if is_aten(node) else schemas.aten_operator(name):
+    if operator := schemas.operator_for(node.target, name):
         for i, key in schemas.written_arguments(operator):
             written += nodes_in(node.args[i] if i < len(node.args) else node.kwargs.get(key))
     elif not written and op is Op.OPAQUE:

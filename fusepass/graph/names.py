@@ -86,10 +86,6 @@ def is_modelled(spelled: str) -> bool:
     return op_named(canonical(spelled)) in MODELLED
 
 
-def is_aten(node: Node) -> bool:
-    return isinstance(node.target, schemas.OPERATORS)
-
-
 def keywords_of(node: Node) -> dict[str, Any]:
     """Under torch's own names, since it also accepts numpy's."""
     return {_NUMPY_KEYWORDS.get(name, name): value for name, value in node.kwargs.items()}
@@ -103,7 +99,7 @@ def by_position(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
     best = tuple(node.args), keywords_of(node)
     if not node.kwargs:
         return best
-    operator = node.target if is_aten(node) else schemas.aten_operator(spelled_name(node) or "")
+    operator = schemas.operator_for(node.target, spelled_name(node) or "")
     for names in schemas.positional_names(operator) if operator else [["input"]]:
         args, kwargs = list(node.args), keywords_of(node)
         for name in names[len(args) :]:

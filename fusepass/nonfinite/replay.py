@@ -14,9 +14,9 @@ from fusepass._torch import autograd, schemas
 from fusepass._torch.modules import copy_graphs, graph_modules
 from fusepass.graph import source
 from fusepass.graph.effects import Effects, subgraphs
-from fusepass.graph.names import attention_arguments, is_aten, name_of, op_of
+from fusepass.graph.names import attention_arguments, name_of, op_of
 from fusepass.graph.origins import is_ours
-from fusepass.graph.table import RANDOM, Op
+from fusepass.graph.table import ATTENTIONS, RANDOM
 from fusepass.nonfinite.tape import Site, Tape, is_readable
 
 Tangents = dict[int, Tensor]  # the gradient that reached each output, by its position
@@ -50,15 +50,13 @@ def is_random(module: GraphModule) -> bool:
 
 def _draws_random_numbers(node: Node) -> bool:
     name, op = (name_of(node) or "").rstrip("_"), op_of(node)
-    if op in (Op.SCALED_DOT_PRODUCT_ATTENTION, Op.MULTI_HEAD_ATTENTION_FORWARD):
+    if op in ATTENTIONS:
         given = attention_arguments(node)
         return bool(given.get("dropout_p") and given.get("training", True))
     if "dropout" in name:
         given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
         return bool(given.get("p", 0.5) and given.get("training", True))
-    return op in RANDOM or schemas.is_seeded(
-        node.target if is_aten(node) else schemas.aten_operator(name)
-    )
+    return op in RANDOM or schemas.is_seeded(schemas.operator_for(node.target, name))
 
 
 def _input_name(placeholder: Node) -> str:
