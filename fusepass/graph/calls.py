@@ -96,6 +96,13 @@ def _parsed(node: Node) -> Call | None:
         return None
 
 
+def call_of(node: Node) -> Call:
+    """For a node that is known to be modelled."""
+    call = parse(node)
+    assert call is not None
+    return call
+
+
 def parsed_op(node: Node) -> Op:
     """OPAQUE unless the call is modelled, arguments and all."""
     return call.op if (call := parse(node)) else Op.OPAQUE
@@ -177,8 +184,7 @@ def _literal(argument: Any) -> Any:
     if not isinstance(argument, Node):
         return argument
     number = fakes.static(example_of(argument))
-    if number is None:
-        raise _Unrecognised
+    _refuse_if(number is None)
     return number
 
 
@@ -200,8 +206,8 @@ def _widening(operand: object, dtype: torch.dtype | None) -> torch.dtype | None:
     if dtype is None or (tensor is not None and not tensor.is_floating_point()):
         return dtype
     source = torch.float32 if tensor is None else tensor.dtype
-    if dtype not in (source, torch.float64) and (dtype != torch.float32 or source == torch.float64):
-        raise _Unrecognised
+    holds_source = (source,) if source == torch.float64 else (source, torch.float32, torch.float64)
+    _refuse_if(dtype not in holds_source)
     return dtype
 
 
@@ -304,8 +310,8 @@ def _constant(node: Node, name: str) -> Call:
     _refuse_if(node.kwargs.get("requires_grad") or tensor_of(number) is not None)
     if isinstance(number, Node) and (example_of(number) is not None or number.type):
         tensor = tensor_of(node)
-        if tensor is None or tensor.ndim:  # a number that is broadcast counts once for each copy
-            raise _Unrecognised
+        # A number that is broadcast counts once for each copy.
+        _refuse_if(tensor is None or tensor.ndim)
         return Call(Op.SCALAR, (), {"written": (name, node.args, node.kwargs)})
     _refuse_if(not is_number(number))
     return Call(Op.CONST, (), {"number": number})
@@ -313,8 +319,7 @@ def _constant(node: Node, name: str) -> Call:
 
 def _reduction(node: Node, name: str) -> Call:
     x, dim, keepdim, dtype = _bind(node, "input dim keepdim dtype").values()
-    if name in ("any", "all") and dim in ((), []):  # unlike a sum, these then reduce nothing
-        raise _Unrecognised
+    _refuse_if(name in ("any", "all") and dim in ((), []))  # unlike a sum, they then reduce nothing
     params: Params = {"dims": _dims(x, dim), "keepdim": bool(_literal(keepdim))}
     return Call(op_named(name), (x,), params | {"dtype": _widening(x, dtype)})
 
@@ -375,8 +380,7 @@ def _rowwise(node: Node, name: str) -> Call:
     x, dim, dtype = bound["input"], bound["dim"], bound["dtype"]
     if dim is None and is_functional and (tensor := tensor_of(x)) is not None:
         dim = 0 if tensor.ndim in (0, 1, 3) else 1  # torch's deprecated implicit choice
-    if dim is None:
-        raise _Unrecognised
+    _refuse_if(dim is None)
     dtype = None if isinstance(dtype, bool) else dtype  # _softmax's half_to_float
     return Call(op_named(name), (x,), {"dims": _dims(x, dim), "dtype": _widening(x, dtype)})
 
@@ -463,8 +467,7 @@ def _permute(node: Node, name: str) -> Call:
 
 def _lookup(node: Node, name: str) -> Call:
     operand = tensor_of(_first(node)[0])
-    if name == "diag" and (operand is None or operand.ndim != 2):
-        raise _Unrecognised
+    _refuse_if(name == "diag" and (operand is None or operand.ndim != 2))
     return Call(Op.INDEX, _first(node), _as_written(node))
 
 
@@ -513,8 +516,7 @@ def _getitem(node: Node, name: str) -> Call:
 @_parses(Op.CAT, Op.STACK)
 def _join(node: Node, name: str) -> Call:
     tensors, dim = _bind(node, "tensors dim").values()
-    if isinstance(tensors, Node):
-        raise _Unrecognised
+    _refuse_if(isinstance(tensors, Node))
     if name != "stack" and (result := tensor_of(node)) is not None:
         # cat skips a part of shape (0,), whatever the rank of the others.
         tensors = [part for part in tensors if example_of(part).ndim == result.ndim]

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.calls import is_basic_index, parse, reader_of, spatial_rank
+from fusepass.graph.calls import call_of, is_basic_index, parse, reader_of, spatial_rank
 from fusepass.graph.editor import inverse
 from fusepass.graph.names import (
     attention_arguments,
@@ -127,9 +127,8 @@ def _of_a_reshape(node: Node, shape: Shape, result: Shape) -> Labels:
     return tuple(map(label, range(len(shape))))
 
 
-def _of_a_permutation(node: Node, shape: Shape, result: Shape) -> Labels | None:
-    call = parse(node)
-    return tuple(dim - len(shape) for dim in inverse(call.params["order"])) if call else None
+def _of_a_permutation(node: Node, shape: Shape, result: Shape) -> Labels:
+    return tuple(dim - len(shape) for dim in inverse(call_of(node).params["order"]))
 
 
 def _of_a_selection(node: Node, shape: Shape, result: Shape) -> Labels | None:

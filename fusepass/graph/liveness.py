@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import windows
-from fusepass.graph.calls import Call, parse, reader_of
+from fusepass.graph.calls import call_of, reader_of
 from fusepass.graph.dims import Labels, labels_of, operands_of, reads_of
 from fusepass.graph.hoisting import Hoister
 from fusepass.graph.names import example_of, named_arguments, tensor_of
@@ -176,7 +176,7 @@ class Liveness:
         if labels is not None:
             return self.aligned(mask, None, labels)
         # The ranks are unknown, as in TorchScript, so this goes by the call's own `dims`.
-        mask, params = self.ranked(mask, node), _call(node).params
+        mask, params = self.ranked(mask, node), call_of(node).params
         for dim in sorted(params["dims"] or (), key=lambda d: (d < 0, abs(d))):
             if "keepdim" not in params:
                 mask = self.insert("any", mask, dim, keepdim=True)
@@ -202,7 +202,7 @@ class Liveness:
         operand, varies = operands_of(node)[0], mask.varies if mask else frozenset()
         # The answer is the same along these dims, unless gather's index says otherwise.
         uniform = {d: label for d, label in _by_dim(labels) if label < 0 and label not in varies}
-        uniform = {} if _call(node).op is Op.GATHER else uniform
+        uniform = {} if call_of(node).op is Op.GATHER else uniform
         is_a_lookup, short = reads_of(node) is Reads.LOOKED_UP, set(uniform)
         if is_a_lookup and self.hoister and labels and labels[-1] >= 0:
             short.add(-1)  # whole rows will do, and the mask stays small
@@ -246,19 +246,13 @@ def _by_dim(items: Sequence[Any] | None) -> list[tuple[int, Any]]:
     return list(enumerate(items or (), -len(items or ())))
 
 
-def _call(node: Node) -> Call:
-    call = parse(node)
-    assert call is not None
-    return call
-
-
 # Each of the functions below plans the exact mask for one kind of `Reads`. It returns None if that
 # needs what cannot be read at the cursor.
 Build = Callable[[Node], Node]
 
 
 def _reshaped(liveness: Liveness, node: Node, index: int) -> Build:
-    insert, sizes, operand = liveness.insert, liveness.view.sizes, _call(node).operands[0]
+    insert, sizes, operand = liveness.insert, liveness.view.sizes, call_of(node).operands[0]
 
     def build(mask: Node) -> Node:
         if tensor_of(node) is None:
@@ -275,7 +269,7 @@ def _reshaped(liveness: Liveness, node: Node, index: int) -> Build:
 
 def _present(liveness: Liveness, node: Node, index: int) -> Build | None:
     """A logit of -inf has no part in the other results of its row."""
-    insert, call = liveness.insert, _call(node)
+    insert, call = liveness.insert, call_of(node)
 
     def build(mask: Node) -> Node:
         present = insert(operator.ne, liveness.read(call.operands[0], node), -math.inf)
@@ -286,7 +280,7 @@ def _present(liveness: Liveness, node: Node, index: int) -> Build | None:
 
 
 def _earlier(liveness: Liveness, node: Node, index: int) -> Build:
-    insert, dims = liveness.insert, list(_call(node).params["dims"] or ())
+    insert, dims = liveness.insert, list(call_of(node).params["dims"] or ())
 
     def build(mask: Node) -> Node:
         later = insert("cumsum", insert("flip", liveness.ranked(mask, node), dims), dims[0])
@@ -296,7 +290,7 @@ def _earlier(liveness: Liveness, node: Node, index: int) -> Build:
 
 
 def _flipped(liveness: Liveness, node: Node, index: int) -> Build:
-    dims = list(_call(node).params["dims"] or ())
+    dims = list(call_of(node).params["dims"] or ())
     return lambda mask: liveness.insert("flip", liveness.ranked(mask, node), dims)
 
 
@@ -316,7 +310,7 @@ def _rolled(liveness: Liveness, node: Node, index: int) -> Build | None:
 
 
 def _sorted(liveness: Liveness, node: Node, index: int) -> Build | None:
-    insert, call = liveness.insert, _call(node)
+    insert, call = liveness.insert, call_of(node)
 
     def build(mask: Node) -> Node:
         order = insert(operator.getitem, reader_of(node), 1)
@@ -327,7 +321,7 @@ def _sorted(liveness: Liveness, node: Node, index: int) -> Build | None:
 
 
 def _joined(liveness: Liveness, node: Node, index: int) -> Build:
-    insert, call = liveness.insert, _call(node)
+    insert, call = liveness.insert, call_of(node)
     (dim,) = call.params["dims"] or ()
 
     def build(mask: Node) -> Node:

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.calls import Call, parse, reader_of
+from fusepass.graph.calls import Call, call_of, parse, reader_of
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.origins import Origin, with_origin
 from fusepass.graph.refusals import Refusal
@@ -114,8 +114,7 @@ class _Densifier:
         return self.insert("flatten", node, 0, rank - 1) if rank > 1 else node
 
     def _gather(self, node: Node) -> Node:
-        call = parse(node)
-        assert call is not None
+        call = call_of(node)
         x, mask = call.operands[0], call.params["mask"]
         if call.params["broadcasts"]:
             mask = self.insert("expand_as", mask, x)
@@ -141,7 +140,7 @@ class _Densifier:
             return self.insert("reshape", dense, shape)
         inputs = self._dense_inputs(node, call)
         if call and "loss" in call.params:
-            return self._unreduced_loss(node, call, inputs)
+            return self._unreduced_loss(call, inputs)
         is_lookup = name == "embedding" or (call is not None and call.op is Op.INDEX)
         if is_lookup or name == "gather":
             # An unselected index, such as the label -100, may be out of range.
@@ -151,7 +150,7 @@ class _Densifier:
         result = self.view.cast_like(self.view.repeat(node, inputs), node)
         return self._gated(result, node) if is_lookup else result
 
-    def _unreduced_loss(self, node: Node, call: Call, inputs: dict[Node, Any]) -> Node:
+    def _unreduced_loss(self, call: Call, inputs: dict[Node, Any]) -> Node:
         name, options = str(call.params["loss"]), dict(call.params["options"])
         x, target = (inputs.get(n, n) for n in call.operands[:2])
         if _has_labels(call):
@@ -168,10 +167,9 @@ class _Densifier:
         return self.insert("sum", self.rows)
 
     def _reduce(self, node: Node) -> Node:
-        call = parse(node)
-        assert call is not None
+        call = call_of(node)
         if call.op is Op.LOSS:
-            dense = self._unreduced_loss(node, call, self._dense_inputs(node, call))
+            dense = self._unreduced_loss(call, self._dense_inputs(node, call))
             if _has_labels(call):
                 return self.view.conform(dense, node)  # ignore_index has done the masking
             how, keepdim = call.params["reduction"], False

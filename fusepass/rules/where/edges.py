@@ -7,7 +7,7 @@ from functools import reduce
 from torch.fx import Node
 
 from fusepass.graph import table
-from fusepass.graph.calls import parse
+from fusepass.graph.calls import call_of, parse
 from fusepass.graph.maths import eq, ne, total, where
 from fusepass.graph.names import op_of
 from fusepass.graph.normal import product
@@ -103,11 +103,8 @@ def _edge(value: Value) -> Value:
 
 
 def _flattened(view: View, node: Node, value: Value) -> Value:
-    call = parse(node)
-    assert call is not None
-    sources = {
-        n: arg for n, arg in zip(call.operands, value.args, strict=True) if arg.differentiable
-    }
+    operands = zip(call_of(node).operands, value.args, strict=True)
+    sources = {n: arg for n, arg in operands if arg.differentiable}
     if _is_a_log_sum(value):
         return _without_absent_terms(view, node, value, sources)
     live = ~_edge(value)
