@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from fusepass.graph.maths import Expression
-from fusepass.graph.refusals import Refusal
-from fusepass.graph.table import Op
+from fusepass.graph.refusals import epsilon_in_the_way
+from fusepass.graph.table import COMMUTATIVE, Op
 from fusepass.graph.values import Value
 
 # How a rewrite is reported.
@@ -19,7 +19,6 @@ CONVENTION = (
     "That 0 is a convention: where the whole function is smooth at this point, as cos(sqrt(x)) is "
     "at 0, it is not the true slope."
 )
-_COMMUTATIVE = {Op.ADD, Op.MUL, Op.EQ, Op.AND, Op.OR}
 
 
 @dataclass(eq=False)
@@ -69,7 +68,7 @@ def _operands(pattern: Pattern, value: Value, match: Match) -> Iterator[Match]:
     if pattern.args is None:
         yield match
     elif len(pattern.args) == len(value.args):
-        for args in (value.args, value.args[::-1])[: 2 if value.op in _COMMUTATIVE else 1]:
+        for args in (value.args, value.args[::-1])[: 2 if value.op in COMMUTATIVE else 1]:
             partial = [match]
             for inner, arg in zip(pattern.args, args, strict=True):
                 partial = [m for earlier in partial for m in matches(inner, arg, earlier)]
@@ -84,10 +83,6 @@ def without_epsilon(value: Value) -> tuple[Value, float] | None:
             if small.number and 0 < small.number <= LARGEST_EPSILON:
                 return rest, small.number
     return None
-
-
-def epsilon_in_the_way(epsilon: float, hint: str) -> Refusal:
-    return Refusal(f"the {epsilon:g} makes this a different function, so it stays as written", hint)
 
 
 class Changes(IntEnum):
@@ -152,19 +147,15 @@ class Rule:
 
 
 def rule(
-    name: str, effect: str, *patterns: Pattern, caveat: str = "", **settings: Any
+    name: str, effect: str, *roots: Pattern | Op, caveat: str = "", **settings: Any
 ) -> Callable[[Callable[..., Value | None]], Rule]:
     """Declare a rule. The first paragraph of the docstring is what reports say of it, and
-    then the caveat.
+    then the caveat. A bare operation matches any operands, for a rule that takes them apart itself.
     """
+    patterns = tuple(Pattern(root) if isinstance(root, Op) else root for root in roots)
 
     def declare(replace: Callable[..., Value | None]) -> Rule:
         summary = " ".join((inspect.getdoc(replace) or "").partition("\n\n")[0].split())
         return Rule(name, effect, f"{summary} {caveat}".strip(), patterns, replace, **settings)
 
     return declare
-
-
-def any_of(*ops: Op) -> list[Pattern]:
-    """Patterns for rules that take their root apart themselves."""
-    return [Pattern(op) for op in ops]

@@ -23,7 +23,6 @@ from fusepass.graph.values import Value
 from fusepass.graph.walking import walk
 
 WRAPS_AROUND = {Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.ABS}  # on integers
-_COMMUTATIVE = {Op.ADD, Op.MUL, Op.EQ, Op.AND, Op.OR}
 _PASS_VALUES_ON = (Op.CAST, Op.RESHAPE, Op.EXPAND, Op.DETACH)
 _DTYPES = {*HALVES, torch.float32, torch.float64, torch.bool, torch.uint8}
 _DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
@@ -280,7 +279,7 @@ class Reader(Editor):
         differentiable = passes_gradient and any(arg.differentiable for arg in args)
         key = (
             op,
-            frozenset(operands) if op in _COMMUTATIVE else tuple(operands),
+            frozenset(operands) if op in table.COMMUTATIVE else tuple(operands),
             repr(params) if params else "",  # a value in them prints as its address
             None if tensor is None else (tensor.dtype, fakes.shape_key(tensor), tensor.device),
             differentiable,

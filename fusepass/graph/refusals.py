@@ -13,6 +13,10 @@ class LimitReached(Refusal):
     """The code is larger than a rule will search. Unlike other refusals, it is always reported."""
 
 
+def epsilon_in_the_way(epsilon: float, hint: str) -> Refusal:
+    return Refusal(f"the {epsilon:g} makes this a different function, so it stays as written", hint)
+
+
 def mutated_operand() -> Refusal:
     return Refusal(
         "an operand is overwritten in place before the idiom ends",

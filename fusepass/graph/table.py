@@ -325,5 +325,6 @@ COMPARISONS = frozenset(op for op in PREDICATES if op.traits.arguments)
 LOSSES = frozenset(op for op in Op if "|" in (op.traits.arguments or ""))
 CLASSIFICATIONS = (Op.CROSS_ENTROPY, Op.NLL_LOSS)  # their integer targets are labels
 OVERFLOWING = (Op.EXP, Op.EXP2, Op.EXPM1, Op.SINH, Op.COSH, Op.I0)
+COMMUTATIVE = {Op.ADD, Op.MUL, Op.EQ, Op.AND, Op.OR}
 SELECTS = (Op.WHERE, Op.GATE)
 LOGS = (Op.LOG, Op.LOG2, Op.LOG10)

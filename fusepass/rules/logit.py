@@ -10,7 +10,7 @@ from fusepass.graph.normal import positive_zero
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value, gate
-from fusepass.patterns import EXACT, REPAIR, A, B, X, any_of, rule
+from fusepass.patterns import EXACT, REPAIR, A, B, X, rule
 from fusepass.rules.shared.formulas import with_no_slope
 
 HINT = "clamp the probability instead, as fusepass.logit(p, eps) does"
@@ -91,7 +91,7 @@ def two_clamps(a: Value, b: Value) -> Value | None:
     return log(a / b) if _are_complements(a, b) else None
 
 
-@rule("logit.builtin", EXACT, *any_of(Op.LOGIT), example="logit(x)")
+@rule("logit.builtin", EXACT, Op.LOGIT, example="logit(x)")
 def builtin(root: Value) -> Value | None:
     """torch.logit runs on the inline logarithm, with no clamp beyond the one asked for."""
     x, eps = root.args[0], root.params["eps"]

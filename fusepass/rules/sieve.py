@@ -12,7 +12,7 @@ from fusepass.graph.origins import Origin, is_ours, with_origin
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
-from fusepass.patterns import EXACT, REPAIR, Rule, any_of, rule
+from fusepass.patterns import EXACT, REPAIR, Rule, rule
 from fusepass.rules.context import Context, Edit
 from fusepass.rules.shared.formulas import filled_at_infinity, with_no_slope_at_infinity
 
@@ -32,7 +32,7 @@ BY_SIGN = Rule(
 RULES = (BY_MASK, BY_SIGN)
 
 
-@rule("sieve.infinite", REPAIR, *any_of(Op.ADD, Op.SUB), example="x - x.clamp(max=0)")
+@rule("sieve.infinite", REPAIR, Op.ADD, Op.SUB, example="x - x.clamp(max=0)")
 def infinite_part(root: Value) -> Value | None:
     """x - x.clamp(max=0), as in Binomial.log_prob, is 0, not NaN, at -inf."""
     signed = terms(root)

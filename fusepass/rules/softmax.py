@@ -6,14 +6,13 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Node
 
-from fusepass import patterns
 from fusepass._torch import fakes
 from fusepass.graph.calls import is_number, parsed_op
 from fusepass.graph.composites import composite
 from fusepass.graph.dims import operands_of
 from fusepass.graph.maths import exp, log, log2, log10, log_softmax, mean, ne, softmax, where
 from fusepass.graph.normal import product
-from fusepass.graph.refusals import Refusal
+from fusepass.graph.refusals import Refusal, epsilon_in_the_way
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value, gate
 from fusepass.graph.walking import walk
@@ -72,9 +71,7 @@ def _normaliser(a: Value, b: Value) -> Value | None:
             )
         return None
     if padded:
-        raise patterns.epsilon_in_the_way(
-            padded[1], "torch.softmax cannot overflow and needs no epsilon"
-        )
+        raise epsilon_in_the_way(padded[1], "torch.softmax cannot overflow and needs no epsilon")
     if not _broadcasts_back(b, reduction):
         raise Refusal(
             "the sum is broadcast along another axis than it was taken over, so this is no softmax",
@@ -204,7 +201,7 @@ def log_of_softmax(x: Value, root: Value) -> Value | None:
     if parts_to_rescale(padded[0] if padded else x) != {Part.SOFTMAX}:
         return None
     if padded:
-        raise patterns.epsilon_in_the_way(padded[1], "torch.log_softmax needs no epsilon")
+        raise epsilon_in_the_way(padded[1], "torch.log_softmax needs no epsilon")
     logs = rescale(x).logarithm()
     if x.op is Op.SOFTMAX and _is_mixed(x):
         smallest = 1e-4 if x.dtype == torch.float16 else SMALLEST_MIXED

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusepass import patterns
 from fusepass.graph import maths, table
 from fusepass.graph.bounds import is_positive
 from fusepass.graph.calls import parse
@@ -15,16 +14,16 @@ from fusepass.graph.maths import eq, exp, log_softmax, mean, ne, total, where
 from fusepass.graph.names import op_of
 from fusepass.graph.normal import is_constant, product, rebuilt
 from fusepass.graph.origins import Origin, is_ours
+from fusepass.graph.refusals import epsilon_in_the_way
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value, gate
-from fusepass.patterns import CONVENTION, REPAIR, Pattern, X, Y, any_of, rule, without_epsilon
+from fusepass.patterns import CONVENTION, REPAIR, X, Y, rule, without_epsilon
 from fusepass.rules.shared import products
 from fusepass.rules.shared.exponentials import log_probabilities
 from fusepass.rules.shared.formulas import with_no_slope
 
 _AT_ZERO = {Op.EQ: operator.eq, Op.GT: operator.gt, Op.GE: operator.ge}
 _EXTENDING_OPERANDS = {Op.MUL: slice(2), Op.NEG: slice(1), Op.DIV: slice(1), Op.WHERE: slice(1, 3)}
-_PRODUCTS = any_of(*_EXTENDING_OPERANDS)
 
 
 def _selects_zero(condition: Value, among: list[Value]) -> bool | None:
@@ -61,7 +60,8 @@ def _users_select(condition: Value, *branches: Value | float) -> Value:
 @rule(
     "xlogy.guarded",
     REPAIR,
-    *any_of(Op.MUL, Op.WHERE),
+    Op.MUL,
+    Op.WHERE,
     changes_values=False,
     example="x * where(x == 0, 0, log(y))",
 )
@@ -130,7 +130,7 @@ def _repair(root: Value, in_log_space: bool) -> Value | None:
     return _users_select(condition, *branches)
 
 
-@rule("xlogy.bare", REPAIR, *_PRODUCTS, example="x * log(y)")
+@rule("xlogy.bare", REPAIR, *_EXTENDING_OPERANDS, example="x * log(y)")
 def bare(root: Value) -> Value | None:
     """0 * log(0) is 0, not NaN, in the value and both gradients."""
     result = _repair(root, in_log_space=False)
@@ -143,12 +143,10 @@ def _note_epsilon(root: Value) -> None:
     for logarithm, other in (root.args, root.args[::-1]):
         padded = logarithm.core.op in table.LOGS and without_epsilon(logarithm.core.args[0])
         if padded and products.can_vanish(other.core) and not products.log_terms(other, []):
-            raise patterns.epsilon_in_the_way(
-                padded[1], "without it, 0 * log(0) is repaired and unbiased"
-            )
+            raise epsilon_in_the_way(padded[1], "without it, 0 * log(0) is repaired and unbiased")
 
 
-@rule("xlogy.log_space", REPAIR, *_PRODUCTS, example="exp(x) * (x - y)")
+@rule("xlogy.log_space", REPAIR, *_EXTENDING_OPERANDS, example="exp(x) * (x - y)")
 def log_space(root: Value) -> Value | None:
     """A zero probability or mask times a log-probability of -inf is 0, not NaN."""
     return _repair(root, in_log_space=True)
@@ -208,9 +206,7 @@ def reduced(loss: Value, pointwise: Value) -> Value:
     return pointwise if reduction == "none" else total(pointwise)
 
 
-@rule(
-    "xlogy.kl_div", REPAIR, *any_of(Op.KL_DIV, Op.LOSS), example='F.kl_div(x, y, reduction="sum")'
-)
+@rule("xlogy.kl_div", REPAIR, Op.KL_DIV, Op.LOSS, example='F.kl_div(x, y, reduction="sum")')
 def kl_div(root: Value) -> Value | None:
     """kl_div's value and gradient stay finite where the target probability is 0."""
     if root.params["loss"] is not Op.KL_DIV or "composite" in root.params:
@@ -236,7 +232,7 @@ def _kl_terms(lq: Value, target: Value, *, options: dict[str, Any]) -> Value:
     return maths.xlogy(p, where(eq(p, 0), 1.0, p)) - p * finite
 
 
-@rule("xlogy.cross_entropy", REPAIR, Pattern(Op.LOSS), example="F.cross_entropy(x, y)")
+@rule("xlogy.cross_entropy", REPAIR, Op.LOSS, example="F.cross_entropy(x, y)")
 def soft_cross_entropy(root: Value) -> Value | None:
     """In cross_entropy, a soft label of 0 on a logit of -inf adds 0, not NaN."""
     options = root.params["options"]

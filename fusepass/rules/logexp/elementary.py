@@ -10,7 +10,7 @@ from fusepass.graph.normal import negated, positive_zero
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import ACCURACY, REPAIR, A, B, Pattern, X, Y, any_of, rule
+from fusepass.patterns import ACCURACY, REPAIR, A, B, Pattern, X, Y, rule
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.exponentials import Part, Scaled, parts_to_rescale, relative, rescale
 from fusepass.rules.shared.formulas import filled_at_infinity, in_base, with_no_slope_at_infinity
@@ -190,7 +190,8 @@ def exp_minus_one(a: Value, x: Value, root: Value) -> Value:
 @rule(
     "logexp.certain",
     REPAIR,
-    *any_of(Op.BINARY_CROSS_ENTROPY_WITH_LOGITS, Op.LOSS),
+    Op.BINARY_CROSS_ENTROPY_WITH_LOGITS,
+    Op.LOSS,
     example="F.binary_cross_entropy_with_logits(x, weights)",
 )
 def certain(root: Value) -> Value | None:

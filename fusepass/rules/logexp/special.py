@@ -18,7 +18,7 @@ from fusepass.graph.normal import affine, is_constant, product, terms
 from fusepass.graph.origins import is_ours
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import REPAIR, A, X, any_of, rule
+from fusepass.patterns import REPAIR, A, X, rule
 from fusepass.rules.logexp.elementary import logs
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.exponentials import log_probabilities
@@ -290,11 +290,7 @@ def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) 
 
 
 @rule(
-    "logexp.ratio_of_special",
-    REPAIR,
-    *any_of(Op.MUL, Op.DIV),
-    is_late=True,
-    example="exp(-x * x) / erfc(x)",
+    "logexp.ratio_of_special", REPAIR, Op.MUL, Op.DIV, is_late=True, example="exp(-x * x) / erfc(x)"
 )
 def ratio_of_special(root: Value) -> Value | None:
     """A product or ratio of exponentials and their like, such as sinh(x) / cosh(x), stays finite
@@ -336,7 +332,7 @@ def inverses(x: Value, root: Value) -> Value | None:
     return x * where(eq(x, x), 1.0, detach(x))  # the slope at NaN stays NaN
 
 
-@rule("logexp.hyperbola", REPAIR, *any_of(Op.ADD, Op.SUB), example="x + sqrt(x * x + 1)")
+@rule("logexp.hyperbola", REPAIR, Op.ADD, Op.SUB, example="x + sqrt(x * x + 1)")
 def hyperbola(root: Value) -> Value | None:
     """x + sqrt(x * x + c) does not cancel for a large negative x, or overflow for a huge one."""
     signed = terms(root, most=1)

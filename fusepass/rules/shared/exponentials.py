@@ -13,10 +13,10 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, log_softmax, ne, where
 from fusepass.graph.normal import product
-from fusepass.graph.refusals import LimitReached
+from fusepass.graph.refusals import LimitReached, epsilon_in_the_way
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import epsilon_in_the_way, without_epsilon
+from fusepass.patterns import without_epsilon
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.formulas import Shift
 
