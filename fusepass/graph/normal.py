@@ -94,6 +94,10 @@ def is_constant(value: Value) -> bool:
     return value.op in (Op.CONST, Op.SCALAR)
 
 
+def is_square_root(value: Value) -> bool:
+    return value.op is Op.SQRT or (value.op is Op.POW and value.args[1].number == 0.5)
+
+
 def negated(x: Value) -> Value:
     return x.core.args[0] if x.core.op is Op.NEG else -x
 

@@ -39,9 +39,8 @@ class Value(Expression):
     bounds: "Bounds" = field(init=False)
     hazards: "Hazards" = field(init=False)
     may_be_nonfinite: bool = field(init=False)
-    is_singular: bool = field(
-        init=False
-    )  # at finite operands, its value or slope may not be finite
+    # At finite operands, its value or slope may not be finite.
+    is_singular: bool = field(init=False)
 
     def apply(self, op: Op | str, *args: Any, **kwargs: Any) -> "Value":
         return self.view.emit(op, *args, **kwargs)

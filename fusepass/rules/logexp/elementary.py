@@ -29,9 +29,7 @@ _LOGS_OF_COMPLEMENT = (*logs(1 - sigmoid(X)), log1p(-sigmoid(X)))
 
 def _signed(root: Value, negative: Value) -> Value:
     """Where a negative result underflows, log(1 - 0) is +0 and log1p(-0) is -0."""
-    if root.op is not Op.LOG1P:
-        return positive_zero(negative)
-    return _negative_zero(negative)
+    return _negative_zero(negative) if root.op is Op.LOG1P else positive_zero(negative)
 
 
 @composite(Op.CAST, is_transparent=True)

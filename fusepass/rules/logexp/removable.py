@@ -11,7 +11,7 @@ import torch
 
 from fusepass.graph.bounds import is_nonzero
 from fusepass.graph.maths import absolute, detach, eq, where
-from fusepass.graph.normal import Product, is_constant, product
+from fusepass.graph.normal import Product, is_constant, is_square_root, product
 from fusepass.graph.refusals import LimitReached
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -23,22 +23,20 @@ _ORDER, _DEEPEST, _MOST_VARIABLES = 14, 7, 8
 _SLOPES_OF_SQUARES = {Op.SQRT: 1.0, Op.POW: 1.0, Op.ACOS: -2.0, Op.ACOSH: 2.0}
 _X = sympy.Symbol("x")
 _FUNCTIONS: dict[Op, Callable[..., Any]] = {
-    **{
-        op: getattr(sympy, str(op))
-        for op in (Op.SIN, Op.COS, Op.TAN, Op.SINH, Op.COSH, Op.TANH, Op.EXP, Op.LOG, Op.ERF)
-    },
-    **{op: getattr(sympy, str(op)) for op in (Op.ASIN, Op.ATAN, Op.ASINH, Op.ATANH)},
+    **{op: getattr(sympy, str(op)) for op in (Op.SIN, Op.COS, Op.TAN, Op.ASIN, Op.ATAN)},
+    **{op: getattr(sympy, str(op)) for op in (Op.SINH, Op.COSH, Op.TANH, Op.ASINH, Op.ATANH)},
+    **{op: getattr(sympy, str(op)) for op in (Op.EXP, Op.LOG, Op.ERF)},
     Op.EXPM1: lambda x: sympy.exp(x) - 1,
     Op.LOG1P: lambda x: sympy.log(1 + x),
 }
-_ARITHMETIC: dict[Op, Callable[..., Any]] = {
+_ANALYTIC: dict[Op, Callable[..., Any]] = _FUNCTIONS | {
     **{Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul, Op.NEG: operator.neg},
     **{Op.DIV: operator.truediv, Op.POW: operator.pow, Op.SQRT: sympy.sqrt},
 }
 
 
-def _is_a_root(value: Value) -> bool:
-    return value.op is Op.SQRT or (value.op is Op.POW and value.args[1].number == 0.5)
+def _is_analytic(value: Value) -> bool:
+    return value.op in _ANALYTIC
 
 
 def _in_terms_of(x: Value, value: Value, depth: int = _DEEPEST) -> Any:
@@ -48,11 +46,11 @@ def _in_terms_of(x: Value, value: Value, depth: int = _DEEPEST) -> Any:
         return _X
     if value.number is not None:
         return sympy.Rational(value.number) if math.isfinite(value.number) else None
-    if _is_a_root(x) and value is x.args[0].core:
+    if is_square_root(x) and value is x.args[0].core:
         return _X**2
     if x.op is Op.SUB and value is x.args[0].core and x.args[1].number == 1:
         return _X + 1
-    function = _FUNCTIONS.get(value.op) or _ARITHMETIC.get(value.op)
+    function = _ANALYTIC.get(value.op)
     if depth == 0 or function is None:
         return None
     args = [_in_terms_of(x, arg, depth - 1) for arg in value.args]
@@ -70,7 +68,7 @@ def _inside(value: Value, depth: int = _DEEPEST, is_deep: bool = False) -> Itera
     # A bool approaches nothing: it equals its own cube, which would have another limit.
     if is_deep and not is_constant(value) and value.dtype is not torch.bool:
         yield value
-    if depth > 0 and (value.op in _FUNCTIONS or value.op in _ARITHMETIC):
+    if depth > 0 and _is_analytic(value):
         is_exponential = value.op is Op.POW and is_constant(value.args[0])
         for arg in value.args:
             yield from _inside(arg, depth - 1, is_deep or value.op in _FUNCTIONS or is_exponential)
@@ -110,7 +108,7 @@ def _with_slope_at_edges(near: Value, x: Value, curvature: float) -> Value:
     """
     parts = product(x)
     for index, root in enumerate(parts.factors):
-        has_an_edge = _is_a_root(root) or root.op in (Op.ACOS, Op.ACOSH)
+        has_an_edge = is_square_root(root) or root.op in (Op.ACOS, Op.ACOSH)
         if not has_an_edge or not root.differentiable:
             continue
         others = [*parts.factors[:index], *parts.factors[index + 1 :], *parts.constants]
@@ -175,23 +173,20 @@ def _split(x: Value, above: Product, below: Product) -> tuple[Any, list[Value], 
 def _check_within_reach(quotient: Value) -> None:
     """Refuses a quotient that is a formula in one tensor, and too deep to have been expanded."""
 
-    def is_analytic(value: Value) -> bool:
-        return value.op in _FUNCTIONS or value.op in _ARITHMETIC
-
     def operands(values: Iterable[Value]) -> set[Value]:
-        return {arg.core for value in values if is_analytic(value) for arg in value.args}
+        return {arg.core for value in values if _is_analytic(value) for arg in value.args}
 
     variables, has_a_function = 0, False
-    for value in quotient.cone(is_analytic):
+    for value in quotient.cone(_is_analytic):
         has_a_function |= value.op in _FUNCTIONS
-        if not is_analytic(value) and not is_constant(value):
+        if not _is_analytic(value) and not is_constant(value):
             variables += 1
         if variables > 1:
             return
     level = operands([quotient])
     for _ in range(_DEEPEST):
         level = operands(level)
-    if has_a_function and any(map(is_analytic, level)) and _is_zero_over_zero(quotient):
+    if has_a_function and any(map(_is_analytic, level)) and _is_zero_over_zero(quotient):
         raise LimitReached(
             f"this quotient is 0 / 0 at 0, and more than {_DEEPEST} operations deep, too many to "
             "expand as a series",
@@ -205,7 +200,7 @@ def _is_zero_over_zero(quotient: Value) -> bool:
     @cache
     def at_zero(value: Value) -> float:
         value = value.core
-        function = _FUNCTIONS.get(value.op) or _ARITHMETIC.get(value.op)
+        function = _ANALYTIC.get(value.op)
         if function is None:
             return float(value.number or 0)
         return float(function(*(sympy.Float(at_zero(arg)) for arg in value.args)))

@@ -14,7 +14,7 @@ import torch
 
 from fusepass.graph.maths import absolute, detach, eq, exp, log, log1p, logsigmoid, sqrt, where
 from fusepass.graph.names import first_argument, name_of
-from fusepass.graph.normal import affine, is_constant, product, terms
+from fusepass.graph.normal import affine, is_constant, is_square_root, product, terms
 from fusepass.graph.origins import is_ours
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -77,11 +77,8 @@ def _of_a_distribution(value: Value) -> Magnitude | None:
     """A tail of a distribution function, or the difference of two of its values."""
     parts = affine(value)
     constant, calls = parts.pop(None), [(v, c) for v, c in parts.items() if v]
-    if (
-        len(calls) not in (1, 2)
-        or calls[0][0].op not in _CDFS
-        or calls[0][0].op is not calls[-1][0].op
-    ):
+    ops = {v.op for v, _ in calls}
+    if len(calls) > 2 or len(ops) != 1 or ops.isdisjoint(_CDFS):
         return None
     (first, amount), (log_cdf, offset, height, scale) = calls[0], _CDFS[calls[0][0].op]
     size = math.log(abs(amount) * height)
@@ -337,8 +334,7 @@ def hyperbola(root: Value) -> Value | None:
     """x + sqrt(x * x + c) does not cancel for a large negative x, or overflow for a huge one."""
     signed = terms(root, most=1)
     for (sign, x), (other, length) in (signed, signed[::-1]):
-        is_root = length.op is Op.SQRT or (length.op is Op.POW and length.args[1].number == 0.5)
-        inner = terms(length.args[0], most=1) if is_root and other > 0 else []
+        inner = terms(length.args[0], most=1) if is_square_root(length) and other > 0 else []
         c = next((t.number for s, t in inner if s > 0 and (t.number or 0) > 0), None)
         if c and any(s > 0 and _squared(t) is x for s, t in inner):
             y = x * float(sign)

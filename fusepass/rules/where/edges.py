@@ -10,7 +10,7 @@ from fusepass.graph import table
 from fusepass.graph.calls import call_of, parse
 from fusepass.graph.maths import eq, ne, total, where
 from fusepass.graph.names import op_of
-from fusepass.graph.normal import product
+from fusepass.graph.normal import is_square_root, product
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value, gate
 from fusepass.graph.view import View
@@ -136,8 +136,7 @@ def _without_absent_terms(
 
 
 def edge_rule_for(value: Value) -> Rule:
-    is_root = value.op is Op.SQRT or (value.op is Op.POW and value.args[1].number == 0.5)
-    if is_root and _is_a_sum_of_squares(value.args[0].core):
+    if is_square_root(value) and _is_a_sum_of_squares(value.args[0].core):
         return NORM_AT_ZERO
     return ACOS_AT_ONE if value.op in (Op.ACOS, Op.ASIN) else EDGE
 

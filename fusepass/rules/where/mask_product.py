@@ -14,19 +14,8 @@ from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, X, Y, rule
 from fusepass.rules.shared.formulas import filled_at_infinity, only_where
 
-_PLAIN = (
-    Op.CAST,
-    Op.DETACH,
-    Op.NEG,
-    Op.ADD,
-    Op.SUB,
-    Op.MUL,
-    Op.DIV,
-    Op.WHERE,
-    Op.CLAMP,
-    Op.SUM,
-    Op.GATE,
-)
+_PLAIN = {Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.CLAMP, Op.SUM, Op.CAST, Op.DETACH}
+_PLAIN |= {*table.SELECTS, *table.REARRANGEMENTS}
 _TABLES = ("arange", "eye", "one_hot", "tril", "triu")
 
 
@@ -34,7 +23,7 @@ def _is_data(value: Value) -> bool:
     """Whether a 0 in it was given, and is not what is left of something that underflowed."""
 
     def is_arithmetic(each: Value) -> bool:
-        return (each.op in _PLAIN or each.op in table.REARRANGEMENTS) and not is_mask(each)
+        return each.op in _PLAIN and not is_mask(each)
 
     def is_given(each: Value) -> bool:
         if each.op is not Op.OPAQUE:
