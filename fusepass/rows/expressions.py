@@ -116,6 +116,14 @@ ROUNDINGS = {torch.bfloat16: Fn.ROUND_BFLOAT16, torch.float16: Fn.ROUND_FLOAT16}
 _BOOLEAN = (Fn.IS_LABEL, *(fn for fn in Fn if fn.value.kind is Kind.LOGIC))
 
 
+def _unary(fn: Fn) -> Callable[["Expr"], "Expr"]:
+    return lambda self: call(fn, self)
+
+
+def _binary(fn: Fn) -> Callable[["Expr", "Operand"], "Expr"]:
+    return lambda self, other: call(fn, self, other)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
     fn: Fn
@@ -137,23 +145,10 @@ class Expr:
             self.fn, *args, number=self.number, slot=slot, absorbs_infinity=self.absorbs_infinity
         )
 
-    def __add__(self, other: "Operand") -> "Expr":
-        return call(Fn.ADD, self, other)
-
-    def __sub__(self, other: "Operand") -> "Expr":
-        return call(Fn.SUB, self, other)
-
-    def __mul__(self, other: "Operand") -> "Expr":
-        return call(Fn.MUL, self, other)
-
-    def __truediv__(self, other: "Operand") -> "Expr":
-        return call(Fn.DIV, self, other)
-
-    def __neg__(self) -> "Expr":
-        return call(Fn.NEG, self)
-
-    def __lt__(self, other: "Operand") -> "Expr":
-        return call(Fn.LT, self, other)
+    __add__, __sub__ = _binary(Fn.ADD), _binary(Fn.SUB)
+    __mul__, __truediv__ = _binary(Fn.MUL), _binary(Fn.DIV)
+    __neg__, __invert__ = _unary(Fn.NEG), _unary(Fn.NOT)
+    __lt__ = _binary(Fn.LT)
 
     def __gt__(self, other: "Operand") -> "Expr":
         return call(Fn.LT, other, self)
@@ -163,9 +158,6 @@ class Expr:
 
     def __or__(self, other: "Expr") -> "Expr":
         return call(Fn.OR, self, other)
-
-    def __invert__(self) -> "Expr":
-        return call(Fn.NOT, self)
 
 
 Operand = Expr | float

@@ -2,17 +2,16 @@
 
 import json
 import math
-import operator
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusepass.rows import expressions as ex
-from fusepass.rows.expressions import FALSE, REDUCTIONS, TRUE, ZERO, Expr, Fn
+from fusepass.rows.expressions import REDUCTIONS, TRUE, ZERO, Expr, Fn
 
 
 class Shape(Enum):
@@ -117,7 +116,7 @@ def support(result: Expr) -> Expr:
     if found is not TRUE:
         return found
     if result.fn in (Fn.ADD, Fn.SUB):
-        return reduce(operator.or_, map(support, result.args), FALSE)
+        return ex.some(map(support, result.args))
     if result.fn is Fn.NEG or result.fn in ex.ROUNDINGS.values():
         return support(result.args[0])
     if result.fn is Fn.DIV and _is_an_ordinary_number(result.args[1]):

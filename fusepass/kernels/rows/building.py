@@ -20,12 +20,6 @@ def start_cpp_library(schedule: Schedule) -> Callable[[], ctypes.CDLL]:
     return inductor.build_cpp(cpp.forward(schedule) + backward)
 
 
-def cpp_kernel(schedule: Schedule, phase: str) -> Any:
-    kernel = getattr(start_cpp_library(schedule)(), f"row_{phase}")
-    kernel.restype = ctypes.c_int64
-    return kernel
-
-
 def triton_kernel(schedule: Schedule, phase: str) -> Any:
     module = inductor.load_python(source_of(schedule, phase, is_on_cpu=False))
     return getattr(module, f"row_{phase}")

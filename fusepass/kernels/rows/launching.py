@@ -47,7 +47,9 @@ def _with_layout(x: Tensor, has_columns: bool) -> tuple[Tensor, int, int, int]:
 
 
 def _cpp(schedule: Schedule, phase: str) -> Launch:
-    kernel = building.cpp_kernel(schedule, phase)
+    library = building.start_cpp_library(schedule)()
+    kernel = getattr(library, f"row_{phase}")
+    kernel.restype = ctypes.c_int64
     have_columns = [kind.has_columns for kind in schedule.program.inputs]
 
     def launch(inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
