@@ -6,6 +6,7 @@ every other compile stays byte-identical.
 
 import math
 import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,36 +29,28 @@ def settings() -> Options | None:
     return getattr(config.post_grad_custom_post_pass, "fusepass_options", None)
 
 
-def _vector_function(name: str) -> Original:
-    def spell(original: Original, x: Variable) -> str:
-        options = settings()
-        if options is None:
-            return original(x)
-        if name == "sigmoid" and options.strict:
-            # Ours is subnormal, not 0, just below -88.7, which would move the -inf of its log.
-            return f"decltype({x})(1) / (decltype({x})(1) + fusepass::exp({x}.neg()))"
-        return f"fusepass::{name}({x})"
-
-    return spell
+def _vector_function(name: str, original: Original, x: Variable) -> str:
+    options = settings()
+    if options is None:
+        return original(x)
+    if name == "sigmoid" and options.strict:
+        # Ours is subnormal, not 0, just below -88.7, which would move the -inf of its log.
+        return f"decltype({x})(1) / (decltype({x})(1) + fusepass::exp({x}.neg()))"
+    return f"fusepass::{name}({x})"
 
 
 def _is_float32(*operands: Variable) -> bool:
     return settings() is not None and all(x.dtype == torch.float32 for x in operands)
 
 
-def _comparison(name: str) -> Original:
-    def spell(original: Original, x: Variable, y: Variable) -> str:
-        if not _is_float32(x, y):
-            return original(x, y)
-        return f"{V.kernel._get_mask_type(x.dtype)}(fusepass::{name}({x}, {y}))"
-
-    return spell
+def _comparison(name: str, original: Original, x: Variable, y: Variable) -> str:
+    if not _is_float32(x, y):
+        return original(x, y)
+    return f"{V.kernel._get_mask_type(x.dtype)}(fusepass::{name}({x}, {y}))"
 
 
-def _extremum(name: str) -> Original:
-    return lambda original, a, b: (
-        f"fusepass::{name}({a}, {b})" if _is_float32(a, b) else original(a, b)
-    )
+def _extremum(name: str, original: Original, a: Variable, b: Variable) -> str:
+    return f"fusepass::{name}({a}, {b})" if _is_float32(a, b) else original(a, b)
 
 
 def _where(original: Original, a: Variable, b: Variable, c: Variable) -> str:
@@ -103,9 +96,9 @@ def _make_allocation(
 
 
 _SPELLINGS: dict[str, Original] = {
-    **{name: _vector_function(name) for name in kernels.FUNCTIONS},
-    **{name: _comparison(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: _extremum(name) for name in ("maximum", "minimum")},
+    **{name: partial(_vector_function, name) for name in kernels.FUNCTIONS},
+    **{name: partial(_comparison, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: partial(_extremum, name) for name in ("maximum", "minimum")},
     "where": _where,
     "isnan": _isnan,
     "isinf": _isinf,

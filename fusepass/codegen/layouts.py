@@ -17,12 +17,8 @@ def keep_gaps(graph: Graph) -> None:
         while schemas.may_return_a_view(base.target) and base.all_input_nodes:
             base = base.all_input_nodes[0]
         pin = torch.ops.prims.inductor_force_stride_order.default
-        if (
-            base is not result
-            and base.target is not pin
-            and is_rewritten(base)
-            and _is_static(base)
-        ):
+        may_be_laid_out_anew = base.target is not pin and is_rewritten(base)
+        if base is not result and may_be_laid_out_anew and _is_static(base):
             example = base.meta["val"]
             with graph.inserting_after(base):
                 pinned = call_like(base, pin, base, list(example.stride()))

@@ -32,11 +32,8 @@ def with_prefetches(source: str) -> str:
     additions: dict[int, list[str]] = defaultdict(list)
     for loops in _loops_by_row(lines):
         costliest = max(loops, key=lambda each: each.cost)
-        if (
-            len(loops) > 1
-            and costliest.cost
-            and 0 < _static_length(costliest.length) <= _FITS_IN_L2
-        ):
+        row_stays_cached = 0 < _static_length(costliest.length) <= _FITS_IN_L2
+        if len(loops) > 1 and costliest.cost and row_stays_cached:
             additions[costliest.start] += _prefetches_for_row(loops, costliest)
             continue
         seen: set[Stream] = set()
