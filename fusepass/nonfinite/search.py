@@ -71,53 +71,49 @@ def find_cause(tape: Tape, result: Tensor, is_a_loss: bool = False) -> Cause | N
     if not has_nan_or_inf(result):
         return None
     result = stored_values(result)
-    saved, search = Snapshot.of(result), _Search(tape)
+    saved = Snapshot.of(result)
     with torch.no_grad():
         for kind in (result.isnan(), result.isinf() & (result.real > 0), result.isinf()):
             last = first(kind.flatten().flip(0))
             ends = [first(kind), last and _unravel(kind.numel() - 1 - last[0], kind.shape)]
             for index in dict.fromkeys(index for index in ends if index is not None):
-                cause, is_intended = search.back_from(saved, index, len(tape.records), None)
+                cause, is_intended = _back_from(tape, saved, index, len(tape.records), None)
                 if is_a_loss or not is_intended:
                     return cause
     return None
 
 
-class _Search:
-    def __init__(self, tape: Tape) -> None:
-        self.tape = tape
-
-    def back_from(
-        self, saved: Snapshot, index: Index, time: int, reader: Element | None
-    ) -> tuple[Cause, bool]:
-        """The element's cause, and whether it is an infinity that was written on purpose."""
-        chain: list[Element] = []
-        end: Cause
-        while True:
-            found = self.tape.writer(saved.address(index), time)
-            if found is None:
-                end = BadInput(saved, index, chain[-1] if chain else reader)
-                number = number_in(saved.elements, index)
-                is_intended = number == -math.inf  # an additive mask
-                break
-            chain.append(end := Element(*found))
-            needed = list(_needed_operands(end))
-            if not needed:
-                number = end.number
-                is_intended = math.isinf(number) and _writes_on_purpose(end.record)
-                break
-            time = end.record.time
-            if len(needed) > 1:  # of two infinities that meet, one may be intended
-                cause, is_intended = self.back_from(*needed[1], time, end)
-                if not is_intended:
-                    return cause, False
-            saved, index = needed[0]
-        # An intended infinity is harmless until an operation makes NaN of it, or an infinite loss.
-        nans = [link for link in chain if math.isnan(link.number)]
-        flipped = [link for link in chain if link.number != number]
-        if is_intended and nans:
-            return nans[-1], False
-        return flipped[-1] if is_intended and flipped else end, is_intended
+def _back_from(
+    tape: Tape, saved: Snapshot, index: Index, time: int, reader: Element | None
+) -> tuple[Cause, bool]:
+    """The element's cause, and whether it is an infinity that was written on purpose."""
+    chain: list[Element] = []
+    end: Cause
+    while True:
+        found = tape.writer(saved.address(index), time)
+        if found is None:
+            end = BadInput(saved, index, chain[-1] if chain else reader)
+            number = number_in(saved.elements, index)
+            is_intended = number == -math.inf  # an additive mask
+            break
+        chain.append(end := Element(*found))
+        needed = list(_needed_operands(end))
+        if not needed:
+            number = end.number
+            is_intended = math.isinf(number) and _writes_on_purpose(end.record)
+            break
+        time = end.record.time
+        if len(needed) > 1:  # of two infinities that meet, one may be intended
+            cause, is_intended = _back_from(tape, *needed[1], time, end)
+            if not is_intended:
+                return cause, False
+        saved, index = needed[0]
+    # An intended infinity is harmless until an operation makes NaN of it, or an infinite loss.
+    nans = [link for link in chain if math.isnan(link.number)]
+    flipped = [link for link in chain if link.number != number]
+    if is_intended and nans:
+        return nans[-1], False
+    return flipped[-1] if is_intended and flipped else end, is_intended
 
 
 def _writes_on_purpose(record: Record) -> bool:
