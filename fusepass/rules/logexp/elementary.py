@@ -10,7 +10,7 @@ from fusepass.graph.normal import negated, positive_zero
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import ACCURACY, REPAIR, A, B, Pattern, X, Y, any_of, rule
+from fusepass.patterns import ACCURACY, REPAIR, A, B, Pattern, X, Y, rule
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.exponentials import Part, Scaled, parts_to_rescale, relative, rescale
 from fusepass.rules.shared.formulas import filled_at_infinity, in_base, with_no_slope_at_infinity
@@ -29,9 +29,7 @@ _LOGS_OF_COMPLEMENT = (*logs(1 - sigmoid(X)), log1p(-sigmoid(X)))
 
 def _signed(root: Value, negative: Value) -> Value:
     """Where a negative result underflows, log(1 - 0) is +0 and log1p(-0) is -0."""
-    if root.op is not Op.LOG1P:
-        return positive_zero(negative)
-    return _negative_zero(negative)
+    return _negative_zero(negative) if root.op is Op.LOG1P else positive_zero(negative)
 
 
 @composite(Op.CAST, is_transparent=True)
@@ -190,7 +188,8 @@ def exp_minus_one(a: Value, x: Value, root: Value) -> Value:
 @rule(
     "logexp.certain",
     REPAIR,
-    *any_of(Op.BINARY_CROSS_ENTROPY_WITH_LOGITS, Op.LOSS),
+    Op.BINARY_CROSS_ENTROPY_WITH_LOGITS,
+    Op.LOSS,
     example="F.binary_cross_entropy_with_logits(x, weights)",
 )
 def certain(root: Value) -> Value | None:

@@ -14,11 +14,11 @@ import torch
 
 from fusepass.graph.maths import absolute, detach, eq, exp, log, log1p, logsigmoid, sqrt, where
 from fusepass.graph.names import first_argument, name_of
-from fusepass.graph.normal import affine, is_constant, product, terms
+from fusepass.graph.normal import affine, is_constant, is_square_root, product, terms
 from fusepass.graph.origins import is_ours
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import REPAIR, A, X, any_of, rule
+from fusepass.patterns import REPAIR, A, X, rule
 from fusepass.rules.logexp.elementary import logs
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.exponentials import log_probabilities
@@ -77,11 +77,8 @@ def _of_a_distribution(value: Value) -> Magnitude | None:
     """A tail of a distribution function, or the difference of two of its values."""
     parts = affine(value)
     constant, calls = parts.pop(None), [(v, c) for v, c in parts.items() if v]
-    if (
-        len(calls) not in (1, 2)
-        or calls[0][0].op not in _CDFS
-        or calls[0][0].op is not calls[-1][0].op
-    ):
+    ops = {v.op for v, _ in calls}
+    if len(calls) > 2 or len(ops) != 1 or ops.isdisjoint(_CDFS):
         return None
     (first, amount), (log_cdf, offset, height, scale) = calls[0], _CDFS[calls[0][0].op]
     size = math.log(abs(amount) * height)
@@ -290,11 +287,7 @@ def log_of_special(root: Value, a: Value | None = None, x: Value | None = None) 
 
 
 @rule(
-    "logexp.ratio_of_special",
-    REPAIR,
-    *any_of(Op.MUL, Op.DIV),
-    is_late=True,
-    example="exp(-x * x) / erfc(x)",
+    "logexp.ratio_of_special", REPAIR, Op.MUL, Op.DIV, is_late=True, example="exp(-x * x) / erfc(x)"
 )
 def ratio_of_special(root: Value) -> Value | None:
     """A product or ratio of exponentials and their like, such as sinh(x) / cosh(x), stays finite
@@ -336,13 +329,12 @@ def inverses(x: Value, root: Value) -> Value | None:
     return x * where(eq(x, x), 1.0, detach(x))  # the slope at NaN stays NaN
 
 
-@rule("logexp.hyperbola", REPAIR, *any_of(Op.ADD, Op.SUB), example="x + sqrt(x * x + 1)")
+@rule("logexp.hyperbola", REPAIR, Op.ADD, Op.SUB, example="x + sqrt(x * x + 1)")
 def hyperbola(root: Value) -> Value | None:
     """x + sqrt(x * x + c) does not cancel for a large negative x, or overflow for a huge one."""
     signed = terms(root, most=1)
     for (sign, x), (other, length) in (signed, signed[::-1]):
-        is_root = length.op is Op.SQRT or (length.op is Op.POW and length.args[1].number == 0.5)
-        inner = terms(length.args[0], most=1) if is_root and other > 0 else []
+        inner = terms(length.args[0], most=1) if is_square_root(length) and other > 0 else []
         c = next((t.number for s, t in inner if s > 0 and (t.number or 0) > 0), None)
         if c and any(s > 0 and _squared(t) is x for s, t in inner):
             y = x * float(sign)
