@@ -1,5 +1,6 @@
 """The torch.compile backend: rewrite Dynamo's graph, then hand it to Inductor."""
 
+import gc
 from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
@@ -9,7 +10,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
 from fusepass import inductor_lowerings
-from fusepass._torch import dynamo, inductor
+from fusepass._torch import autograd, dynamo, inductor
 from fusepass.codegen.config import PATCHES as CODEGEN_PATCHES
 from fusepass.codegen.config import inductor_config, stock_config
 from fusepass.codegen.listing import kernels_in
@@ -131,8 +132,7 @@ def _compile(
         record.kernels += kernels_in(module_source, phase)
         record.kernels += inductor_lowerings.row_kernels_in(module, phase)
 
-    def fall_back(error: Exception) -> dict[str, Any]:
-        problem = headline(error)
+    def fall_back(problem: str) -> dict[str, Any]:
         warn_once("compile", f"left a graph to stock Inductor, as ours failed with {problem}")
         return stock
 
@@ -149,17 +149,20 @@ def _compile(
         record.findings, record.kernels = findings, []
         record.after = _as_text(gm) if listeners else ""
         on_code = add_code if any(listener.wants_code for listener in listeners) else None
-        return inductor.compile_graph(gm, inputs, config, on_code, fall_back)
+        return inductor.compile_graph(gm, inputs, config, on_code, lambda e: fall_back(headline(e)))
 
-    try:
-        return send_to_inductor(outcome.findings, inductor_config(options, patches))
-    except RestartAnalysis:
-        raise
-    except Exception as error:
-        outcome.undo()
-        compiled = send_to_inductor(Findings(misses=outcome.findings.misses), stock)
-        fall_back(error)
-        return compiled
+    with autograd.modes_restored():
+        try:
+            return send_to_inductor(outcome.findings, inductor_config(options, patches))
+        except RestartAnalysis:
+            raise
+        except Exception as error:
+            problem = headline(error)
+        gc.collect()  # A block that the failed trace never left restores its modes once freed.
+    outcome.undo()
+    compiled = send_to_inductor(Findings(misses=outcome.findings.misses), stock)
+    fall_back(problem)
+    return compiled
 
 
 def _as_text(module: GraphModule) -> str:

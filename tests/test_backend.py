@@ -208,6 +208,23 @@ def test_a_failing_rule_is_skipped_with_one_warning(monkeypatch):
     assert record.rules == {"xlogy.guarded"}
 
 
+@pytest.mark.parametrize("block", [torch.no_grad, torch.inference_mode])
+def test_a_compile_that_fails_inside_a_block_loses_no_gradient(block, monkeypatch):
+    aot_eager = torch._dynamo.lookup_backend("aot_eager")
+
+    def fails_at_first(gm, inputs, config, *_):
+        if config["post_grad_custom_post_pass"] is not None:
+            unfinished = block()
+            unfinished.__enter__()
+            raise RuntimeError("oops")
+        return aot_eager(gm, inputs)
+
+    monkeypatch.setattr(inductor, "compile_graph", fails_at_first)
+    with pytest.warns(RuntimeWarning, match="left a graph to stock Inductor"):
+        result = torch.compile(torch.sin, backend=fusepass.backend)(torch.ones(2).requires_grad_())
+    assert result.requires_grad
+
+
 def test_a_graph_that_does_not_compile_goes_to_stock_inductor(monkeypatch):
     def picky(gm, inputs, config, *_):
         if config["post_grad_custom_post_pass"] is not None:

@@ -56,6 +56,13 @@ def result_shape(node: Any, index: int) -> list[int]:
 
 
 @contextmanager
+def modes_restored() -> Iterator[None]:
+    """A trace that fails inside a block of no_grad or autocast leaves that mode behind."""
+    with torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        yield
+
+
+@contextmanager
 def inside_an_operator() -> Iterator[None]:
     """Plain autograd within an operator's kernel, where the dispatcher has switched it off. None of
     the user's modes, hooks or autocast sees what runs here.

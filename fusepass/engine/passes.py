@@ -8,7 +8,7 @@ from torch.fx import Node
 from fusepass import rules
 from fusepass.engine.lowering import lower_composites, lower_gates
 from fusepass.graph.calls import parse
-from fusepass.graph.functional import remove_private_mutation
+from fusepass.graph.functional import remove_private_mutation, skip_identities
 from fusepass.graph.origins import Origin, origin_of
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
@@ -28,6 +28,7 @@ _REPORTED_AT_AN_OBSTACLE = (Op.LOG, Op.XLOGY, Op.WHERE, Op.LOGIT)
 
 def turn_writes_into_values(context: Context) -> None:
     """This comes before the view is built, since it changes which nodes are aliases."""
+    skip_identities(context.graph)
     remove_private_mutation(context.graph, context.surroundings.grad_enabled)
 
 

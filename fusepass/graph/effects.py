@@ -3,7 +3,7 @@
 import inspect
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -40,6 +40,7 @@ Version = Node | None  # of a storage's contents: the last node that has written
 class Mode:
     grad_enabled: bool
     autocast: tuple[Node, ...] = ()
+    is_inference: bool = False
 
 
 def nodes_in(argument: Any) -> list[Node]:
@@ -257,13 +258,13 @@ def _mode_after(node: Node, modes: dict[Node, Mode]) -> Mode:
     mode = modes[node]
     name = getattr(node.target, "__name__", None)
     if name == "_set_grad_enabled":
-        return Mode(bool(node.args[0]), mode.autocast)
+        return replace(mode, grad_enabled=bool(node.args[0]))
     if name == "_enter_inference_mode":
-        return Mode(not node.args[0], mode.autocast)
+        return Mode(not node.args[0], mode.autocast, bool(node.args[0]))
     if name == "_exit_inference_mode":
         return modes[node.all_input_nodes[0]]
     if name == "_enter_autocast":
-        return Mode(mode.grad_enabled, (*mode.autocast, node))
+        return replace(mode, autocast=(*mode.autocast, node))
     if name == "_exit_autocast":
-        return Mode(mode.grad_enabled, mode.autocast[:-1])
+        return replace(mode, autocast=mode.autocast[:-1])
     return mode

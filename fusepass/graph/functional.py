@@ -18,11 +18,22 @@ from fusepass._torch import fakes
 from fusepass.graph.calls import is_number, leading_mask, parse
 from fusepass.graph.dims import items_of_index
 from fusepass.graph.editor import Editor
-from fusepass.graph.effects import AUGMENTED, inplace_flag, nodes_in
+from fusepass.graph.effects import AUGMENTED, inplace_flag, nodes_in, written_by
 from fusepass.graph.names import example_of, is_modelled, op_of, spelled_name, tensor_of
 from fusepass.graph.origins import Origin, with_origin
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import LAYERS, Op, op_named
+
+
+def skip_identities(graph: Graph) -> None:
+    """A call such as x.contiguous() may return x itself, with its hooks and its gradient, even
+    under no_grad. Its users then read x, so that no analysis sees two tensors where there is one.
+    """
+    for node in graph.nodes:
+        tensor = tensor_of(node)
+        same = [n for n in node.all_input_nodes if tensor is not None and tensor_of(n) is tensor]
+        if same and spelled_name(node) is not None and not written_by(node):
+            node.replace_all_uses_with(same[0])
 
 
 def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:

@@ -78,7 +78,9 @@ def _other_reader(view: View, logits: Node, call: Node) -> Node | None:
     """What else needs the logits' elements: the first call that does not only pass them on."""
 
     def readers(node: Node) -> list[Node]:
-        return [user for user in node.users if user is not call and node in elements_read_by(user)]
+        """The call counts too if it gets, say, their maximum: chunks may round otherwise."""
+        users = (user for user in node.users if user is not call or node is not logits)
+        return [user for user in users if node in elements_read_by(user)]
 
     def is_pure(node: Node) -> bool:
         return node is logits or (parse(node) is not None and node not in view.effects.writers)

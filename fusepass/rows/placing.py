@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch.fx import Node
 
-from fusepass.graph.effects import Mode
 from fusepass.graph.names import tensor_of
 from fusepass.graph.view import View
 from fusepass.rows.results import Result
@@ -14,7 +14,7 @@ from fusepass.rows.results import Result
 Sources = Callable[[list[Result]], list[Node]]
 
 
-def users_to_move(view: View, results: list[Result], live: set[Node]) -> list[Node]:
+def users_to_move(results: list[Result], live: set[Node]) -> list[Node]:
     """The nodes before the last result that depend on an earlier one, in graph order."""
     replaced = {result.node for result in results}
     moved: dict[Node, None] = {}
@@ -42,8 +42,10 @@ def runs(
 
 def _can_share(view: View, results: list[Result], live: set[Node], sources: Sources) -> bool:
     effects, last = view.effects, results[-1].node
-    moved, inputs = users_to_move(view, results, live), sources(results)
+    moved, inputs = users_to_move(results, live), sources(results)
     if not set(inputs).isdisjoint([*moved, *(result.node for result in results)]):
+        return False
+    if len({effects.mode[node].is_inference for node in (*moved, *(r.node for r in results))}) > 1:
         return False
 
     def is_intact(source: Node, reader: Node) -> bool:
@@ -73,7 +75,7 @@ def with_gradients(view: View, are_needed: bool) -> Iterator[None]:
 
     def switch(is_on: bool) -> None:
         view.insert_with_example(None, torch._C._set_grad_enabled, (is_on,), {})
-        view.effects.mode[cursor] = Mode(is_on, mode.autocast)
+        view.effects.mode[cursor] = replace(mode, grad_enabled=is_on)
 
     switch(True)
     try:

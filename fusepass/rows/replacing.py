@@ -34,7 +34,7 @@ def replace_by_program(edit: Edit, lifter: Lifter, results: list[Result], live: 
     """The call goes at the last result. `live` holds the nodes that are still needed after that."""
     view, inserted = edit.context.view, edit.changes.inserted
     _check_it_fills_the_device(results[0])
-    moved = placing.users_to_move(view, results, live)
+    moved = placing.users_to_move(results, live)
     maskings = [_maskings_of(lifter, result, live) for result in results]
     kept = [_kept_rows(lifter, *pair) for pair in zip(results, maskings, strict=True)]
     traced = [

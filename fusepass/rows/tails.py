@@ -81,7 +81,10 @@ class _Analysis:
         self.linear_inputs: dict[Node, None] = {}  # the local nodes that the linear part reads
 
     def tail(self) -> Tail:
-        loss = self._loss()
+        loss, effects = self._loss(), self.view.effects
+        # The loss is to be replaced by a sum with a carrier, which would not share its memory.
+        if effects.is_ever_written(loss) or effects.base_of(loss) is not loss:
+            raise _NotKnownEarly
         steps = self._steps(loss)
         for node in steps:
             if (
@@ -184,10 +187,10 @@ class _Analysis:
         is_logical = dtype == torch.bool and call.op in table.PREDICATES
         if not (dtype.is_floating_point or is_logical):  # float32 cannot do integer arithmetic
             return None
+        if any(x is None or x.dtype == torch.float64 for x in map(tensor_of, node.all_input_nodes)):
+            return None
         given: dict[Node, Traced] = {}
         for source in node.all_input_nodes:
-            if (tensor := tensor_of(source)) is None or tensor.dtype == torch.float64:
-                return None
             if source not in self.local:
                 given[source] = calculus.constant(self._row_input(len(self.outside_operands)))
                 self.outside_operands.append((source, node))

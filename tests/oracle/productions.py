@@ -29,6 +29,7 @@ GRAMMAR = {
         1 reuse {logits} / (1 + {row}.abs()[..., None])
         1 reuse {logits1}.masked_fill({logits1} < {logits1}.topk(2).values[..., 1:], -torch.inf)
         1 reuse torch.tanh({logits}) * 3
+        1 reuse $ = {logits} * 2; $.contiguous().register_hook(lambda g: g * 3)
         1 reuse {logits}[range(len(ids) - 1, -1, -1)]
         1 reuse 30 * F.hardtanh({logits} / angle[..., None])
         1 writes $ = {logits}.clone(); $[..., 3:9] = {fill}
@@ -78,6 +79,7 @@ GRAMMAR = {
         1 predicates {predicate} & {predicate}
         1 tests {logits}.isfinite()
         1 reuse {logits} != {temperature}
+        2 reuse {logits1} == {logits1}.max(-1, keepdim=True).values
         3 reuse {logits1} >= {logits1}.kthvalue(9, keepdim=True).values
         """,
     "share": """
@@ -195,6 +197,7 @@ GRAMMAR = {
         1 tests {row}.nan_to_num(0.0, 0.0, 0.0)
         1 writes with torch.no_grad(): $ = {row}.float()
         1 writes with torch.no_grad(): $ = {row} * 2
+        1 writes with torch.no_grad(): $ = {row}.flatten(0, 0)
         1 reuse {log}.take_along_dim(ids[:1, ..., None], -1)[..., 0]
         1 reuse {row} + ({logits1} > {logits1}.gather(-1, ids[..., None])).sum(-1)
         2 reuse {row} * {mask} + {row}
@@ -277,6 +280,7 @@ GRAMMAR = {
         2 masks each = lambda: F.cross_entropy({logits1}.movedim(-1, 1), ids, reduction="none"); $ = (each() * mask).sum() + 2 * (each() * ~mask).sum()
         2 masks each = lambda: F.cross_entropy({logits1}.movedim(-1, 1), ids, reduction="none"); $ = (each() * fraction).sum() + each().detach().mean()
         1 reuse ({row1} * (ids % 2 * 256).to(torch.uint8)).sum() + ({row1} * (ids % 2 * 256)).sum()
+        2 writes sums = {row}.reshape(2, -1).sum(1); $ = sums[0]; sums.detach().mul_(2); $ = $ * 2
         1 tests torch.where({scalar1}.isfinite(), {scalar1}, 0)
         """,
     "result": """
@@ -289,6 +293,7 @@ GRAMMAR = {
         2 plain {result}
         1 plain {scalar}.detach()
         1 plain with torch.no_grad(): $ = {term}.sum(-1).mean()
+        1 writes with torch.inference_mode(): $ = {term}.sum(-1).mean()
         1 other ({logits}.argmax(-1) == ids).float().mean()
         2 tests {result}.isfinite()
         1 tests {row}.isnan().any()

@@ -580,3 +580,31 @@ def test_xlogy_keeps_a_gradient_of_zero_at_an_infinite_slope_and_hides_no_nan(fi
 
     inputs = given()
     assert_matches(fused(loss, inputs, numerics=numerics)[:2], evaluate(loss, inputs)[:2])
+
+
+def flattened_under_no_grad(z, t, y, a):
+    each = each_token(z, y)
+    with torch.no_grad():
+        same = each.flatten()
+    return same.sum() + z.mean()
+
+
+def hooked_through_the_same_tensor(z, t, y, a):
+    doubled = z * 2
+    doubled.contiguous().register_hook(lambda gradient: gradient * 3)
+    return each_token(doubled, y).sum()
+
+
+def metric_in_inference_mode(z, t, y, a):
+    each = each_token(z, y)
+    with torch.inference_mode():
+        metric = (z.softmax(-1) * z).sum(-1)
+    return each.sum(), metric.clone()
+
+
+@pytest.mark.parametrize(
+    "loss", [flattened_under_no_grad, hooked_through_the_same_tensor, metric_in_inference_mode]
+)
+def test_grad_modes_and_hooks_reach_a_loss_as_in_eager(loss):
+    inputs = given()
+    assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64))

@@ -301,3 +301,42 @@ def test_anomaly_mode_keeps_the_head_and_stays_on():
         assert torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
     assert_matches(got, evaluate(headed(distillation), given(), torch.float64), atol=2e-5)
     assert "recomputes" not in summary(record) and not record.misses
+
+
+def test_logits_that_are_compared_with_their_own_maximum_are_computed_once():
+    def loss(z, t, y, a):
+        return (z.softmax(-1) * (z == z.max(-1, keepdim=True).values)).sum(-1)
+
+    fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS)
+    assert_matches(evaluate(fn, given()), evaluate(headed(loss), given(), torch.float64))
+    assert "rows.head" not in record.rules and "max needs them too" in record.reasons
+
+
+def written_through_the_loss(each):
+    means = each.view(2, -1).mean(1)
+    loss = means[0]
+    loss *= 2
+    return loss, means.detach().sum()
+
+
+def written_behind_the_loss(each):
+    sums = each.view(2, -1).sum(1)
+    loss = sums[0]
+    sums.detach().mul_(2)
+    return loss * 2
+
+
+def filled_in_float64(each):
+    return torch.where(each > 6, each, torch.zeros((), dtype=torch.float64)).sum()
+
+
+@pytest.mark.parametrize(
+    "tail", [written_through_the_loss, written_behind_the_loss, filled_in_float64]
+)
+def test_a_tail_that_cannot_be_repeated_early_leaves_the_gradients_to_the_backward(tail):
+    def loss(z, t, y, a):
+        return tail(F.cross_entropy(z.flatten(0, 1), y.flatten(), reduction="none"))
+
+    fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS)
+    assert_matches(evaluate(fn, given()), evaluate(headed(loss), given(), torch.float64))
+    assert "recomputes" in summary(record)

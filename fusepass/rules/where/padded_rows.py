@@ -83,13 +83,7 @@ class _Cleaner:
             # A copy that is cleaned under no_grad has no gradient, so each mode gets its own.
             by_grad_mode = defaultdict(list)
             for use in (use for use in uses[node] if use.needs_cleaning):
-                grad_enabled = self.view.effects.mode[use.user].grad_enabled
-                # Under no_grad, contiguous() and its like still return their operand itself.
-                may_pass_it_on = (
-                    self.view[node].differentiable and op_of(use.user) not in table.LAYERS
-                )
-                if grad_enabled or not may_pass_it_on:
-                    by_grad_mode[grad_enabled].append(use)
+                by_grad_mode[self.view.effects.mode[use.user].grad_enabled].append(use)
             for harmful in by_grad_mode.values():
                 with self.context.edit(PADDING, node) as edit:
                     self._clean(edit, harmful)
