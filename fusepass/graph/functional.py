@@ -30,9 +30,13 @@ def skip_identities(graph: Graph) -> None:
     under no_grad. Its users then read x, so that no analysis sees two tensors where there is one.
     """
     for node in graph.nodes:
-        tensor = tensor_of(node)
-        same = [n for n in node.all_input_nodes if tensor is not None and tensor_of(n) is tensor]
-        if same and spelled_name(node) is not None and not written_by(node):
+        tensor, is_an_item = tensor_of(node), node.target is operator.getitem
+        source = node.args[0] if is_an_item and tensor_of(node.args[0]) is None else node
+        if tensor is None or not isinstance(source, Node):
+            continue
+        same = [n for n in source.all_input_nodes if tensor_of(n) is tensor]
+        # The name of a custom operator has a dot, and its fake kernel may say what it likes.
+        if same and "." not in (spelled_name(source) or ".") and not written_by(source):
             node.replace_all_uses_with(same[0])
 
 

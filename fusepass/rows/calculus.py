@@ -197,11 +197,14 @@ def selective(result: Expr, *slopes: tuple[Traced, Expr, Expr, bool], live: Expr
 
     def times(slope: Expr, condition: Expr, keeps_zeros: bool) -> Sends:
         def sends(term: Term) -> list[Term]:
-            counts = live
-            if keeps_zeros:  # The test is per-row, so that the tangent stays outside any sum.
-                has_a_real_nan = anywhere(ex.is_nan(slope) | ~ex.is_finite(term.wide))
-                counts &= ex.as_boolean(term.scale) | has_a_real_nan
-            return [term.where(condition, guards=False).times(slope, counts)]
+            term = term.where(condition, guards=False)
+            if not keeps_zeros:
+                return [term.times(slope, live)]
+            # The tangent is tested on its own, so that it stays outside any sum.
+            is_infinite = equal(call(Fn.ABS, slope), math.inf)
+            meets_it = is_infinite & ex.as_boolean(term.wide) & ex.as_boolean(term.scale)
+            finite = where(is_infinite, 0, slope)
+            return [term.times(finite, live), term.times(slope, live & meets_it)]
 
         return sends
 

@@ -29,6 +29,7 @@ GRAMMAR = {
         1 reuse {logits} / (1 + {row}.abs()[..., None])
         1 reuse {logits1}.masked_fill({logits1} < {logits1}.topk(2).values[..., 1:], -torch.inf)
         1 reuse torch.tanh({logits}) * 3
+        1 reuse $ = {logits} * 2; torch.broadcast_tensors($, bias)[0].register_hook(lambda g: g * 3)
         1 reuse $ = {logits} * 2; $.contiguous().register_hook(lambda g: g * 3)
         1 reuse {logits}[range(len(ids) - 1, -1, -1)]
         1 reuse 30 * F.hardtanh({logits} / angle[..., None])
@@ -141,6 +142,7 @@ GRAMMAR = {
         1 plain F.kl_div({log}, {probability}, reduction="none")
         1 plain F.kl_div(input={log}, target={log}, reduction="none", log_target=True)
         1 other torch.xlogy({coefficient}, {probability})
+        1 poles torch.xlogy({probability}, {probability}.detach()).exp()
         1 other {small} * {term}
         1 masks soft * {log} * teacher.detach().tanh()
         2 halves {small} * {log}

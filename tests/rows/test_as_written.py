@@ -569,6 +569,8 @@ def test_every_kind_of_mask_reaches_the_root_behind_a_factor(loss):
     [
         lambda terms, t: 1 / terms.sum(),
         lambda terms, t: terms.sum(-1).exp(),
+        lambda terms, t: terms.exp().sum(-1),
+        lambda terms, t: terms.tanh().sum(-1),
         lambda terms, t: terms.square().sum(-1).neg().exp(),
         lambda terms, t: (terms * t.detach().log()).sum(-1) * (terms.sum(-1).exp().detach()),
     ],
@@ -580,6 +582,20 @@ def test_xlogy_keeps_a_gradient_of_zero_at_an_infinite_slope_and_hides_no_nan(fi
 
     inputs = given()
     assert_matches(fused(loss, inputs, numerics=numerics)[:2], evaluate(loss, inputs)[:2])
+
+
+@pytest.mark.parametrize("numerics", ["stable", "strict"])
+def test_a_nan_behind_xlogy_reaches_the_gradient_through_a_weight_of_zero(numerics):
+    def loss(z, t, y, a):
+        return (torch.xlogy(z.softmax(-1), t.detach().exp()).sum(-1) * a.detach()).sum()
+
+    z, t, y, a = given()
+    z[2, 5], a[2] = NAN, 0
+    assert_matches(
+        fused(loss, [z, t, y, a], numerics=numerics)[:2],
+        evaluate(loss, [z, t, y, a])[:2],
+        atol=1e-5,
+    )
 
 
 def flattened_under_no_grad(z, t, y, a):
@@ -595,6 +611,24 @@ def hooked_through_the_same_tensor(z, t, y, a):
     return each_token(doubled, y).sum()
 
 
+def hooked_through_a_tuple(z, t, y, a):
+    doubled = z * 2
+    torch.broadcast_tensors(doubled, t)[0].register_hook(lambda gradient: gradient * 3)
+    return each_token(doubled, y).sum()
+
+
+@torch.library.custom_op("tests::triple", mutates_args=())
+def triple(x: torch.Tensor) -> torch.Tensor:
+    return x * 3
+
+
+triple.register_fake(lambda x: x)
+
+
+def an_operator_whose_fake_kernel_returns_its_operand(z, t, y, a):
+    return (z.log_softmax(-1) * triple(t.detach()).softmax(-1)).sum()
+
+
 def metric_in_inference_mode(z, t, y, a):
     each = each_token(z, y)
     with torch.inference_mode():
@@ -603,7 +637,14 @@ def metric_in_inference_mode(z, t, y, a):
 
 
 @pytest.mark.parametrize(
-    "loss", [flattened_under_no_grad, hooked_through_the_same_tensor, metric_in_inference_mode]
+    "loss",
+    [
+        flattened_under_no_grad,
+        hooked_through_the_same_tensor,
+        hooked_through_a_tuple,
+        an_operator_whose_fake_kernel_returns_its_operand,
+        metric_in_inference_mode,
+    ],
 )
 def test_grad_modes_and_hooks_reach_a_loss_as_in_eager(loss):
     inputs = given()

@@ -83,7 +83,8 @@ class _Cleaner:
             # A copy that is cleaned under no_grad has no gradient, so each mode gets its own.
             by_grad_mode = defaultdict(list)
             for use in (use for use in uses[node] if use.needs_cleaning):
-                by_grad_mode[self.view.effects.mode[use.user].grad_enabled].append(use)
+                mode = self.view.effects.mode[use.user]
+                by_grad_mode[mode.grad_enabled, mode.is_inference].append(use)
             for harmful in by_grad_mode.values():
                 with self.context.edit(PADDING, node) as edit:
                     self._clean(edit, harmful)
