@@ -4,6 +4,7 @@ from fusepass import jit
 from fusepass.command.installing import install
 from fusepass.compiler import backend
 from fusepass.decompositions import decomposition_table
+from fusepass.deferred.models import defer
 from fusepass.diagnostics.dumps import dumper_for as _dumper_for
 from fusepass.diagnostics.explain import explain
 from fusepass.diagnostics.locate import locate
@@ -21,3 +22,4 @@ _subscriptions.append(_dumper_for)
 
 __all__ = ["Report", "aoti_package", "backend", "decomposition_table", "explain", "jit", "logit"]
 __all__ += ["rewrite", "sieve", "verify", "xlogy", "locate", "Origin", "NonFiniteError", "install"]
+__all__ += ["defer"]

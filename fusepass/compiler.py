@@ -2,23 +2,28 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import product
 from typing import Any
 
 import torch
 from torch._dynamo.exc import RestartAnalysis
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from fusepass import inductor_lowerings
 from fusepass._torch import autograd, dynamo, inductor
 from fusepass.codegen.config import PATCHES as CODEGEN_PATCHES
 from fusepass.codegen.config import inductor_config, stock_config
 from fusepass.codegen.listing import kernels_in
+from fusepass.deferred import entering, outputs, sites
+from fusepass.deferred.lines import AtTheirLines
 from fusepass.engine import mask_capture
-from fusepass.engine.rewriting import rewrite_module
+from fusepass.engine.rewriting import Outcome, rewrite_module
 from fusepass.engine.settings import split_options
 from fusepass.graph import source
-from fusepass.listeners import Compiled, Listener, listeners_for
+from fusepass.graph.names import op_of
+from fusepass.graph.table import LAYERS
+from fusepass.listeners import Compiled, Finish, Listener, listeners_for
 from fusepass.log import headline, warn_once
 from fusepass.nonfinite.watch import Watch
 from fusepass.options import Given, Options, is_disabled_by_environment
@@ -27,7 +32,12 @@ from fusepass.rows.sites import SITES
 from fusepass.rules.context import Surroundings
 
 # Every patch of torch. Each is installed when its feature is first needed.
-PATCHES = (mask_capture.MASK_CAPTURE, *CODEGEN_PATCHES, dynamo.SIDE_COMPILES)
+PATCHES = (
+    mask_capture.MASK_CAPTURE,
+    *CODEGEN_PATCHES,
+    dynamo.SIDE_COMPILES,
+    entering.DEFERRED_INPUTS,
+)
 
 
 class Backend:
@@ -67,22 +77,29 @@ class Backend:
             return inductor.compile_graph(gm, inputs, patches)
         source.attribute_to_caller(gm.graph, dynamo.frame_identity())
         listeners = listeners_for(ours, self.prepared._listener)
-        place = dynamo.graph_break(gm)
-        record = GraphRecord(
-            dynamo.frame_name(), dynamo.frame_identity(), GraphBreak(*place) if place else None
-        )
-        record.before = _as_text(gm) if listeners else ""
-        finishes = [listener.begin(gm, record) for listener in listeners]
-        if ours.watch:
-            watch = Watch(gm, ours, place is not None, [each.add_origin for each in listeners])
-            patches = patches | watch.inductor_options
-            compiled = _compile(gm, inputs, ours, patches, record, listeners, watch.set_program)
-            compiled = watch.around(compiled)
-        else:
-            compiled = _compile(gm, inputs, ours, patches, record, listeners)
-        for finish in finishes:
-            compiled = finish(compiled)
-        return compiled
+        compiled = _deferring(gm, inputs, ours, patches, listeners)
+        compiled = compiled or _observed(gm, inputs, ours, patches, listeners)
+        is_a_piece = dynamo.is_a_piece_for_ddp(gm)
+        return entering.with_ordinary_inputs(compiled) if is_a_piece else compiled
+
+    def run_on_deferred(self, gm: GraphModule, options: Given) -> Compiled | None:
+        """For a graph that is given deferred logits. If it is only a loss, it is repaired and not
+        compiled, so that its reductions become heads as those of uncompiled code do.
+        """
+        ours = _options_if_enabled(options)
+        has_layers = any(op_of(node) in LAYERS for node in gm.graph.nodes) or any(gm.children())
+        if ours is None or has_layers or not sites.is_allowed(ours):
+            return None
+        source.attribute_to_caller(gm.graph, dynamo.frame_identity())
+        listeners = listeners_for(ours, self._listener)
+        record, finishes = _begin(gm, listeners)
+        record.findings = rewrite_module(gm, ours, Surroundings(torch.is_grad_enabled())).findings
+        record.after = _as_text(gm) if listeners else ""
+
+        def uncompiled(*inputs: Any) -> Any:
+            return AtTheirLines(gm).run(*inputs)
+
+        return reduce(lambda run, finish: finish(run), finishes, uncompiled)
 
     def captures_masks(self, options: Given) -> bool:
         ours = _options_if_enabled(options)
@@ -110,6 +127,60 @@ def _options_if_enabled(options: Given) -> Options | None:
     return None if ours.disable else ours
 
 
+def _deferring(
+    gm: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    patches: dict[str, Any],
+    listeners: list[Listener],
+) -> Compiled | None:
+    """None if the graph returns no logits that are worth deferring."""
+    # Only Dynamo's own callers are known to cope with a deferred tensor.
+    split = outputs.split_of(gm, options) if dynamo.current_translator() else None
+    if split is None:
+        return None
+    original, gm.graph = gm.graph, split.graph
+    try:
+        compiled = _observed(gm, inputs, options, patches, listeners, split.check_it_saves)
+    except outputs.NeededWhole as why:
+        gm.graph = original
+        for listener in listeners:
+            listener.add_miss(why.miss)
+        return None
+    return split.around(compiled, sites.Site(options, listeners))
+
+
+def _begin(gm: GraphModule, listeners: list[Listener]) -> tuple[GraphRecord, list[Finish]]:
+    place = dynamo.graph_break(gm)
+    record = GraphRecord(
+        dynamo.frame_name(), dynamo.frame_identity(), GraphBreak(*place) if place else None
+    )
+    record.before = _as_text(gm) if listeners else ""
+    return record, [listener.begin(gm, record) for listener in listeners]
+
+
+def _observed(
+    gm: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    patches: dict[str, Any],
+    listeners: list[Listener],
+    check: Callable[[Graph], None] = lambda _: None,
+) -> Compiled:
+    """Compiles a graph under the eyes of the listeners and the watch. `check` may reject it."""
+    record, finishes = _begin(gm, listeners)
+    reports = [each.add_origin for each in listeners]
+    watch = Watch(gm, options, record.graph_break is not None, reports) if options.watch else None
+    patches = patches | (watch.inductor_options if watch else {})
+    runs_kernels = inductor.can_call_list_operators(patches)
+    around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
+    outcome = rewrite_module(gm, options, around)
+    check(gm.graph)
+    compiled = _compile(gm, inputs, options, patches, record, listeners, outcome, watch)
+    compiled = watch.around(compiled) if watch else compiled
+    return reduce(lambda run, finish: finish(run), finishes, compiled)
+
+
 def _compile(
     gm: GraphModule,
     inputs: Sequence[Any],
@@ -117,12 +188,10 @@ def _compile(
     patches: dict[str, Any],
     record: GraphRecord,
     listeners: list[Listener],
-    on_rewritten: Callable[[GraphModule], None] = lambda _: None,
+    outcome: Outcome,
+    watch: Watch | None,
 ) -> Compiled:
     inductor_lowerings.register()
-    runs_kernels = inductor.can_call_list_operators(patches)
-    around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
-    outcome = rewrite_module(gm, options, around)
     for listener, (site, place) in product(listeners, outcome.sites):
         SITES[site].report_to(listener, place)
 
@@ -145,7 +214,8 @@ def _compile(
                 if miss.family == "mask":
                     listener.add_miss(miss)
             raise
-        on_rewritten(gm)
+        if watch:
+            watch.set_program(gm)
         record.findings, record.kernels = findings, []
         record.after = _as_text(gm) if listeners else ""
         on_code = add_code if any(listener.wants_code for listener in listeners) else None

@@ -7,7 +7,7 @@ from torch.fx import GraphModule
 
 from fusepass.nonfinite.replay import Call, Tangents
 from fusepass.options import Options
-from fusepass.reporting.findings import GraphBreak, GraphRecord, Miss, Origin
+from fusepass.reporting.findings import GraphBreak, GraphRecord, Miss, Origin, Rewrite
 
 Compiled = Callable[..., Any]
 Finish = Callable[[Compiled], Compiled]
@@ -19,6 +19,7 @@ class Listener(Protocol):
     def begin(self, module: GraphModule, record: GraphRecord) -> Finish:
         """Gets a graph as traced. What it returns is called once the record is filled in."""
 
+    def add_rewrite(self, rewrite: Rewrite) -> None: ...
     def add_miss(self, miss: Miss) -> None: ...
     def add_graph_break(self, graph_break: GraphBreak) -> None: ...
     def add_origin(self, origin: Origin, call: Call, tangents: Tangents) -> None: ...

@@ -47,7 +47,8 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def is_compiled(node: Any) -> bool:
-    return type(node).__name__ == "CompiledFunctionBackward"
+    """Whether it is the node of a compiled graph, or of a head over deferred logits."""
+    return type(node).__name__ in ("CompiledFunctionBackward", "ShortcutBackward")
 
 
 def result_shape(node: Any, index: int) -> list[int]:
@@ -82,3 +83,40 @@ def inside_an_operator() -> Iterator[None]:
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
     ):
         yield
+
+
+@contextmanager
+def recording_again() -> Iterator[None]:
+    """Within __torch_dispatch__, lets autograd see our own calls, in the user's grad mode."""
+    keys = torch._C.DispatchKey
+    is_off = torch.is_inference_mode_enabled()
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, is_off),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+    ):
+        yield
+
+
+def identity_of_node(x: Tensor) -> tuple[str, int] | None:
+    """Tells a tensor's grad_fn from any other, without keeping it alive."""
+    node = x.grad_fn
+    return None if node is None else (node.name(), node._sequence_nr())
+
+
+def hook_tables(node: Any) -> list[dict[int, Any]]:
+    """The tables that hold a node's hooks and its prehooks, now and later."""
+    handles = [node.register_hook(lambda *_: None), node.register_prehook(lambda *_: None)]
+    tables = [handle.hooks_dict_ref() for handle in handles]
+    for handle in handles:
+        handle.remove()
+    return tables
+
+
+def wants_chosen_gradients() -> bool:
+    """Whether the running backward was given `inputs`, as that of autograd.grad always is."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def is_batched(gradient: Tensor) -> bool:
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)

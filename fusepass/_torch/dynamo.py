@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import CodeType
 from typing import Any
@@ -11,6 +11,8 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import pgo
 from torch._dynamo.backends import registry
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
@@ -20,6 +22,7 @@ from fusepass._torch.patching import Patch
 _entries_before: list[dict[int, tuple[CodeType, int]]] = []
 # Entries that side compiles left beside the user's own. Dynamo cannot remove single entries.
 _leftovers = ExactWeakKeyDictionary()
+_STAND_IN = "fusepass.stand_in"  # a key of node.meta
 
 
 def current_translator() -> Any:
@@ -68,6 +71,40 @@ def register_as(name: str, backend: Any) -> None:
 
 def uncompiled(fn: Any) -> Any:
     return fn._orig_mod if isinstance(fn, torch._dynamo.OptimizedModule) else fn
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    is_wrapper = isinstance(module, torch._dynamo.OptimizedModule)
+    return is_wrapper or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+
+
+def is_a_piece_for_ddp(module: Any) -> bool:
+    """DDP cuts a graph into pieces, and passes tensors between them without Dynamo."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return reason is not None and reason.reason.startswith("DDPOptimizer")
+
+
+untraced = torch._dynamo.disable
+frame_callback = eval_frame.get_eval_frame_callback  # True-ish while Dynamo looks for frames
+
+
+def variable_through(builder: Any, value: torch.Tensor, attribute: str) -> Any:
+    """Has Dynamo trace and guard a plain tensor, an attribute of the value, in the value's place.
+    The graph is still called with the value itself.
+    """
+    source, stand_in = builder.source, getattr(value, attribute)
+    builder.install_guards(GuardBuilder.TYPE_MATCH)
+    variable = type(builder)(builder.tx, AttrSource(source, attribute)).wrap_tensor(stand_in)
+    meta = variable.as_proxy().node.meta
+    meta["grapharg"] = dataclasses.replace(meta["grapharg"], source=source, _example=value)
+    meta[_STAND_IN], variable.source = stand_in, source
+    return variable
+
+
+def traced_inputs(module: Any, inputs: Sequence[Any]) -> list[Any]:
+    """With each stand-in of `variable_through` in the place of its value."""
+    pairs = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    return [node.meta.pop(_STAND_IN, x) for node, x in pairs]
 
 
 def version_preserved(tensor: torch.Tensor) -> AbstractContextManager[Any]:

@@ -6,9 +6,15 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch._dynamo.source import ConstantSource
 from torch._guards import active_fake_mode
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    ShapeEnv,
+    free_unbacked_symbols,
+    statically_known_true,
+)
 from torch.utils._pytree import tree_leaves
 
 Size = int | torch.SymInt
@@ -93,3 +99,10 @@ def can_fail(condition: torch.SymBool, symbols: set[Any], counts: Sequence[int])
     """Whether a condition is false when all the symbols equal one of the counts."""
     expression = condition.node.expr
     return any(expression.subs(dict.fromkeys(symbols, n)) is sympy.false for n in counts)
+
+
+def mode_with_a_size(hint: int) -> tuple[FakeTensorMode, Size]:
+    """A new fake mode, and a size in it that stands for any number."""
+    shapes, source = ShapeEnv(), ConstantSource("rows")
+    symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
+    return FakeTensorMode(shape_env=shapes), shapes.create_symintnode(symbol, hint=hint)

@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch._inductor import codecache, compile_fx, config, custom_graph_pass, lowering
+from torch._inductor import codecache, compile_fx, config, cpp_builder, custom_graph_pass, lowering
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
@@ -82,6 +82,13 @@ def lower_as_call(operator: Any, on_lowering: Callable[[Node], None]) -> None:
         return as_call(*args, **kwargs)
 
     lowering.lowerings[operator] = lower
+
+
+def cpp_compiler() -> str | None:
+    try:
+        return str(cpp_builder.get_cpp_compiler())
+    except (RuntimeError, OSError):
+        return None
 
 
 def build_cpp(source: str) -> Callable[[], Any]:

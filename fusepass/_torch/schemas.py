@@ -67,3 +67,26 @@ def may_return_a_view(operator: Any) -> bool:
     if not isinstance(operator, torch._ops.OpOverload):
         return False
     return operator.is_view or operator is torch.ops.aten._unsafe_view.default
+
+
+def by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, with the defaults of those that it leaves out."""
+    declared = operator._schema.arguments
+    defaults = {a.name: a.default_value for a in declared if a.has_default_value()}
+    return defaults | dict(zip((a.name for a in declared), args, strict=False)) | kwargs
+
+
+def as_arguments(operator: Any, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inverse of `by_name`, for those of the parameters that are named."""
+    declared = [a for a in operator._schema.arguments if a.name in named]
+    keywords = {a.name: named[a.name] for a in declared if a.kwarg_only}
+    positional = [named[a.name] for a in declared if not a.kwarg_only]
+    return positional, {name: x for name, x in keywords.items() if x is not None}
+
+
+def out_of_place(operator: Any) -> Any:
+    """aten.add.Tensor for aten.add_.Tensor. None unless it overwrites just its first operand."""
+    name = qualified_name(operator)[1]
+    if not name.endswith("_") or [i for i, _ in written_arguments(operator)] != [0]:
+        return None
+    return getattr(aten_operator(name[:-1]), operator._overloadname, None)

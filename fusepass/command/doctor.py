@@ -6,19 +6,13 @@ import textwrap
 from importlib import metadata
 
 import torch
-from torch._inductor import cpp_builder, cpu_vec_isa
+from torch._inductor import cpu_vec_isa
 
+from fusepass._torch.inductor import cpp_compiler
 from fusepass.command.installing import INSTALL
 from fusepass.command.outside import LOSS_FINDER
 from fusepass.compiler import PATCHES
 from fusepass.kernels import huge_pages
-
-
-def cpp_compiler() -> str | None:
-    try:
-        return str(cpp_builder.get_cpp_compiler())
-    except (RuntimeError, OSError):
-        return None
 
 
 def can_compile() -> bool:

@@ -8,20 +8,26 @@ from torch.fx import GraphModule
 from fusepass.diagnostics.splits import Boundary, SplitFinder
 from fusepass.listeners import Compiled, Finish
 from fusepass.nonfinite.replay import Call, Tangents
-from fusepass.reporting.findings import GraphBreak, GraphRecord, Miss, Origin
+from fusepass.reporting.findings import GraphBreak, GraphRecord, Miss, Origin, Rewrite
 from fusepass.reporting.report import Report, report_of
 
 
 class Recorder:
-    """Receives each compiled graph, and the misses that belong to no single one."""
+    """Receives each compiled graph, and the findings that belong to no single one."""
 
     def __init__(self, wants_code: bool) -> None:
         self.wants_code = wants_code
         self.records: list[GraphRecord] = []
+        self.rewrites: dict[tuple[str, str, int], Rewrite] = {}
         self.misses: list[Miss] = []
         self.graph_breaks: list[GraphBreak] = []
         self.origins: dict[tuple[str, int], Origin] = {}
         self._splits = SplitFinder(self.add_miss)
+
+    def add_rewrite(self, rewrite: Rewrite) -> None:
+        if (key := (rewrite.rule, rewrite.file, rewrite.line)) not in self.rewrites:
+            self.rewrites[key] = rewrite
+            self.changed()
 
     def add_miss(self, miss: Miss) -> None:
         if miss not in self.misses:
@@ -52,4 +58,7 @@ class Recorder:
 
     def report(self) -> Report:
         report = report_of(self.records, self.misses, list(self.graph_breaks))
-        return replace(report, origins=list(self.origins.values()))
+        rewrites = sorted(
+            [*report.rewrites, *self.rewrites.values()], key=lambda x: (x.file, x.line)
+        )
+        return replace(report, rewrites=rewrites, origins=list(self.origins.values()))

@@ -40,7 +40,7 @@ def _frame(translator: Any) -> _Frame:
     return _frames[id(log)]
 
 
-def _our_backend(output: Any) -> tuple[Any, Any]:
+def our_backend(output: Any) -> tuple[Any, Any]:
     """(the backend, its options), or two Nones for any other backend.
 
     Dynamo wraps the backend several times. torch.compile's own wrapper holds the options.
@@ -67,7 +67,7 @@ def _is_selection(node: Node) -> bool:
 
 
 def _run_node(original: Original, tracer: Any, node: Node, *args: Any, **kwargs: Any) -> Any:
-    backend, options = _our_backend(tracer)
+    backend, options = our_backend(tracer)
     shape_env = tracer.shape_env if backend else None
     if shape_env is None or shape_env.allow_dynamic_output_shape_ops or not _is_selection(node):
         return original(tracer, node, *args, **kwargs)
@@ -93,7 +93,7 @@ def _restart(translator: Any, sites: set[str]) -> BaseException:
 
 def _trace(original: Original, self: Any) -> Any:
     """Also tells the backend of each graph break, since some leave no graph to tell it."""
-    backend, options = _our_backend(self.output)
+    backend, options = our_backend(self.output)
     if backend is None:
         return original(self)
     try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, GraphModule, Node
 
+from fusepass._torch.modules import copy_of_graph
 from fusepass.engine.passes import PASSES
 from fusepass.graph.effects import subgraphs
 from fusepass.graph.names import tensor_of
@@ -62,7 +63,7 @@ def rewrite_module(module: GraphModule, options: Options, surroundings: Surround
 
 
 def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcome: Outcome) -> None:
-    graph = _copy(module)
+    graph = copy_of_graph(module)
     context = Context(graph, around, options)
     for run in PASSES:
         run(context)
@@ -75,17 +76,6 @@ def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcom
         graph.lint()
         outcome.originals.setdefault(module, module.graph)
         module.graph = graph
-
-
-def _copy(module: GraphModule) -> Graph:
-    original, graph = module.graph, Graph(owning_module=module)
-    graph.set_codegen(original._codegen)
-    copies: dict[Node, Node] = {}
-    for node in original.nodes:
-        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-        # Dynamo hangs attributes of its own on placeholders.
-        vars(copy).update({k: v for k, v in vars(node).items() if k not in vars(copy)})
-    return graph
 
 
 def _bodies(context: Context) -> dict[GraphModule, Surroundings]:

@@ -12,6 +12,7 @@ VERBS = {"repair": "repaired", "accuracy": "sharpened", "exact": "fused"}
 UNCOMPILED_LOSS = "loss.not_compiled"
 Entry = Rewrite | Miss | GraphBreak | Origin
 _SPEED_FAMILIES = ("rows", "mask")  # a miss of theirs costs time or memory, and risks no NaN
+_LOSS_RULES = ("rows.program", "rows.head", "rows.defer")
 _MOST_PLACES = 3
 _wrap_at_spaces = partial(textwrap.wrap, width=96, break_on_hyphens=False, break_long_words=False)
 
@@ -45,7 +46,7 @@ def is_urgent(entry: Entry) -> bool:
 
 def is_prominent(entry: Entry) -> bool:
     """Whether it is shown by default. Inside libraries, only losses and urgent entries are."""
-    is_a_loss = isinstance(entry, (Rewrite, Miss)) and entry.rule in ("rows.program", "rows.head")
+    is_a_loss = isinstance(entry, (Rewrite, Miss)) and entry.rule in _LOSS_RULES
     return is_urgent(entry) or is_a_loss or not in_library(entry.file)
 
 

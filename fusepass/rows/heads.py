@@ -18,6 +18,7 @@ from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import HALVES, Op
 from fusepass.graph.view import View
 from fusepass.graph.walking import walk
+from fusepass.options import Options
 from fusepass.rows.operators import HEAD_PROGRAM, ROW_PROGRAM
 from fusepass.rows.plan import chunks_lower_the_peak
 from fusepass.rows.precision import FLOATS
@@ -32,11 +33,15 @@ _ONLY_THE_LOSS = "compile a function that runs the layer and the loss, and retur
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Layer:
     hidden: Node
     weight: Node
     bias: Node | None = None
     is_transposed: bool = False  # the weight is hidden x vocabulary
+
+
+def chunk_bytes(options: Options, device: torch.device) -> int:
+    return int((options.chunk_mb or _DEFAULT_MB.get(device.type, 0)) * 2**20)
 
 
 def fuse_heads(context: Context) -> None:
@@ -52,7 +57,7 @@ def fuse_heads(context: Context) -> None:
                 _fuse(edit, no_gradient, is_alone=len(trained) <= 1)
 
 
-def _layer(node: Node) -> _Layer | None:
+def layer_of(node: Node) -> Layer | None:
     """Any product whose last dim is a weight's, and whose others are those of the hidden states."""
     op, (args, kwargs) = op_of(node), by_position(node)
     if op not in _LAYERS or kwargs or example_of(node).dtype not in FLOATS:
@@ -70,7 +75,7 @@ def _layer(node: Node) -> _Layer | None:
             if fakes.known(example_of(operands[i]).size(-1) == width) and not fakes.known(
                 width == 0
             ):
-                return _Layer(operands[i], operands[j], bias, is_transposed=weight[1] == -1)
+                return Layer(operands[i], operands[j], bias, is_transposed=weight[1] == -1)
     return None
 
 
@@ -98,7 +103,7 @@ def _bytes(node: Node, dtype: torch.dtype) -> fakes.Size:
     return math.prod(example_of(node).shape) * dtype.itemsize
 
 
-def _sizes(view: View, inputs: list[Any], layers: dict[int, _Layer]) -> tuple[Any, Any, Any]:
+def _sizes(view: View, inputs: list[Any], layers: dict[int, Layer]) -> tuple[Any, Any, Any]:
     """The bytes of the logits, of the weights' gradients, and of those that are halves."""
     logits, weights, halves = list[fakes.Size](), list[fakes.Size](), list[fakes.Size]()
     for i, layer in layers.items():
@@ -115,19 +120,18 @@ def _fuse(edit: Edit, no_gradient: set[Node], is_alone: bool) -> None:
     text, inputs = call.args
     assert isinstance(text, str) and isinstance(inputs, list)
     program, logits = RowProgram.from_text(text), example_of(inputs[0])
-    megabytes = context.options.chunk_mb or _DEFAULT_MB[logits.device.type]
-    layers: dict[int, _Layer] = {}
-    limit = int(megabytes * 2**20)
+    layers: dict[int, Layer] = {}
+    limit = chunk_bytes(context.options, logits.device)
     for i, node in enumerate(inputs):
         size = _bytes(node, example_of(node).dtype)
         if program.inputs[i].shape is not Shape.WIDE or fakes.known(size <= limit):
             continue
-        layer, hint = _layer(node), fakes.size_hint(size) / 2**20
+        layer, hint = layer_of(node), fakes.size_hint(size) / 2**20
         reader = _other_reader(view, node, call) if layer else None
         is_read_once = sum(each is node for each in inputs) == 1
         if layer and not reader and is_read_once and node not in view.effects.watched:
             layers[i] = layer
-        elif hint > megabytes and (reason := _obstacle(node, reader)):
+        elif hint > limit / 2**20 and (reason := _obstacle(node, reader)):
             refusal = Refusal(
                 f"{hint:.0f} MB of logits exist whole, because {reason}", _ONLY_THE_LOSS
             )
@@ -190,7 +194,7 @@ def _obstacle(logits: Node, reader: Node | None) -> str | None:
 
 
 def _call(
-    view: View, inputs: list[Any], program: RowProgram, layers: dict[int, _Layer], limit: int
+    view: View, inputs: list[Any], program: RowProgram, layers: dict[int, Layer], limit: int
 ) -> Node:
     tensors, heads = list(inputs), []
 

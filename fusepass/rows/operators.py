@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fusepass._torch import autograd
 from fusepass.rows.calculus import LIVE_ZERO
 from fusepass.rows.plan import Plan, planned
 from fusepass.rows.program import RowProgram, Shape
@@ -129,6 +130,8 @@ def _scaled(gradient: Tensor, shape: Shape, by_row: Tensor, overall: Tensor) -> 
     if shape is Shape.WIDE:
         by_row = by_row.reshape(*gradient.shape[:-1], 1)
     factor = overall if shape is Shape.COLUMN else by_row
+    if type(gradient) is Tensor and gradient.dtype == factor.dtype and not autograd.keeps_graph():
+        return gradient.mul_(factor)  # Uncompiled, nothing else would spare a copy of the weight.
     return (gradient.float() * factor).to(gradient.dtype)
 
 

@@ -31,6 +31,13 @@ HEAD = Rule(
     "The output layer and its loss run in chunks of rows, so the logits never exist whole.",
     example="F.cross_entropy(F.linear(x, y), labels)",
 )
+DEFER = Rule(
+    "rows.defer",
+    EXACT,
+    "Large logits that are returned are computed only when they are needed, and in chunks for "
+    "whatever reduces them along the vocabulary.",
+    example="F.linear(x[:, :8], y[:, :8])",
+)
 # Below this length, Inductor's own loops are as fast.
 SHORTEST_ROW = 256
 

@@ -36,7 +36,7 @@ class _ChunkLoop:
             self.count * sum(row_bytes), sum(w.nbytes for w in halves), plan.chunk_bytes
         )
         most = self.count if is_one_chunk else plan.chunk_bytes // max(row_bytes)
-        self.step = _rows_per_chunk(self.count, max(1, most))
+        self.step = rows_per_chunk(self.count, max(1, most))
 
     def results(self) -> list[Tensor]:
         return [x.zero_() for x in self.schedule.empty_results(self.tensors[0])]
@@ -103,7 +103,7 @@ class _ChunkLoop:
                 self.plan.add_chunk(i, totals[i], rows, gradient)
 
 
-def _rows_per_chunk(rows: int, most: int) -> int:
+def rows_per_chunk(rows: int, most: int) -> int:
     """As few chunks as fit, of about one size."""
     even = math.ceil(rows / math.ceil(rows / most)) if rows else 1
     aligned = math.ceil(even / _ALIGNMENT) * _ALIGNMENT

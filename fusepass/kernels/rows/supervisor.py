@@ -11,7 +11,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd
+from fusepass._torch import autograd, inductor
 from fusepass.kernels.rows import aten, checking, chunks, launching, replaced
 from fusepass.kernels.rows.checking import NothingToCompare
 from fusepass.log import headline, logger, warn_once
@@ -29,7 +29,9 @@ class Way(Enum):
 
 class Supervisor:
     def __init__(self, plan: Plan, is_on_cpu: bool) -> None:
-        self.plan, self.is_on_cpu, self.way = plan, is_on_cpu, Way.KERNELS
+        self.plan, self.is_on_cpu = plan, is_on_cpu
+        # Deferred logits get here without Inductor, and so perhaps without a compiler.
+        self.way = Way.ATEN if is_on_cpu and not inductor.cpp_compiler() else Way.KERNELS
         settings = plan.program.settings
         self.site = SITES.get(settings.site) or Site(settings.site, None, ("<unknown>", 0))
         attempts = _MOST_ATTEMPTS if self.site.twin else 0

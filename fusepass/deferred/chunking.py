@@ -1,0 +1,111 @@
+"""Runs any graph that works on each row alone over chunks of logits, for what no head can hold."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fusepass._torch import storages
+from fusepass.deferred.layers import logits_in_blocks
+from fusepass.kernels.rows import matmuls
+from fusepass.rows.plan import slices
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The graphs take a chunk of each layer's logits in the place of its hidden states."""
+
+    for_values: Callable[..., Any]
+    for_gradients: Callable[..., Any]
+    layers: list[list[int]]  # where each one's hidden states, weight and any bias are
+    block_rows: list[int]
+    by_row: list[bool]
+    is_a_total: bool  # the results of the chunks are added
+
+    def run(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return _Recomputing.apply(self, *tensors)
+
+    def _chunks(self, tensors: Sequence[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
+        count = len(tensors[self.layers[0][0]])
+        for rows in slices(count, min(self.block_rows)) or [slice(0, 0)]:
+            pairs = zip(tensors, self.by_row, strict=True)
+            inputs = [(x[rows] if by_row else x).detach() for x, by_row in pairs]
+            for layer, block_rows in zip(self.layers, self.block_rows, strict=True):
+                inputs[layer[0]] = logits_in_blocks(block_rows, *(inputs[i] for i in layer))
+            yield rows, inputs
+            inputs.clear()  # so that two chunks never exist at once
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        count, results = len(tensors[self.layers[0][0]]), list[Tensor]()
+        for rows, inputs in self._chunks(tensors):
+            parts = self.for_values(*inputs)
+            if not results:
+                results = [x.new_zeros(1 if self.is_a_total else count, x.size(1)) for x in parts]
+            for result, part in zip(results, parts, strict=True):
+                result.add_(part) if self.is_a_total else result[rows].copy_(part)
+        return results
+
+    def backward(
+        self, tensors: Sequence[Tensor], needed: list[int], tangents: Sequence[Tensor | None]
+    ) -> dict[int, Tensor]:
+        wide = {i: torch.promote_types(tensors[i].dtype, torch.float32) for i in needed}
+        totals = {
+            i: torch.zeros_like(tensors[i], dtype=None if self.by_row[i] else wide[i])
+            for i in needed
+        }
+        layers = {layer[0]: layer for layer in self.layers if not totals.keys().isdisjoint(layer)}
+        direct = [i for i in needed if not any(i in layer for layer in self.layers)]
+        for rows, inputs in self._chunks(tensors):
+            given = [t if t is None or self.is_a_total else t[rows] for t in tangents]
+            for i, gradient in self._gradients(inputs, [*layers, *direct], given).items():
+                if i in layers:
+                    _add_layers_gradients(totals, tensors, layers[i], rows, gradient)
+                else:
+                    totals[i][rows if self.by_row[i] else ...] += gradient
+        return {i: totals.pop(i).to(tensors[i].dtype) for i in needed}
+
+    def _gradients(
+        self, inputs: list[Tensor], wanted: list[int], tangents: list[Tensor | None]
+    ) -> dict[int, Tensor]:
+        leaves = [inputs[i].requires_grad_() for i in wanted]
+        with torch.enable_grad():
+            pairs = zip(self.for_gradients(*inputs), tangents, strict=True)
+            roots, given = zip(*((x, t) for x, t in pairs if t is not None), strict=True)
+        found = torch.autograd.grad(roots, leaves, given, materialize_grads=True)
+        return dict(zip(wanted, found, strict=True))
+
+
+def _add_layers_gradients(
+    totals: dict[int, Tensor],
+    tensors: Sequence[Tensor],
+    layer: list[int],
+    rows: slice,
+    gradient: Tensor,
+) -> None:
+    hidden, weight, *bias = layer
+    if hidden in totals:
+        totals[hidden][rows] = matmuls.hidden_gradient(gradient, tensors[weight])
+    if weight in totals:
+        matmuls.add_weight_gradient(totals[weight], gradient, tensors[hidden][rows])
+    for i in totals.keys() & bias:
+        totals[i] += gradient.sum(0, dtype=totals[i].dtype)
+
+
+class _Recomputing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loop: Loop, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.loop = loop
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        return tuple(loop.forward(tensors))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        needed = [i for i, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed]
+        with storages.without_autocast():
+            found = ctx.loop.backward(ctx.saved_tensors, needed, tangents)
+        return None, *map(found.get, range(len(ctx.saved_tensors)))

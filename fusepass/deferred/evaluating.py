@@ -1,0 +1,76 @@
+"""Computes a recipe: the small result of a reduction, or a few rows of the logits."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fusepass._torch import autograd, schemas, storages
+from fusepass.deferred.gradients import with_both_ways
+from fusepass.deferred.listings import Listing
+from fusepass.deferred.programs import Needs, program_for
+from fusepass.deferred.recipes import Expr, Recipe
+
+_SUMS = {"sum", "mean", "logsumexp", "unsqueeze"}  # the last follows a loss by label
+_TESTS = {*"eq ne lt le gt ge isclose sign sgn signbit heaviside threshold logical_not".split()}
+
+
+def _name_of(expr: Expr) -> str | None:
+    if isinstance(expr.target, schemas.OPERATORS):
+        return schemas.qualified_name(expr.target)[1]
+    return expr.target if isinstance(expr.target, str) else None
+
+
+def _needs(recipe: Recipe, like: Tensor) -> Needs:
+    """In `z >= z.topk(k).values[..., -1:]`, z is computed twice and an element must equal itself.
+    So elements, and whatever tests the logits after some have been given out, are left to ATen.
+    """
+    expr = recipe.expr
+    may_test_its_own = any(layer.gave_elements for layer in expr.layers) and any(
+        _name_of(part) in _TESTS for part in expr.parts()
+    )
+    gives_elements = not recipe.is_a_total and _name_of(expr) not in _SUMS
+    for layer in expr.layers:
+        layer.gave_elements |= gives_elements and like.is_floating_point()
+    return Needs(gives_elements or may_test_its_own, may_test_its_own)
+
+
+def _sums_in_the_graph(recipe: Recipe) -> bool:
+    """A head that sees the total takes its gradients in the forward, and holds one as large as the
+    weight until the backward. So of several, as in a loop over sequences, only the first does.
+    """
+    if not recipe.is_a_total or recipe.expr.columns > 1 or not torch.is_grad_enabled():
+        return recipe.is_a_total
+    is_first = not any(layer.has_early_gradient for layer in recipe.expr.layers)
+    for layer in recipe.expr.layers:
+        layer.has_early_gradient = True
+    return is_first
+
+
+def _laid_out(values: Tensor, like: Tensor) -> Tensor:
+    """On a storage of its own, with the strides that eager would give."""
+    return values.new_empty_strided(like.shape, like.stride()).copy_(values)
+
+
+def computed(recipes: Sequence[Recipe], recorded: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Ordinary tensors for the results of one expression, which autograd has `recorded`."""
+    expr = recipes[0].expr
+    layers = sorted(expr.layers, key=lambda layer: (not layer.is_training, layer.serial))
+    has_gradient = any(x.requires_grad for x in recorded)
+    likes = [torch.empty_like(x, device="meta") for x in map(storages.plain_alias, recorded)]
+    with storages.without_autocast(), torch.set_grad_enabled(has_gradient):
+        listing = Listing(expr, [each.item for each in recipes], _sums_in_the_graph(recipes[0]))
+        program, listing = program_for(listing, _needs(recipes[0], likes[0]), layers[0].site)
+
+        def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+            found = zip(recipes, program(listing)(*inputs), likes, strict=True)
+            return tuple(_laid_out(recipe.shaped(x, like), like) for recipe, x, like in found)
+
+        onlookers = (layer.onlookers for layer in layers)
+        return with_both_ways(run, listing.tensors, recorded, onlookers)
+
+
+def values_of(recipe: Recipe, like: Tensor) -> Tensor:
+    """An ordinary copy of a few rows. This may be called from within an operator."""
+    with autograd.inside_an_operator(), torch.no_grad():
+        return computed([recipe], [like])[0]

@@ -1,0 +1,73 @@
+"""What a deferred tensor carries, and whether its recipe may stand in for it."""
+
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusepass._torch import autograd
+from fusepass.deferred.layers import Onlookers
+from fusepass.deferred.memory import Memory
+from fusepass.deferred.recipes import NeedsWhole, Recipe
+
+SLOT = "_fusepass_state"
+JUST_RECORDED = "just recorded"
+
+
+@dataclass(eq=False)
+class State:
+    memory: Memory
+    onlookers: frozenset[Onlookers]  # of the layers behind it, even once it is whole
+    # The autograd node whose gradient the recipe repeats. An autograd.Function may put its own in
+    # that one's place. None if the recipe has no gradient to offer.
+    node: object = None
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return self.memory.recipes.get(self)
+
+    def set_recipe(self, recipe: Recipe | None) -> None:
+        if recipe is not None:
+            self.memory.recipes[self] = recipe
+
+    def note_recorded(self, x: Tensor) -> None:
+        """Autograd gives a result its node only after we have returned it."""
+        self.node = autograd.identity_of_node(x) if self.node == JUST_RECORDED else None
+        for each in self.onlookers if x.requires_grad else ():
+            each.tensors[:] = [*(ref for ref in each.tensors if ref() is not None), weakref.ref(x)]
+
+
+def state_of(x: Any) -> State | None:
+    return getattr(x, SLOT, None) if isinstance(x, Tensor) else None
+
+
+def hollow_state(x: Any) -> State | None:
+    """None unless it is a deferred tensor that has not been made whole."""
+    state = state_of(x)
+    return state if state and state.memory.step else None
+
+
+def make_whole(x: Any, reason: str) -> None:
+    if state := state_of(x):
+        state.memory.make_whole(reason)
+
+
+def has_gradient_as_recorded(x: Tensor, state: State) -> bool:
+    return state.node is not None and state.node in (JUST_RECORDED, autograd.identity_of_node(x))
+
+
+def recipe_for_use(x: Tensor, needs_gradient: bool = True) -> Recipe:
+    """One that has the tensor's values, and sends a gradient back if and as the tensor would."""
+    state = hollow_state(x)
+    recipe = state and state.recipe
+    if state is None or recipe is None or recipe.finish or recipe.item is not None:
+        raise NeedsWhole("it is not a plain choice of rows, or an alias of it was written to")
+    if recipe.expr.is_too_deep or not all(each.is_worth_deferring for each in recipe.expr.layers):
+        raise NeedsWhole("keeping them deferred would cost more than it saves")
+    if not (needs_gradient and x.requires_grad and torch.is_grad_enabled()):
+        return replace(recipe, expr=recipe.expr.detached())
+    if not has_gradient_as_recorded(x, state):
+        raise NeedsWhole("their gradient passes through an autograd.Function, or ends at a leaf")
+    return recipe
