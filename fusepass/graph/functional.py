@@ -38,6 +38,7 @@ def skip_identities(graph: Graph) -> None:
         # The name of a custom operator has a dot, and its fake kernel may say what it likes.
         if same and "." not in (spelled_name(source) or ".") and not written_by(source):
             node.replace_all_uses_with(same[0])
+            graph.erase_node(node)
 
 
 def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:

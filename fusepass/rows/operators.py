@@ -56,7 +56,9 @@ def _run_program(text: str, tensors: list[Tensor]) -> list[Tensor]:
     needed = tuple(i for positions in sources for i in positions if tensors[i].requires_grad)
     if needed and torch.is_grad_enabled():
         function = _GradientsInForward if program.early_tangents else _GradientsInBackward
-        return list(function.apply(text, needed, *tensors))
+        # Autograd must not be led to a tensor that is only used detached, such as a teacher's.
+        given = (x if i in needed else x.detach() for i, x in enumerate(tensors))
+        return list(function.apply(text, needed, *given))
     *results, _ = _FORWARD(text, [], [x.detach() for x in tensors])
     return [*results, results[0].new_full((), -0.0)] if program.early_tangents else results
 

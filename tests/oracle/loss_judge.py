@@ -13,7 +13,7 @@ from oracle.promises import Promises, afar, is_gradient
 from oracle.tape import Tape
 
 SHAKES = (2, 6, 24)  # more are drawn only while an element is still in doubt
-DISTANCES = (0, 1e-3, 1e-5, 1e-7, 1e-20)  # from a pole
+DISTANCES = (0, 1e-3, 1e-5, 1e-7, 1e-20, 1e-200)  # from a pole. The last is for roots of roots.
 EXTRAPOLATIONS = ((1e-4, (2, -1)), (1e-3, (2, -1)), (1e-2, (3, -3, 1)))  # from 1, 2 and 3 steps
 F32 = torch.finfo(torch.float32)
 TESTS_FOR_NAN = "isnan|isfinite|nan_to_num|nansum"
@@ -220,7 +220,7 @@ class LossJudge:
             wrong = wrong & ~is_the_limit
         near = [each[name] for each in self.approached]
         for distance, x in zip(DISTANCES, near, strict=True):
-            if is_gradient(name) and distance == DISTANCES[-1]:
+            if is_gradient(name) and distance in DISTANCES[-2:]:
                 continue  # so near, the terms of a slope cancel to nothing
             if distance == 0 and not (is_usable or self._has_finite_outputs(self.approached[0])):
                 continue

@@ -340,3 +340,15 @@ def test_a_tail_that_cannot_be_repeated_early_leaves_the_gradients_to_the_backwa
     fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS)
     assert_matches(evaluate(fn, given()), evaluate(headed(loss), given(), torch.float64))
     assert "recomputes" in summary(record)
+
+
+def test_a_detached_teacher_s_layer_takes_no_part_in_the_backward():
+    def loss(x, w, b, t, y, a):
+        frozen = w.detach().clone()
+        teacher = F.linear(x, frozen).detach()
+        found = (teacher.softmax(-1) * F.linear(x, w, b).log_softmax(-1)).sum()
+        frozen.add_(1)
+        return found
+
+    want = evaluate(loss, given(), torch.float64)
+    assert_matches(evaluate(rewritten(loss)[0], given()), want, atol=2e-5)
