@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             from fusepass.command import doctor
 
             print(doctor.report())
-            _require_compiler()
+            _look_for_a_compiler()
         else:
             return _run(arguments)
     except UsageError as error:
@@ -94,7 +94,13 @@ def rules_table() -> str:
     return "\n".join(["| Rule | Pattern | Effect | What it does |", "|---|---|---|---|", *rows])
 
 
-def _require_compiler() -> None:
+_NO_COMPILER = (
+    "fusepass: found no working C++ compiler, so torch.compile will fail, and deferred logits will "
+    "be slow; install g++ or clang++, or set CXX"
+)
+
+
+def _look_for_a_compiler() -> None:
     """Tries the compiler that Inductor would try first. Only if that fails is torch asked."""
     usual = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     with suppress(OSError):
@@ -103,7 +109,7 @@ def _require_compiler() -> None:
     from fusepass.command import doctor
 
     if not doctor.can_compile():
-        raise UsageError("found no working C++ compiler; install g++ or clang++, or set CXX")
+        print(_NO_COMPILER, file=sys.stderr)
 
 
 def _run(arguments: Namespace) -> int:
@@ -133,7 +139,7 @@ def _run(arguments: Namespace) -> int:
         command = [sys.executable, "-m", *command]
     else:
         raise UsageError(f"no such module: {command[0]}")
-    _require_compiler()
+    _look_for_a_compiler()
     variables = {"FUSEPASS_WATCH": arguments.watch} if arguments.watch else {}
     return launcher.launch(
         command, arguments.compile, variables, arguments.verbose, arguments.report

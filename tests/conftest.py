@@ -10,6 +10,7 @@ from overhead import trim_torch, with_large_stack
 import fusepass
 from fusepass import log
 from fusepass._torch import inductor
+from fusepass.deferred.sites import Site
 from fusepass.kernels.rows import launching, operators
 from fusepass.rows import sites
 
@@ -41,6 +42,24 @@ def graphs(monkeypatch):
 @pytest.fixture
 def no_row_kernels(monkeypatch):
     monkeypatch.setattr(launching, "built", unfused)
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(inductor, "cpp_compiler", lambda: None)
+
+
+@pytest.fixture
+def made_whole(monkeypatch):
+    """The reasons for which deferred logits have been made whole, or their gradient has."""
+    reasons, report = [], Site.report_whole
+
+    def note(self, is_training, logit_bytes, reason):
+        reasons.append(reason)
+        report(self, is_training, logit_bytes, reason)
+
+    monkeypatch.setattr(Site, "report_whole", note)
+    return reasons
 
 
 @pytest.fixture(autouse=True)

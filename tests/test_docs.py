@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import ROOT, rewritten, warm_python
 
+import fusepass
 from fusepass.cli import rules_table
 from fusepass.rules import RULES
 
@@ -50,7 +51,7 @@ def test_the_table_of_rules_is_current():
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
-def test_the_pattern_in_the_table_is_one_that_the_rule_takes(rule, no_row_kernels):
+def test_the_pattern_in_the_table_is_one_that_the_rule_takes(rule, no_row_kernels, graphs):
     names = {
         name: getattr(torch, name)
         for name in re.findall(r"(?<![.\w])\w+(?=[(.])", rule.example)
@@ -62,5 +63,8 @@ def test_the_pattern_in_the_table_is_one_that_the_rule_takes(rule, no_row_kernel
     size = 1024 if rule.family == "rows" else 4
     x, y, weights = torch.rand(3, size, size)
     fn, record = rewritten(names["fn"], chunk_mb=1)
-    fn(x.requires_grad_(), y.requires_grad_(), x > 0.5, weights, torch.arange(size))
+    inputs = (x.requires_grad_(), y.requires_grad_(), x > 0.5, weights, torch.arange(size))
+    fn(*inputs)
+    if rule.name == "rows.defer":  # The backend applies it, before the graph is rewritten.
+        record.rewrites += fusepass.explain(names["fn"], {"fusepass.chunk_mb": 1})(*inputs).rewrites
     assert rule.name in record.rules | {m.rule for m in record.misses if m.rule == "where.returned"}

@@ -47,8 +47,16 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def is_compiled(node: Any) -> bool:
-    """Whether it is the node of a compiled graph, or of a head over deferred logits."""
-    return type(node).__name__ in ("CompiledFunctionBackward", "ShortcutBackward")
+    return type(node).__name__ == "CompiledFunctionBackward" or is_a_deferred_head(node)
+
+
+def is_a_deferred_head(node: Any) -> bool:
+    return getattr(getattr(node, "_forward_cls", None), "is_a_deferred_head", False)
+
+
+def function_of(node: Any) -> Any:
+    """The autograd.Function of the user, or of a library, that a backward node belongs to."""
+    return None if is_compiled(node) else getattr(node, "_forward_cls", None)
 
 
 def result_shape(node: Any, index: int) -> list[int]:
@@ -120,3 +128,11 @@ def wants_chosen_gradients() -> bool:
 def is_batched(gradient: Tensor) -> bool:
     functorch = torch._C._functorch
     return functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)
+
+
+def version_counter(x: Tensor) -> Tensor:
+    """A tensor that counts its writes together with x, and holds none of x's memory."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        counter = x.detach()
+        counter.data = torch.empty(0, dtype=x.dtype, device=x.device)
+    return counter

@@ -60,8 +60,7 @@ def fill(target: Tensor, source: Tensor) -> None:
 
 
 def as_subclass(cls: Any, x: Tensor) -> Any:
-    with torch.inference_mode(x.is_inference()):
-        return Tensor._make_subclass(cls, x)
+    return Tensor._make_subclass(cls, x)
 
 
 def has_no_dispatch(x: Tensor) -> bool:

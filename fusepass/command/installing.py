@@ -8,8 +8,10 @@ from fusepass._torch import dynamo
 from fusepass._torch.patching import Original, Patch
 from fusepass.command import job, outside
 from fusepass.compiler import backend
+from fusepass.deferred.models import defer_everywhere
 from fusepass.diagnostics.recording import Recorder
 from fusepass.engine import mask_capture
+from fusepass.engine.settings import split_options
 from fusepass.listeners import subscriptions
 from fusepass.log import warn_once
 from fusepass.nonfinite.wording import rank
@@ -66,3 +68,4 @@ def install() -> None:
             writer = _JobWriter(Path(folder))
             subscriptions.append(lambda options: None if dynamo.is_side_compile() else writer)
             outside.report_to(writer)
+            defer_everywhere(split_options(None)[0])

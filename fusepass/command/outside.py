@@ -5,11 +5,13 @@ one step. The second pass finds in those the function around both the model's ca
 """
 
 import ast
+import inspect
 import linecache
 import math
 import os
 import sys
 from collections import Counter
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,20 +19,27 @@ from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import autograd, dynamo, fakes
 from fusepass._torch.patching import Original, Patch
+from fusepass.deferred.models import is_an_output_weight
 from fusepass.diagnostics.recording import Recorder
 from fusepass.graph import source
 from fusepass.graph.source import Place
+from fusepass.graph.walking import walk
 from fusepass.log import headline, warn_once
 from fusepass.nonfinite.tape import current_stack
 from fusepass.reporting.findings import Miss
 from fusepass.reporting.text import UNCOMPILED_LOSS
+from fusepass.rules.rows import DEFER
 
 _MOST_NODES = 200  # autograd nodes
 # Autograd nodes with one of these in their name only move or cast a gradient.
-_MOVES = "DDPSink View Reshape Squeeze Clone ToCopy Alias BackwardHook Register".split()
+_MOVES = "DDPSink View Reshape Squeeze Clone ToCopy Alias BackwardHook Register TBackward".split()
 _REASON = (
     "the backward starts from a loss that was computed outside every compiled graph, so it is "
     "neither repaired nor fused"
+)
+_AFTER_A_HEAD = (
+    "the loss over the vocabulary is fused, but the maths after it runs outside every compiled "
+    "graph, and so is not repaired"
 )
 _NO_FUNCTION = "move the model's call and the loss into one function, and name that with --compile"
 
@@ -56,26 +65,62 @@ class _Observer:
         self.release_anomaly_mode()
         if self.passes[site] > 2:
             return
-        nodes = _uncompiled([x.grad_fn for x in tree_leaves(roots) if getattr(x, "grad_fn", None)])
+        starts = [x.grad_fn for x in tree_leaves(roots) if getattr(x, "grad_fn", None)]
+        for function in _own_heads(starts):
+            self.recorder.add_miss(_own_head_miss(function))
+        nodes = _uncompiled(starts)
         if site in self.provisional:
             self.recorder.misses.remove(self.provisional.pop(site))
             self.recorder.changed()
         if not nodes:
             return
+        reason = _AFTER_A_HEAD if autograd.is_a_deferred_head(nodes[-1]) else _REASON
         loss, model = (_stack_of(node) for node in (nodes[0], nodes[-1]))
         if loss:
             target = _function_around(loss, model, stack)
             hint = f"run with --compile {target}" if target else _NO_FUNCTION
             self.recorder.add_miss(
-                Miss(UNCOMPILED_LOSS, "loss", *source.innermost(loss), _REASON, hint)
+                Miss(UNCOMPILED_LOSS, "loss", *source.innermost(loss), reason, hint)
             )
             return
         hint = "name the function that computes it with --compile MODULE:FUNCTION"
-        self.provisional[site] = Miss(UNCOMPILED_LOSS, "loss", *site, _REASON, hint)
+        self.provisional[site] = Miss(UNCOMPILED_LOSS, "loss", *site, reason, hint)
         self.recorder.add_miss(self.provisional[site])
         if self.passes[site] == 1 and not torch.is_anomaly_enabled():
             self.keeps_stacks = True
             torch.set_anomaly_enabled(True, False)
+
+
+def _own_heads(roots: list[Any]) -> set[Any]:
+    """The autograd.Functions near a loss that take an output layer's weight, and give no logits."""
+
+    def sources(node: Any) -> list[Any]:
+        return [] if autograd.is_compiled(node) else [n for n, _ in node.next_functions if n]
+
+    def weights(node: Any) -> list[Any]:
+        moved = walk(sources(node), lambda n: sources(n) if _only_moves(n) else [], None)
+        return [n.variable for n in moved if hasattr(n, "variable")]
+
+    found = set()
+    for node in islice(walk(roots, sources, None), _MOST_NODES):
+        if function := autograd.function_of(node):
+            taken = filter(is_an_output_weight, weights(node))
+            if any(max(w.shape) not in autograd.result_shape(node, 0) for w in taken):
+                found.add(function)
+    return found
+
+
+def _own_head_miss(function: Any) -> Miss:
+    code = inspect.unwrap(function.forward).__code__
+    reason = (
+        f"{function.__name__} applies the output layer itself, and gives no logits. So there are "
+        "none to defer, and its own code decides how much memory they take"
+    )
+    return Miss(DEFER.name, DEFER.family, code.co_filename, code.co_firstlineno, reason)
+
+
+def _only_moves(node: Any) -> bool:
+    return any(word in node.name() for word in _MOVES)
 
 
 def _is_bookkeeping(node: Any) -> bool:
@@ -83,7 +128,7 @@ def _is_bookkeeping(node: Any) -> bool:
     operands = [autograd.result_shape(n, i) for n, i in node.next_functions if n is not None]
     is_average = node.name().startswith(("Mean", "Sum")) and all(len(s) < 2 for s in operands)
     is_small = all(math.prod(shape) == 1 for shape in operands)
-    return is_average or is_small or any(word in node.name() for word in _MOVES)
+    return is_average or is_small or _only_moves(node)
 
 
 def _uncompiled(roots: list[Any]) -> list[Any]:

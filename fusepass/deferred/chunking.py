@@ -1,5 +1,6 @@
 """Runs any graph that works on each row alone over chunks of logits, for what no head can hold."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from fusepass._torch import storages
 from fusepass.deferred.layers import logits_in_blocks
 from fusepass.kernels.rows import matmuls
 from fusepass.rows.plan import slices
+
+_PIECES = 8  # of each chunk
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,25 @@ class Loop:
             yield rows, inputs
             inputs.clear()  # so that two chunks never exist at once
 
+    def _pieces(self, rows: slice, inputs: list[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
+        """A graph keeps several temporaries as large as its input, so it gets part of a chunk."""
+        step = math.ceil(min(self.block_rows) / _PIECES)
+        for own in slices(rows.stop - rows.start, step) or [slice(0, 0)]:
+            pairs = zip(inputs, self.by_row, strict=True)
+            piece = [(x[own] if by_row else x).detach() for x, by_row in pairs]
+            yield slice(rows.start + own.start, rows.start + own.stop), piece
+            piece.clear()
+
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         count, results = len(tensors[self.layers[0][0]]), list[Tensor]()
-        for rows, inputs in self._chunks(tensors):
-            parts = self.for_values(*inputs)
-            if not results:
-                results = [x.new_zeros(1 if self.is_a_total else count, x.size(1)) for x in parts]
-            for result, part in zip(results, parts, strict=True):
-                result.add_(part) if self.is_a_total else result[rows].copy_(part)
+        for chunk in self._chunks(tensors):
+            for rows, inputs in self._pieces(*chunk):
+                parts = self.for_values(*inputs)
+                if not results:
+                    height = 1 if self.is_a_total else count
+                    results = [x.new_zeros(height, x.size(1)) for x in parts]
+                for result, part in zip(results, parts, strict=True):
+                    result.add_(part) if self.is_a_total else result[rows].copy_(part)
         return results
 
     def backward(
@@ -58,13 +72,16 @@ class Loop:
         }
         layers = {layer[0]: layer for layer in self.layers if not totals.keys().isdisjoint(layer)}
         direct = [i for i in needed if not any(i in layer for layer in self.layers)]
-        for rows, inputs in self._chunks(tensors):
-            given = [t if t is None or self.is_a_total else t[rows] for t in tangents]
-            for i, gradient in self._gradients(inputs, [*layers, *direct], given).items():
-                if i in layers:
-                    _add_layers_gradients(totals, tensors, layers[i], rows, gradient)
-                else:
-                    totals[i][rows if self.by_row[i] else ...] += gradient
+        for chunk, whole in self._chunks(tensors):
+            for rows, inputs in self._pieces(chunk, whole):
+                given = [t if t is None or self.is_a_total else t[rows] for t in tangents]
+                for i, gradient in self._gradients(inputs, [*layers, *direct], given).items():
+                    if i in layers:  # The gradient of the logits is written over them.
+                        inputs[i].detach().copy_(gradient)
+                    else:
+                        totals[i][rows if self.by_row[i] else ...] += gradient
+            for i, layer in layers.items():
+                _add_layers_gradients(totals, tensors, layer, chunk, whole[i])
         return {i: totals.pop(i).to(tensors[i].dtype) for i in needed}
 
     def _gradients(

@@ -31,6 +31,8 @@ def _is_looked_at(onlookers: Onlookers) -> bool:
 class Shortcut(torch.autograd.Function):
     """Gives run(*inputs). `recorded` are the same results as autograd has them, with no values."""
 
+    is_a_deferred_head = True  # for those who walk autograd's graph
+
     @staticmethod
     def forward(
         ctx: Any, run: Run, onlookers: list[Onlookers], count: int, *tensors: Tensor
@@ -44,6 +46,10 @@ class Shortcut(torch.autograd.Function):
         ctx.save_for_backward(*inputs, *results)
         # A copy, since the user may overwrite a result that the short way has saved.
         copies = tuple(x.detach().clone() for x in results)
+        ctx.versions = [
+            (x.detach(), autograd.version_counter(r))
+            for x, r in zip(copies, recorded, strict=False)
+        ]
         pairs = zip(copies, recorded or results, strict=True)
         ctx.mark_non_differentiable(*(x for x, like in pairs if not like.requires_grad))
         return copies
@@ -52,6 +58,9 @@ class Shortcut(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, gradients = ctx.saved_tensors, dict[int, Tensor | None]()
         inputs, results = saved[: ctx.count], saved[ctx.count :]
+        for copy, counter in ctx.versions:
+            if autograd.version_of(copy):  # Autograd then objects, if the recorded call saved it.
+                torch.autograd.graph.increment_version(counter)
         given = [(x, t) for x, t in zip(results, tangents, strict=True) if t is not None]
         is_ordinary = not torch.is_grad_enabled() and not any(
             autograd.is_batched(tangent) for _, tangent in given

@@ -19,7 +19,8 @@ def users_line() -> Place:
     if place := _of_running_node.get():
         return place
     for frame, line in traceback.walk_stack(inspect.currentframe()):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _MACHINERY and not source.is_machinery(frame.f_code.co_filename):
             return frame.f_code.co_filename, line
     return "<unknown>", 0
 

@@ -36,7 +36,23 @@ def arguments_of(loss: Callable[..., Tensor], args: Any, kwargs: Any) -> Given |
     else:
         is_understood = given["reduction"] in ("sum", "mean", "batchmean")
         is_understood &= loss in _WEIGHTED or given.get("weight") is None
-    return given if is_understood and not is_legacy else None
+    if is_legacy or not is_understood:
+        return None
+    # The backward reads these, and the user may overwrite any that eager's backward would not.
+    # A deferred tensor's clone costs nothing.
+    for name in ("input", "target") if torch.is_grad_enabled() else ():
+        given[name] = given[name] if _eager_saves(loss, given, name) else given[name].clone()
+    return given
+
+
+def _eager_saves(loss: Callable[..., Tensor], given: Given, name: str) -> bool:
+    if loss not in (F.cross_entropy, F.kl_div, F.l1_loss):
+        return True
+    if loss is F.l1_loss or name == "input":
+        return False
+    is_changed_first = given.get("log_target") or given.get("label_smoothing")
+    is_a_factor = given["input"].requires_grad and not is_changed_first
+    return is_a_factor or not given["target"].is_floating_point()
 
 
 def recipe_of(loss: Callable[..., Tensor], given: Given) -> tuple[Recipe, Tensor]:
@@ -126,7 +142,7 @@ def _weight_of(labels: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
 
 def recorded(loss: Callable[..., Tensor], given: Given, like: Tensor) -> Tensor:
     """Stands in autograd's graph for the loss. If a gradient does come this way, the loss is
-    computed again on whole logits. A deferred tensor's clone costs nothing, and keeps its values.
+    computed again on whole logits.
     """
     tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())):
@@ -140,8 +156,7 @@ def recorded(loss: Callable[..., Tensor], given: Given, like: Tensor) -> Tensor:
             return loss(**dict(zip(names, operands, strict=True)), **options)
 
     names = list(tensors)
-    kept = (x.clone() if hollow_state(x) else x for x in tensors.values())
-    return _Recomputed.apply(again, like, *kept)
+    return _Recomputed.apply(again, like, *tensors.values())
 
 
 class _Recomputed(torch.autograd.Function):

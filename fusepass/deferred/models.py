@@ -48,7 +48,7 @@ class _Finder(TorchFunctionMode):
         return self.calls > _PATIENCE and not self.has_multiplied
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling() or func not in _PRODUCTS or types:
+        if torch.compiler.is_compiling() or func not in _PRODUCTS or set(types) - {Tensor}:
             return func(*args, **kwargs or {})
         return self._product(func, args, kwargs or {})
 

@@ -87,11 +87,11 @@ class Program:
 
     def __call__(self, listing: Listing) -> Run:
         """The function from the listing's tensors to its results."""
-        run: Run = self.module
+        run: Run = self.module.forward
         if not self.is_fused:
             loop = chunking.Loop(
-                self._for_values,
-                self._for_gradients[0],
+                self._for_values.forward,
+                self._for_gradients[0].forward,
                 self.layers,
                 listing.block_rows,
                 self.by_row,

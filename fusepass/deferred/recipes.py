@@ -83,6 +83,11 @@ class Expr:
     def is_narrow(self) -> bool:
         return all(self.columns * _NARROW <= len(layer.weight) for layer in self.layers)
 
+    @property
+    def drops_rows(self) -> bool:
+        selections = (part for part in self.parts() if isinstance(part.target, Selection))
+        return any(len(x.target.index.unique()) < x.sources[0].rows for x in selections)
+
     def then(self, target: Any, *args: Any, columns: int | None = None, **kwargs: Any) -> "Expr":
         columns = self.columns if columns is None else columns
         return Expr(target, (self, *args), kwargs, self.rows, columns)

@@ -6,7 +6,7 @@ off. Anything else runs at once, on the few rows that it reads or on whole logit
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -171,7 +171,8 @@ def _views(operator: Any, args: Any, kwargs: Any, wrap: Wrap) -> Any:
     has_gradient = call is not None and not is_detached and has_gradient_as_recorded(x, state)
 
     def view_of(like: Tensor) -> Tensor:
-        view = wrap(Layout.of(like).over(x), State(state.memory, state.onlookers))
+        with nullcontext() if is_detached else torch.inference_mode(x.is_inference()):
+            view = wrap(Layout.of(like).over(x), State(state.memory, state.onlookers))
         is_plain = recipe is not None and recipe.finish is None and recipe.item is None
         own = selecting.of_view(x, recipe, like) if recipe and is_plain else None
         if call is None:

@@ -70,4 +70,6 @@ def recipe_for_use(x: Tensor, needs_gradient: bool = True) -> Recipe:
         return replace(recipe, expr=recipe.expr.detached())
     if not has_gradient_as_recorded(x, state):
         raise NeedsWhole("their gradient passes through an autograd.Function, or ends at a leaf")
+    if any(layer.site.options.strict for layer in recipe.expr.layers) and recipe.expr.drops_rows:
+        raise NeedsWhole("under strict numerics, rows that are left out take part in the backward")
     return recipe

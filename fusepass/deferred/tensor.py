@@ -72,6 +72,7 @@ class Deferred(Tensor):
             return recording.dispatch(func, args, kwargs or {}, wrap)
 
     @property
+    @dynamo.untraced
     def _stand_in(self) -> Tensor:
         """What Dynamo traces with, and guards on, in this tensor's place."""
         with storages.without_subclass_functions():
@@ -156,14 +157,14 @@ def _on_a_plain_tensor(func: Any, name: str, args: Any, kwargs: Any) -> Any:
 
 def _loss(func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor | None:
     try:
-        given = losses.arguments_of(func, args, kwargs)
+        with recording.recording():
+            given = losses.arguments_of(func, args, kwargs)
         if given is None:
             return None
         recipe, like = losses.recipe_of(func, given)
     except (NeedsWhole, RuntimeError, IndexError, ValueError, TypeError, AttributeError):
         return None  # The operators that it is composed of raise eager's error, if there is one.
-    with recording.recording():
-        recorded = losses.recorded(func, given, like)
+    recorded = losses.recorded(func, given, like)
 
     def on_whole_logits() -> list[Tensor]:
         return [func(**{name: as_ordinary(x, _FAILED) for name, x in given.items()})]

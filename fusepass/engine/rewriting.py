@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from fusepass._torch.modules import copy_of_graph
 from fusepass.engine.passes import PASSES
 from fusepass.graph.effects import subgraphs
-from fusepass.graph.names import tensor_of
+from fusepass.graph.names import name_of, tensor_of
 from fusepass.graph.source import Place
 from fusepass.log import logger, warn_once
 from fusepass.options import Options
@@ -78,13 +78,22 @@ def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcom
         module.graph = graph
 
 
+def _asks_for_a_layout(body: GraphModule) -> bool:
+    """A backward is traced with contiguous gradients, and called with any. So such a call seems to
+    do nothing there, and yet it must stay.
+    """
+    return any(name_of(n) == "contiguous" or "memory_format" in n.kwargs for n in body.graph.nodes)
+
+
 def _bodies(context: Context) -> dict[GraphModule, Surroundings]:
     """Each sub-graph, with the most cautious summary of its call sites."""
     callers: dict[GraphModule, list[Node]] = defaultdict(list)
     for node in context.graph.nodes:
         if getattr(node.target, "__name__", None) in _ORDINARY_BODIES:
-            for body in subgraphs(node):
-                callers[body].append(node)
+            for i, body in enumerate(subgraphs(node)):
+                is_a_backward = i == 1 and "autograd_function" in str(node.target)
+                if not (is_a_backward and _asks_for_a_layout(body)):
+                    callers[body].append(node)
     if not callers:
         return {}
     tested, near_a_pole, modes = context.tested, context.near_a_pole, context.view.effects.mode

@@ -165,7 +165,12 @@ class Editor:
         else:
             new = self.insert("contiguous", self.insert("permute", new, order))
             new = self.insert("permute", new, inverse(order))
-        if not _same_layout(example_of(new), want):
+        # Two formulas for the strides of one dense layout need not be provably equal.
+        sizes = zip(example_of(new).stride(), want.stride(), want.shape, strict=True)
+        hints = [tuple(map(fakes.size_hint, each)) for each in sizes]
+        if all(size for *_, size in hints) and any(
+            ours != theirs and size > 1 for ours, theirs, size in hints
+        ):
             raise Refusal("the result has strides that a new tensor cannot have")
         return new
 

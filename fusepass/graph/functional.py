@@ -22,7 +22,9 @@ from fusepass.graph.effects import AUGMENTED, inplace_flag, nodes_in, written_by
 from fusepass.graph.names import example_of, is_modelled, op_of, spelled_name, tensor_of
 from fusepass.graph.origins import Origin, with_origin
 from fusepass.graph.refusals import Refusal
-from fusepass.graph.table import LAYERS, Op, op_named
+from fusepass.graph.table import LAYERS, RANDOM, REARRANGEMENTS, Op, op_named
+
+_MAY_BE_IDENTITIES = {Op.CAST, Op.OPAQUE, Op.PURE, *REARRANGEMENTS, *RANDOM}
 
 
 def skip_identities(graph: Graph) -> None:
@@ -35,10 +37,18 @@ def skip_identities(graph: Graph) -> None:
         if tensor is None or not isinstance(source, Node):
             continue
         same = [n for n in source.all_input_nodes if tensor_of(n) is tensor]
-        # The name of a custom operator has a dot, and its fake kernel may say what it likes.
-        if same and "." not in (spelled_name(source) or ".") and not written_by(source):
+        if same and tensor.requires_grad and _may_return_an_operand(source):
             node.replace_all_uses_with(same[0])
             graph.erase_node(node)
+
+
+def _may_return_an_operand(node: Node) -> bool:
+    """Equal examples do not prove it. A custom operator's fake kernel may say what it likes, and
+    the value that has replaced a write keeps the example of its target.
+    """
+    name = spelled_name(node)
+    is_torch_s_own = name is not None and "." not in name and not written_by(node)
+    return is_torch_s_own and (op_of(node) in _MAY_BE_IDENTITIES or name == "as_tensor")
 
 
 def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:

@@ -8,8 +8,10 @@ import math
 from dataclasses import dataclass, field
 from functools import cache
 
+import torch
+
 from fusepass.graph.composites import composite
-from fusepass.graph.table import Op
+from fusepass.graph.table import HALVES, Op
 from fusepass.graph.values import Value
 
 _MOST_FACTORS, _MOST_TERMS = 16, 16  # so that matching stays linear in the graph
@@ -114,6 +116,12 @@ def _was_made_positive(value: Value) -> bool:
     return value is not value.core
 
 
+def _rounded_as(old: Value, new: Value) -> Value:
+    """A half's other readers see it rounded, and a difference with one may be exactly 0."""
+    is_wider = old.dtype in HALVES and new.dtype == torch.float32
+    return new.apply("to", new, old.dtype) if is_wider else new
+
+
 def rebuilt(value: Value, substitutes: dict[Value, Value], as_sum: bool = False) -> Value:
     """The same product, or the same sum, with some of its factors or terms substituted."""
 
@@ -121,7 +129,7 @@ def rebuilt(value: Value, substitutes: dict[Value, Value], as_sum: bool = False)
     def visit(outer: Value, depth: int) -> Value:
         inner = outer.core
         if inner in substitutes or depth == 0 or inner.op not in (SUMS if as_sum else PRODUCTS):
-            return substitutes.get(inner, outer)
+            return _rounded_as(outer, substitutes.get(inner, outer))
         count = 1 if inner.op is Op.DIV else 2
         args = tuple(visit(arg, depth - 1) for arg in inner.args[:count]) + inner.args[count:]
         if args == inner.args:

@@ -70,7 +70,8 @@ def _headline_for(entry: Entry) -> str | None:
         return "Made faster" if entry.effect == "exact" else "Repaired"
     if is_urgent(entry):
         return "NaN or inf born" if isinstance(entry, Origin) else "Loss not compiled"
-    if isinstance(entry, Miss):
+    is_a_note = getattr(entry, "rule", None) == "rows.defer" and not getattr(entry, "hint", "")
+    if isinstance(entry, Miss) and not is_a_note:
         return "Could be faster" if entry.family in _SPEED_FAMILIES else "Still at risk"
     return None
 

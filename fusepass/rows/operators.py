@@ -17,6 +17,7 @@ from torch.autograd.function import once_differentiable
 
 from fusepass._torch import autograd
 from fusepass.rows.calculus import LIVE_ZERO
+from fusepass.rows.expressions import FALSE
 from fusepass.rows.plan import Plan, planned
 from fusepass.rows.program import RowProgram, Shape
 
@@ -65,8 +66,14 @@ def _run_program(text: str, tensors: list[Tensor]) -> list[Tensor]:
 
 def _remember(ctx: Any, text: str, needed: tuple[int, ...], results: list[Tensor]) -> None:
     ctx.text, ctx.plan = text, planned(text, needed)
-    used = ctx.plan.schedule.tangents
-    ctx.mark_non_differentiable(*(x for i, x in enumerate(results) if i not in used))
+    # A result with slopes of 0, as x ** 0 has, needs no tangent and still requires a gradient.
+    pairs = zip(results, ctx.plan.program.passes_gradient, strict=True)
+    unused = (
+        x
+        for i, (x, passes) in enumerate(pairs)
+        if passes is FALSE and i not in ctx.plan.schedule.tangents
+    )
+    ctx.mark_non_differentiable(*unused)
 
 
 def _for_each_argument(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:

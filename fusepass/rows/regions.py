@@ -184,7 +184,7 @@ class _Search:
             return
         if refusal is None:
             unknown = [n for n in cone if self.lifter.is_input(self.view[n]) and n is not softmax]
-            stop = next(iter(unknown + blockers + ends))
+            stop = next(iter(unknown + blockers + ends), softmax)
             name = callee_text(stop)
             reason = "it is also returned" if stop.op == "output" else f"{name} needs it whole"
             refusal = Refusal(reason, "take only sums, maxima and picks by label from it")

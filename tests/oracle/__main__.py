@@ -1,4 +1,4 @@
-"""The long run, from tests/: python -m oracle [--rows cpp|unfused] [--inductor] FIRST COUNT"""
+"""The long run, from tests/: python -m oracle [--rows KERNELS] [--inductor] [--deferred] FIRST N"""
 
 import argparse
 import gc
@@ -9,8 +9,9 @@ from collections import Counter
 import torch
 from helpers import unfused
 
+from fusepass._torch import inductor
 from fusepass.kernels.rows import launching
-from oracle import losses, rows, shards, stock
+from oracle import losses, rows, sequences, shards, stock
 from oracle.programs import generate, in_one_graph
 
 BATCH = 25
@@ -41,6 +42,16 @@ def failures_of_programs(seeds, options, fired):
             yield f"{batch[0]}\nthis program or its batch raised {error!r:.600}"
 
 
+def failures_of_sequences(seeds, options, fired):
+    for sequence in map(sequences.generate, seeds):
+        try:
+            found = sequences.breach(sequence, fired)
+        except Exception as error:
+            found = f"the judge raised {error!r:.300}"
+        if found:
+            yield f"{sequence}\n{found}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
@@ -48,15 +59,19 @@ def main():
     parser.add_argument("--rows", choices=["cpp", "unfused"], help="whole losses, on these kernels")
     parser.add_argument("--inductor", action="store_true", help="through the real backend")
     parser.add_argument("--backend", help="with --rows: tests the judge on another backend")
+    parser.add_argument("--deferred", action="store_true", help="sequences on deferred logits")
     options = parser.parse_args()
     if options.rows == "unfused":
         launching.built = unfused
+    if options.deferred and options.rows != "cpp":  # as on a machine with no compiler
+        inductor.cpp_compiler = lambda: None
     warnings.filterwarnings("error", "fusepass")
     torch.set_num_threads(1)
     gc.freeze()
     gc.set_threshold(50_000)
 
     find = failures_of_losses if options.rows else failures_of_programs
+    find = failures_of_sequences if options.deferred else find
     failures, fired, began = 0, Counter(), time.perf_counter()
     end = options.first + options.count
     for start in range(options.first, end, BATCH):
@@ -66,11 +81,12 @@ def main():
             print(f"{failure}\n", flush=True)
     for name, count in stock.counts.most_common():
         print(f"excused {count} times, as a known difference of stock Inductor: {name}")
-    fused = "".join(f"{fired[rule]} {rule}, " for rule in ("rows.program", "rows.head"))
+    counted = ("rows.program", "rows.head", "stayed deferred")
+    fused = "".join(f"{fired[name]} {name}, " for name in counted if fired[name])
     print(
         f"{options.count} programs from seed {options.first}, "
         f"{(time.perf_counter() - began) / options.count:.2f} s each: "
-        f"{fused if options.rows else ''}{failures} failures"
+        f"{fused}{failures} failures"
     )
     return 1 if failures else 0
 

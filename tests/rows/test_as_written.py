@@ -649,3 +649,12 @@ def metric_in_inference_mode(z, t, y, a):
 def test_grad_modes_and_hooks_reach_a_loss_as_in_eager(loss):
     inputs = given()
     assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64))
+
+
+def test_losses_that_broadcast_a_shared_softmax_raise_no_error_in_a_rule():
+    def loss(z, t, y, a):
+        pairs = [(z[:1], t), (z, t[0]), (z[0], t[0])]
+        return [F.kl_div(x.log_softmax(-1), p.softmax(-1), reduction="batchmean") for x, p in pairs]
+
+    inputs = given()
+    assert_matches(evaluate(rewritten(loss)[0], inputs), evaluate(loss, inputs, torch.float64))

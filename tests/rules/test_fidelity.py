@@ -311,3 +311,19 @@ def test_a_mask_is_carried_through_movedim(source, destination):
     given = [X.view(2, 3, 5).relu()]
     want = evaluate(lambda x: fn(x, lambda x: only(x > 0, log, x)), given)
     assert_matches(evaluate(rewritten(fn)[0], given), want)
+
+
+def test_a_backward_keeps_its_contiguous_copy_of_an_expanded_gradient():
+    class Softplus(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return torch.nn.functional.softplus(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient.contiguous().mul_(1 / (1 + torch.exp(-ctx.saved_tensors[0])))
+
+    x = torch.randn(2, 3)
+    got = evaluate(rewritten(lambda x: Softplus.apply(x).sum(-1))[0], [x])
+    assert_matches(got, evaluate(lambda x: torch.nn.functional.softplus(x).sum(-1), [x]))

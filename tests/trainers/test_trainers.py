@@ -72,3 +72,31 @@ def test_without_the_argument_the_report_prints_it(job):
     assert "Loss not compiled" in report and f"--compile {recipe(job)[3]}" in " ".join(
         report.split()
     )
+
+
+# Each runs four steps and an evaluation. The words are those that language_models.py knows.
+LANGUAGE_MODELS = [
+    *("causal", "masked", "seq2seq"),
+    *("causal compile", "masked compile", "seq2seq compile"),
+    *("causal smoothing", "seq2seq smoothing", "masked smoothing compile"),
+    *("causal checkpointing", "seq2seq checkpointing", "causal checkpointing compile"),
+    *("causal bfloat16", "masked bfloat16", "causal bfloat16 compile"),
+    *("causal accuracy", "gpt2", "gpt2 compile", "causal lora"),
+]
+
+
+@pytest.mark.parametrize("job", LANGUAGE_MODELS)
+def test_a_bare_run_follows_the_plain_curve_in_under_half_the_logits(job):
+    script = ("language_models.py", *job.split())
+    (*want, plain_peak), _ = run(sys.executable, *script, TORCHDYNAMO_DISABLE="1")
+    (*got, peak), report = run("fusepass", "run", *script)
+    print(f"{job}: the peak is {peak:.2f} times the logits, and {plain_peak:.2f} without fusepass")
+    assert len(set(want)) > 1 and got == pytest.approx(
+        want, rel=1e-2 if "bfloat16" in job else 1e-4
+    )
+    assert "fused  rows.defer" in report and "made whole" not in report and peak < 0.5, report
+
+
+def test_the_report_says_that_trl_chunks_the_head_itself():
+    _, report = run("fusepass", "run", "language_models.py", "causal", "sft")
+    assert "applies the output layer itself" in " ".join(report.split())

@@ -10,12 +10,14 @@ import importlib.util
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
+_SHORTEST_ROW = 256  # as in rules/rows.py, which cannot be imported yet
 _FIRST_USES = (
     ("torch", "compile"),
     ("torch.autograd", "backward"),  # its loss may not be compiled, which the report must say
@@ -58,6 +60,7 @@ class Loader:
 
     def __init__(self) -> None:
         self.lock, self.is_tried = threading.RLock(), False
+        self.module_class: Any = None  # nn.Module, while its calls have a stand-in
         self.originals: dict[tuple[ModuleType, str], tuple[Any, Any]] = {}  # with their stand-ins
         self.targets: dict[tuple[ModuleType, str], Any] = {}  # where each stand-in now forwards
 
@@ -73,6 +76,33 @@ class Loader:
 
         self.originals[module, name] = (original, stand_in)
         setattr(module, name, stand_in)
+
+    def stand_in_for_calls(self, module: ModuleType) -> None:
+        """A job defers the logits of models that are not compiled. Modules with no wide matrix,
+        such as the transforms in a data loader's workers, do not make it load fusepass.
+        """
+        if "fusepass" in sys.modules or not os.environ.get("FUSEPASS_JOB"):
+            return
+        narrow: weakref.WeakSet[Any] = weakref.WeakSet()
+
+        def is_wide(parameter: Any) -> bool:
+            is_lazy = hasattr(parameter, "materialize")
+            return not is_lazy and parameter.ndim == 2 and max(parameter.shape) >= _SHORTEST_ROW
+
+        def call(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            if instance in narrow or not any(map(is_wide, instance.parameters())):
+                narrow.add(instance)
+                return instance._call_impl(*args, **kwargs)
+            self._stop_standing_in_for_calls()
+            self.load()
+            return instance._wrapped_call_impl(*args, **kwargs)
+
+        self.module_class = module.Module
+        module.Module._compiled_call_impl = call
+
+    def _stop_standing_in_for_calls(self) -> None:
+        if self.module_class:
+            self.module_class._compiled_call_impl, self.module_class = None, None
 
     def load(self) -> None:
         with self.lock:
@@ -93,6 +123,7 @@ class Loader:
 
     def install(self, fusepass: ModuleType) -> None:
         """Removes the stand-ins, except any that other code has wrapped, and installs fusepass."""
+        self._stop_standing_in_for_calls()
         restored = []
         for (module, name), (original, stand_in) in self.originals.items():
             if getattr(module, name) is stand_in:
@@ -106,6 +137,7 @@ def _start() -> None:
     finder, loader = AfterImport(), Loader()
     for module, name in _FIRST_USES:
         finder.add(module, functools.partial(loader.stand_in_for, name))
+    finder.add("torch.nn.modules.module", loader.stand_in_for_calls)
     finder.add("fusepass", loader.install)
     sys.meta_path.insert(0, finder)
     if os.environ.get("FUSEPASS_JOB_TARGETS"):

@@ -60,6 +60,9 @@ def sample_of(twin: Graph, plan: Plan, tensors: list[Tensor]) -> Sample:
     few = _narrowed(plan, plan.at_rows(tensors, rows))
     results = replaced.evaluate(twin, plan, few, [], Arithmetic())
     is_finite = torch.stack(results).isfinite().all(0).cpu()
+    for i, x in enumerate(few) if not plan.program.settings.guards else ():
+        if plan.shape(i) is Shape.WIDE:  # Eager's own slopes at NaN differ between its loops.
+            is_finite &= ~x.isnan().any(-1).cpu()
     if not (is_finite & live[chosen]).any():
         raise NothingToCompare
     kept = is_finite.nonzero()[:, 0].to(rows.device)
