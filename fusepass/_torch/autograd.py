@@ -1,11 +1,12 @@
 """What diagnostics read from the dispatcher and from autograd."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 DispatchMode = TorchDispatchMode
@@ -74,11 +75,15 @@ def modes_restored() -> Iterator[None]:
 @contextmanager
 def inside_an_operator() -> Iterator[None]:
     """Plain autograd within an operator's kernel, where the dispatcher has switched it off. None of
-    the user's modes, hooks or autocast sees what runs here.
+    the user's modes, transforms, hooks or autocast sees what runs here.
     """
     keys = torch._C.DispatchKey
+    is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    no_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
     with (
         torch.inference_mode(False),
+        temporarily_clear_interpreter_stack(),
+        torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.AutogradOther, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
@@ -88,7 +93,7 @@ def inside_an_operator() -> Iterator[None]:
         torch.enable_grad(),
         torch.autograd.set_detect_anomaly(False),
         torch.autograd.set_multithreading_enabled(False),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+        no_hooks if is_hooked else nullcontext(),
     ):
         yield
 
@@ -105,19 +110,17 @@ def recording_again() -> Iterator[None]:
         yield
 
 
-def identity_of_node(x: Tensor) -> tuple[str, int] | None:
-    """Tells a tensor's grad_fn from any other, without keeping it alive."""
-    node = x.grad_fn
+def identity(node: Any) -> tuple[str, int] | None:
+    """Tells a node from any other, without keeping it alive."""
     return None if node is None else (node.name(), node._sequence_nr())
 
 
-def hook_tables(node: Any) -> list[dict[int, Any]]:
-    """The tables that hold a node's hooks and its prehooks, now and later."""
+def has_hooks(node: Any) -> bool:
+    """A node's hooks share one table, and its prehooks another. A new hook's handle shows it."""
     handles = [node.register_hook(lambda *_: None), node.register_prehook(lambda *_: None)]
-    tables = [handle.hooks_dict_ref() for handle in handles]
     for handle in handles:
         handle.remove()
-    return tables
+    return any(handle.hooks_dict_ref() for handle in handles)
 
 
 def wants_chosen_gradients() -> bool:

@@ -1,11 +1,13 @@
 """Fake tensors and symbolic sizes: the metadata that a traced graph carries."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -101,8 +103,10 @@ def can_fail(condition: torch.SymBool, symbols: set[Any], counts: Sequence[int])
     return any(expression.subs(dict.fromkeys(symbols, n)) is sympy.false for n in counts)
 
 
-def mode_with_a_size(hint: int) -> tuple[FakeTensorMode, Size]:
-    """A new fake mode, and a size in it that stands for any number."""
-    shapes, source = ShapeEnv(), ConstantSource("rows")
-    symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
-    return FakeTensorMode(shape_env=shapes), shapes.create_symintnode(symbol, hint=hint)
+@contextmanager
+def with_any_size(hint: int) -> Iterator[Size]:
+    """Enters a new fake mode, and yields a size that stands for any number."""
+    shapes = ShapeEnv()
+    symbol = shapes.create_symbol(hint, ConstantSource("rows"), DimDynamic.DYNAMIC)
+    with FakeTensorMode(shape_env=shapes), enable_python_dispatcher():
+        yield shapes.create_symintnode(symbol, hint=hint)

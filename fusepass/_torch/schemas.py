@@ -84,9 +84,21 @@ def as_arguments(operator: Any, named: dict[str, Any]) -> tuple[list[Any], dict[
     return positional, {name: x for name, x in keywords.items() if x is not None}
 
 
+@cache
 def out_of_place(operator: Any) -> Any:
     """aten.add.Tensor for aten.add_.Tensor. None unless it overwrites just its first operand."""
     name = qualified_name(operator)[1]
     if not name.endswith("_") or [i for i, _ in written_arguments(operator)] != [0]:
         return None
-    return getattr(aten_operator(name[:-1]), operator._overloadname, None)
+    candidates = _overloads(aten_operator(name[:-1])) if aten_operator(name[:-1]) else []
+    return next((each for each in candidates if _parameters(each) == _parameters(operator)), None)
+
+
+def _parameters(operator: Any) -> list[tuple[str, str]]:
+    return [(a.name, str(a.type)) for a in operator._schema.arguments]
+
+
+def may_write_to(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a call that it may overwrite, such as a batch norm's undeclared ones."""
+    facts = torch._C._SchemaInfo(operator._schema)
+    return [x for name, x in by_name(operator, args, kwargs).items() if facts.is_mutable(name)]

@@ -67,6 +67,10 @@ def has_no_dispatch(x: Tensor) -> bool:
     return not torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
 
 
+def is_subclass_dispatch_off() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
 def may_overlap_itself(x: Tensor) -> bool:
     reach = 1
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):

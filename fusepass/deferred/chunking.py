@@ -108,7 +108,7 @@ def _add_layers_gradients(
     if weight in totals:
         matmuls.add_weight_gradient(totals[weight], gradient, tensors[hidden][rows])
     for i in totals.keys() & bias:
-        totals[i] += gradient.sum(0, dtype=totals[i].dtype)
+        matmuls.add_bias_gradient(totals[i], gradient)
 
 
 class _Recomputing(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Computes a recipe: the small result of a reduction, or a few rows of the logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +10,10 @@ from fusepass._torch import autograd, schemas, storages
 from fusepass.deferred.gradients import with_both_ways
 from fusepass.deferred.listings import Listing
 from fusepass.deferred.programs import Needs, program_for
-from fusepass.deferred.recipes import Expr, Recipe
+from fusepass.deferred.recipes import Expr, NeedsWhole, Recipe
+from fusepass.deferred.states import recipe_for_use
 
+_FEW = 8  # A few rows have this many times fewer elements than the logits.
 _SUMS = {"sum", "mean", "logsumexp", "unsqueeze"}  # the last follows a loss by label
 _TESTS = {*"eq ne lt le gt ge isclose sign sgn signbit heaviside threshold logical_not".split()}
 
@@ -49,7 +52,7 @@ def _sums_in_the_graph(recipe: Recipe) -> bool:
 
 def _laid_out(values: Tensor, like: Tensor) -> Tensor:
     """On a storage of its own, with the strides that eager would give."""
-    return values.new_empty_strided(like.shape, like.stride()).copy_(values)
+    return values.new_empty_strided(like.shape, like.stride(), dtype=like.dtype).copy_(values)
 
 
 def computed(recipes: Sequence[Recipe], recorded: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -70,7 +73,20 @@ def computed(recipes: Sequence[Recipe], recorded: Sequence[Tensor]) -> tuple[Ten
         return with_both_ways(run, listing.tensors, recorded, onlookers)
 
 
-def values_of(recipe: Recipe, like: Tensor) -> Tensor:
-    """An ordinary copy of a few rows. This may be called from within an operator."""
-    with autograd.inside_an_operator(), torch.no_grad():
-        return computed([recipe], [like])[0]
+def few_rows(x: Any) -> Callable[[], Tensor] | None:
+    """If a deferred tensor is a small part of the logits, a function that computes only that. The
+    function may be called from within an operator.
+    """
+    try:
+        recipe = recipe_for_use(x, needs_gradient=False)
+    except NeedsWhole:
+        return None
+    if any(x.numel() * _FEW > len(each.hidden) * len(each.weight) for each in recipe.expr.layers):
+        return None
+    like = storages.hollow(x, x.device)
+
+    def compute() -> Tensor:
+        with autograd.inside_an_operator(), torch.no_grad():
+            return computed([recipe], [like])[0]
+
+    return compute

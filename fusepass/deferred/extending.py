@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,7 +78,8 @@ def of_pointwise(operator: Any, args: Any, kwargs: Any, result: Tensor, own: Own
     if schemas.qualified_name(operator)[1] in _COPIES:
         recipe = recipe_for_use(args[0])
         return Recipe(cast(recipe.expr, args[0].dtype, result.dtype), recipe.dim)
-    return pointwise(operator, args, kwargs, result.shape, own)
+    recipe = pointwise(operator, args, kwargs, result.shape, own)
+    return replace(recipe, expr=replace(recipe.expr, dtype=result.dtype))
 
 
 def cast(expr: Expr, have: torch.dtype, want: torch.dtype) -> Expr:

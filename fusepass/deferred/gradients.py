@@ -13,19 +13,23 @@ from torch import Tensor
 
 from fusepass._torch import autograd, storages
 from fusepass.deferred.layers import GRADIENT_IS_SEEN, Onlookers
+from fusepass.graph.walking import walk
 
 Run = Callable[..., tuple[Tensor, ...]]
 
 
-def _is_looked_at(onlookers: Onlookers) -> bool:
-    if onlookers.is_certain or any(onlookers.node_hooks):
+def _is_looked_at(onlookers: Onlookers, first_nodes: list[Any]) -> bool:
+    def sources(node: Any) -> list[Any]:
+        return [n for n, _ in node.next_functions if n and autograd.identity(n) in onlookers.nodes]
+
+    if onlookers.is_certain or any(map(autograd.has_hooks, walk(first_nodes, sources, None))):
         return True
     if not autograd.wants_chosen_gradients():
         return False
     # Such a backward may ask for the gradient at a node, or at a tensor, without our hearing of it.
     with storages.without_subclass_functions():
         tensors = (ref() for ref in onlookers.tensors)
-        return bool(onlookers.node_hooks) or any(x is not None and x.retains_grad for x in tensors)
+        return onlookers.has_given_a_node or any(x is not None and x.retains_grad for x in tensors)
 
 
 class Shortcut(torch.autograd.Function):
@@ -66,7 +70,9 @@ class Shortcut(torch.autograd.Function):
             autograd.is_batched(tangent) for _, tangent in given
         )
         is_connected = all(x.requires_grad for x, _ in given)
-        is_seen = not (is_ordinary and is_connected) or any(map(_is_looked_at, ctx.onlookers))
+        nodes = [node for node, _ in ctx.next_functions[ctx.count :] if node]
+        is_seen = not (is_ordinary and is_connected)
+        is_seen = is_seen or any(_is_looked_at(each, nodes) for each in ctx.onlookers)
         if ctx.recorded and given and is_seen:
             for onlookers in ctx.onlookers:
                 onlookers.report_whole(GRADIENT_IS_SEEN)

@@ -31,7 +31,8 @@ class Onlookers:
 
     report_whole: Callable[[str], None]
     is_certain: bool = False  # a hook or the like was put on a tensor
-    node_hooks: list[dict[int, Any]] = field(default_factory=list)  # of nodes that were handed out
+    has_given_a_node: bool = False  # somebody has read a grad_fn
+    nodes: set[object] = field(default_factory=set)  # the identities of the tensors' nodes
     tensors: list[Any] = field(default_factory=list)  # weak references
 
 

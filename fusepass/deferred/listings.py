@@ -50,6 +50,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     place: Place
+    dtype: torch.dtype | None = None
 
     @property
     def has_a_number(self) -> bool:
@@ -70,7 +71,7 @@ class Listing:
         self.is_a_total, self.rows = is_a_total, expr.rows
         self._known: dict[object, Ref] = {}
         # Autograd must not be led to a tensor that is only used detached.
-        roots = [expr] if torch.is_grad_enabled() else []
+        roots: list[Expr | Operand] = [expr] if torch.is_grad_enabled() else []
         self._trained = set(walk(roots, _passes_gradient_to, None))
         result = self._listed(expr, None)
         if is_a_total:
@@ -80,14 +81,16 @@ class Listing:
             for i in items
         ]
 
-    def _call(self, target: Any, args: Any, kwargs: Any, place: Place) -> Ref:
+    def _call(
+        self, target: Any, args: Any, kwargs: Any, place: Place, dtype: torch.dtype | None = None
+    ) -> Ref:
         """Equal calls are one, so that a softmax which was written twice is computed once."""
         if target == "detach" and not self._trained:
             return args[0]
         key = repr((target, args, kwargs))
         if key not in self._known:
             self._known[key] = Ref(False, len(self.calls))
-            self.calls.append(Call(target, args, kwargs, place))
+            self.calls.append(Call(target, args, kwargs, place, dtype))
         return self._known[key]
 
     def _input(self, name: str, x: Tensor, by_row: bool) -> Ref:
@@ -102,8 +105,8 @@ class Listing:
             return x
         key = (x, None if index is None else tuple(index.tolist()))
         if key not in self._known:
-            is_a_call = isinstance(x, Expr)
-            self._known[key] = self._expr(x, index) if is_a_call else self._operand(x, index)
+            found = self._expr(x, index) if isinstance(x, Expr) else self._operand(x, index)
+            self._known[key] = found
         return self._known[key]
 
     def _operand(self, x: Operand, index: Tensor | None) -> Ref:
@@ -118,7 +121,7 @@ class Listing:
         if isinstance(x.target, Layer):
             return self._layer(x.target, index, x in self._trained)
         args, kwargs = map_aggregate((x.args, x.kwargs), lambda each: self._listed(each, index))
-        return self._call(x.target, tuple(args), dict(kwargs), x.place)
+        return self._call(x.target, tuple(args), dict(kwargs), x.place, x.dtype)
 
     def _layer(self, layer: Layer, index: Tensor | None, is_trained: bool) -> Ref:
         hidden, *others = (x if is_trained else x.detach() for x in layer.operands)
@@ -150,9 +153,10 @@ class Listing:
         new.inputs, new.tensors, new.calls = list(self.inputs), list(self.tensors), list(self.calls)
         for i in positions:
             call = new.calls[i]
-            is_wide = any(each.dtype == torch.float64 for each in self.inputs)
-            dtype = torch.float64 if is_wide else torch.float32
-            number = torch.full((), call.args[-1], dtype=dtype, device=self.tensors[0].device)
+            dtype = torch.promote_types(call.dtype or torch.float32, torch.float32)
+            number = torch.full(
+                (), call.args[-1], dtype=dtype, device=self.tensors[self.layer_inputs[0][0]].device
+            )
             target = schemas.aten_operator(schemas.qualified_name(call.target)[1]).Tensor
             args = (call.args[0], new._input("number", number, False))
             new.calls[i] = replace(call, target=target, args=args)
@@ -169,9 +173,8 @@ class Listing:
             inputs[hidden] = replace(
                 inputs[hidden], name="logits", shape=words, requires_grad=is_trained
             )
-        mode, rows = fakes.mode_with_a_size(max(self.rows, 2))
         nodes: dict[Ref, Node] = {}
-        with mode, torch.enable_grad():
+        with fakes.with_any_size(max(self.rows, 2)) as rows, torch.enable_grad():
             for i, each in enumerate(inputs):
                 node = nodes[Ref(True, i)] = graph.placeholder(f"{each.name}{i}")
                 shape = (rows, *each.shape) if each.by_row else each.shape

@@ -36,7 +36,8 @@ def arguments_of(loss: Callable[..., Tensor], args: Any, kwargs: Any) -> Given |
     else:
         is_understood = given["reduction"] in ("sum", "mean", "batchmean")
         is_understood &= loss in _WEIGHTED or given.get("weight") is None
-    if is_legacy or not is_understood:
+    numbers = (given.get(name) for name in ("ignore_index", "label_smoothing", "beta", "delta"))
+    if is_legacy or not is_understood or any(isinstance(x, Tensor) for x in numbers):
         return None
     # The backward reads these, and the user may overwrite any that eager's backward would not.
     # A deferred tensor's clone costs nothing.
@@ -105,7 +106,8 @@ def _cast(x: Any, dtype: torch.dtype) -> Any:
 
 
 def _classification(loss: Callable[..., Tensor], given: Given, dtype: torch.dtype) -> Recipe:
-    options = given | {"reduction": "none"}
+    options: Given = given | {"reduction": "none"}
+    count: Callable[[], Any]
     x, target, weight = (options.pop(name) for name in ("input", "target", "weight"))
     recipe, class_dim = recipe_for_use(x), _class_dim(x)
     rows = row_shape(x.shape, class_dim)

@@ -44,7 +44,7 @@ class Step:
     args: Any
     kwargs: dict[str, Any]
     memory: "weakref.ref[Memory]"
-    layout: Layout | None  # of the result. None if it overwrites its first operand
+    like: Tensor | None  # the result on the meta device. None if it overwrites its first operand
     item: int | None = None  # which of several results it is
     layer: Layer | None = None  # if it is that layer's product
     serial: int = field(default_factory=lambda: next(_serials))
@@ -64,8 +64,8 @@ class Memory:
     recipes: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
 
     def write(self, function: Callable[..., Any], args: Any, kwargs: Any, **more: Any) -> None:
-        layout = None if self.step else Layout.of(self.plain)
-        self.step = Step(function, args, kwargs, weakref.ref(self), layout, **more)
+        like = None if self.step else torch.empty_like(self.plain, device="meta")
+        self.step = Step(function, args, kwargs, weakref.ref(self), like, **more)
         self.recipes.clear()
 
     def make_whole(self, reason: str) -> None:
@@ -103,9 +103,10 @@ def _run(step: Step, results: dict[Step, Tensor]) -> Tensor:
 
     args, kwargs = tree_map(operand, (step.args, step.kwargs))
     result = step.function(*args, **kwargs)
-    if step.layout is None:
+    if step.like is None:
         return results[step.args[0].step]
     result = result if step.item is None else result[step.item]
-    if Layout.of(result) == step.layout and result.untyped_storage().nbytes() == result.nbytes:
+    is_alike = (Layout.of(result), result.dtype) == (Layout.of(step.like), step.like.dtype)
+    if is_alike and result.untyped_storage().nbytes() == result.nbytes:
         return result
-    return result.new_empty_strided(step.layout.shape, step.layout.strides).copy_(result)
+    return torch.empty_like(step.like, device=result.device).copy_(result)

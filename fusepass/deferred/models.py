@@ -28,7 +28,7 @@ from fusepass.rows.heads import chunk_bytes
 from fusepass.rules.rows import SHORTEST_ROW
 
 Model = TypeVar("Model", bound=nn.Module)
-_PRODUCTS = {F.linear, torch.einsum, Tensor.__matmul__}
+_PRODUCTS: set[Any] = {F.linear, torch.einsum, Tensor.__matmul__}
 _PRODUCTS |= {getattr(owner, n) for owner in (torch, Tensor) for n in ("matmul", "mm", "addmm")}
 _MOST_HEADS = 2
 _PATIENCE = 64  # A module that has not multiplied by the vocabulary in this many calls never will.

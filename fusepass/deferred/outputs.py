@@ -7,6 +7,7 @@ uncompiled. A loss inside the graph keeps its own copy of them, which becomes a 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,15 +25,16 @@ from fusepass.deferred.sites import Site
 from fusepass.graph import source
 from fusepass.graph.calls import parse, parsed_op
 from fusepass.graph.downstream import elements_read_by
-from fusepass.graph.editor import function_of
-from fusepass.graph.effects import Effects, nodes_in, written_by
+from fusepass.graph.editor import Editor, function_of
+from fusepass.graph.effects import Effects, written_by
 from fusepass.graph.functional import remove_private_mutation, skip_identities
 from fusepass.graph.names import callee_text, example_of, has_as_many_elements, tensor_of
+from fusepass.graph.origins import Origin
 from fusepass.graph.table import Op
 from fusepass.graph.walking import walk
 from fusepass.options import Options
 from fusepass.reporting.findings import Miss
-from fusepass.rows.heads import layer_of
+from fusepass.rows.heads import Layer, layer_of
 from fusepass.rules.rows import DEFER
 
 # No rule would repair these after a layer, so they lose nothing by running uncompiled.
@@ -86,23 +88,50 @@ class _Steps(AtTheirLines):
 class Split:
     """`graph` is what is left to compile."""
 
-    def __init__(self, graph: Graph, effects: Effects, steps: list[Node], layers: list[Node]):
-        self.graph, self._layer_names = graph, {n.name for n in steps if n in layers}
+    def __init__(self, editor: Editor, moved: list[Node], layers: list[Node]) -> None:
+        graph, effects = editor.graph, editor.effects
+        self.graph, self._layer_names = graph, {n.name for n in moved if n in layers}
         output, inputs, after = graph.output_node(), graph.find_nodes(op="placeholder"), Graph()
-        needed = dict.fromkeys(n for node in (*steps, output) for n in node.all_input_nodes)
-        results = [n for n in needed if n not in steps and n.op != "placeholder"]
-        copies = {node: after.placeholder(f"x{i}") for i, node in enumerate([*inputs, *results])}
+        copies = {node: after.placeholder(node.name) for node in inputs}
+        results: list[Node] = []
         self._steps: dict[Node, _Step] = {}
-        for node in steps:
-            copy = copies[node] = after.node_copy(node, copies.__getitem__)
+
+        def returned(node: Node) -> Node:
+            results.append(node)
+            with after.inserting_after(after.find_nodes(op="placeholder")[-1]):
+                return after.placeholder(f"result{len(results)}")
+
+        def repeated(node: Node) -> Node:
+            args, kwargs = map_arg((node.args, node.kwargs), partial(operand, node))
+            copy = after.create_node(node.op, node.target, args, kwargs)
             copy.meta = {"stack_trace": node.meta.get("stack_trace")}
-            logits, is_a_layer = example_of(node), node in layers
-            dtype = logits.dtype if is_a_layer or parsed_op(node) in _SOFTMAXES else None
-            words = fakes.size_hint(logits.size(-1)) if is_a_layer else None
+            example, is_a_layer = example_of(node), node in layers
+            dtype = example.dtype if is_a_layer or parsed_op(node) in _SOFTMAXES else None
+            words = fakes.size_hint(example.size(-1)) if is_a_layer else None
             self._steps[copy] = _Step(effects.mode[node].grad_enabled, dtype, words)
-        after.output(tuple(map_arg(output.args[0], copies.__getitem__)))
+            return copy
+
+        def operand(reader: Node, node: Node) -> Node:
+            """No alias becomes a result: AOTAutograd rebuilds those, some of them wrongly."""
+            if node in copies:
+                return copies[node]
+            if _is_a_view_of_an_input(node, effects) or isinstance(
+                example_of(node), torch.SymFloat
+            ):
+                return copies.setdefault(node, repeated(node))
+            is_shared = effects.storage(node) in map(effects.storage, output.all_input_nodes)
+            if tensor_of(node) is None or (effects.base_of(node) is node and not is_shared):
+                return copies.setdefault(node, returned(node))
+            editor.cursor = reader
+            return returned(editor.insert("clone", node))
+
+        for node in moved:
+            copies[node] = repeated(node)
+        given: Any = output.args[0]
+        outputs = [copies[x] if x in moved or x in inputs else returned(x) for x in given]
+        after.output(tuple(outputs))
         self._after, output.args = GraphModule({}, after), (tuple(results),)
-        for node in reversed(steps):
+        for node in reversed(moved):
             if not node.users:
                 graph.erase_node(node)
 
@@ -125,25 +154,30 @@ class Split:
         return lambda *inputs: _Steps(after, steps, site).run(*inputs, *compiled(*inputs))
 
 
+def _is_a_view_of_an_input(node: Node, effects: Effects) -> bool:
+    """Such as a weight's transpose, which should not be copied."""
+    tensors = [n for n in node.all_input_nodes if tensor_of(n) is not None]
+    if parsed_op(node) not in _VIEWS or tensor_of(node) is None or len(tensors) != 1:
+        return False
+    is_an_alias = effects.storage(node) == effects.storage(tensors[0])
+    is_of_an_input = tensors[0].op == "placeholder" or _is_a_view_of_an_input(tensors[0], effects)
+    return is_an_alias and is_of_an_input and not effects.mode[node].is_inference
+
+
 def _large_layers(graph: Graph, options: Options) -> list[Node]:
     """Of the graph's widest layers, those whose result is worth deferring."""
-    layers = {
-        node: layer
-        for node in graph.nodes
-        if tensor_of(node) is not None and (layer := layer_of(node))
-    }
+    layers = {n: layer for n in graph.nodes if tensor_of(n) is not None and (layer := layer_of(n))}
     widths = {node: fakes.size_hint(example_of(node).size(-1)) for node in layers}
-    found = []
-    for node, layer in layers.items():
+    widest = max(widths.values(), default=0)
+
+    def is_large(node: Node, layer: Layer) -> bool:
         logits, weight = example_of(node), example_of(layer.weight)
         rows = math.prod(map(fakes.size_hint, logits.shape[:-1]))
         shape = weight.shape[::-1] if layer.is_transposed else weight.shape
         is_plain = all(fakes.is_plain(example_of(n)) for n in (node, layer.hidden, layer.weight))
-        if widths[node] == max(widths.values()) and is_plain:
-            found += (
-                [node] if sites.lowers_the_peak(rows, shape, weight, logits.dtype, options) else []
-            )
-    return found
+        return is_plain and sites.lowers_the_peak(rows, shape, weight, logits.dtype, options)
+
+    return [n for n, layer in layers.items() if widths[n] == widest and is_large(n, layer)]
 
 
 def _can_follow(node: Node, inside: set[Node]) -> bool:
@@ -164,6 +198,15 @@ def _can_follow(node: Node, inside: set[Node]) -> bool:
     )
 
 
+def _can_run_last(node: Node, effects: Effects) -> bool:
+    """Whether it gives the same result after the whole graph has run, and no hook is passed by."""
+    is_written = any(effects.is_written_after(n, node) for n in (node, *node.all_input_nodes))
+    is_watched = effects.storage(node) in map(effects.storage, effects.watched)
+    operands = map(example_of, node.all_input_nodes)
+    is_simple = all(isinstance(x, (Tensor, int, *fakes.SYMBOLIC)) for x in operands)
+    return is_simple and not (is_written or is_watched or effects.mode[node].is_inference)
+
+
 def split_of(module: GraphModule, options: Options) -> Split | None:
     """None if the graph returns no large logits. The module is left as it is."""
     if not sites.is_allowed(options) or not _large_layers(module.graph, options):
@@ -171,31 +214,17 @@ def split_of(module: GraphModule, options: Options) -> Split | None:
     graph, grad_enabled = copy_of_graph(module), torch.is_grad_enabled()
     skip_identities(graph)
     remove_private_mutation(graph, grad_enabled)
-    effects, layers, inside = (
-        Effects(graph, grad_enabled),
-        _large_layers(graph, options),
-        set[Node](),
-    )
-    watched = set(map(effects.storage, effects.watched))
+    editor, layers = Editor(graph, grad_enabled, Origin.USER), _large_layers(graph, options)
+    effects, inside = editor.effects, set[Node]()
     for node in graph.nodes:
-        if node in layers or (inside and _can_follow(node, inside)):
-            is_intact = not any(
-                effects.is_written_after(n, node) for n in (node, *node.all_input_nodes)
-            )
-            is_watched = effects.storage(node) in watched or effects.mode[node].is_inference
-            inside.update(
-                [node] if is_intact and not is_watched and node not in effects.writers else []
-            )
-    outputs = list(graph.output_node().args[0])
-    returned = [node for node in nodes_in(outputs) if node in inside]
-    steps = sorted(walk(returned, lambda n: inside.intersection(n.all_input_nodes), None))
+        is_logits = node in layers or (inside and _can_follow(node, inside))
+        if is_logits and _can_run_last(node, effects):
+            inside.add(node)
+    outputs = graph.output_node().all_input_nodes
+    returned = [node for node in outputs if node in inside]
+    moved = sorted(walk(returned, lambda n: inside.intersection(n.all_input_nodes), None))
     # Another result that shares memory with the logits must go on sharing it.
-    shared = set(map(effects.storage, steps))
-    if not steps or any(
-        n not in inside and effects.storage(n) in shared for n in nodes_in(outputs)
-    ):
+    shared = set(map(effects.storage, moved))
+    if not moved or any(n not in inside and effects.storage(n) in shared for n in outputs):
         return None
-    operands = (example_of(n) for step in steps for n in step.all_input_nodes)
-    if not all(isinstance(x, (Tensor, int, *fakes.SYMBOLIC)) for x in operands):
-        return None
-    return Split(graph, effects, steps, layers)
+    return Split(editor, moved, layers)

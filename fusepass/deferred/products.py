@@ -13,7 +13,6 @@ from fusepass.deferred.layers import Layer, logits_in_blocks
 from fusepass.deferred.lines import users_line
 from fusepass.deferred.recipes import Expr, Recipe
 from fusepass.deferred.sites import Site
-from fusepass.deferred.states import state_of
 
 aten = torch.ops.aten
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -73,12 +72,10 @@ class _Products(autograd.DispatchMode):
         place, is_training = users_line(), torch.is_grad_enabled()
         layer = Layer(hidden, weight, bias[0] if bias else None, self.site, place, is_training)
         like = torch.empty(*args[-2].shape[:-1], len(weight), dtype=weight.dtype, device="meta")
-        logits = recording.new_tensor(like, weight.device, tensor.wrap)
-        state = state_of(logits)
-        assert state is not None
+        logits, state = self.call.new_tensor(like, weight.device, tensor.wrap)
         state.memory.write(_whole, (layer, like.shape), {}, layer=layer)
-        expr = Expr(layer, (), {}, len(hidden), len(weight), place)
-        self.call.note(logits, Recipe(expr, -1), has_gradient=True)
+        expr = Expr(layer, (), {}, len(hidden), len(weight), place=place)
+        self.call.note(logits, state, Recipe(expr, -1), has_gradient=True)
         self.site.report_deferred(place, layer.nbytes, sum(x.nbytes for x in layer.operands))
         return logits
 

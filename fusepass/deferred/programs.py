@@ -66,7 +66,7 @@ class Program:
         with autograd.inside_an_operator():
             around = Surroundings(grad_enabled=True, runs_kernels=runs_kernels)
             outcome = rewrite_module(module, self.site.options, around)
-        _remove_what_is_not_read(module)
+        _remove_what_is_not_read(module, self.layers[0][0])
         for listener in self.site.listeners:
             for name, place in outcome.sites:
                 SITES[name].report_to(listener, place)
@@ -105,12 +105,13 @@ def _as_text(module: GraphModule, site: Site) -> str:
     return str(module.print_readable(print_output=False)) if site.listeners else ""
 
 
-def _remove_what_is_not_read(module: GraphModule) -> None:
+def _remove_what_is_not_read(module: GraphModule, by_row: int) -> None:
     """Rules leave dead code to the compiler, and ask for the sizes of tensors that they have made
     needless. Here the graph runs as it is, so such a query gets a tensor with no memory instead.
+    `by_row` is the position of an input that has the rows.
     """
     graph = module.graph
-    first = graph.find_nodes(op="placeholder")[0]  # It has the rows.
+    first = graph.find_nodes(op="placeholder")[by_row]
     for node in [n for n in graph.nodes if n.op != "placeholder" and tensor_of(n) is not None]:
         example = example_of(node)
         asking = [user for user in node.users if node not in elements_read_by(user)]

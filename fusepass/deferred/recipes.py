@@ -24,6 +24,10 @@ class NeedsWhole(Exception):
     """An operation cannot be put off. The message says why, if there is more to say."""
 
 
+# With these, torch refuses an operation. On whole logits it then raises eager's own error.
+REFUSALS = (NeedsWhole, RuntimeError, IndexError, ValueError, TypeError, AssertionError)
+
+
 def columns_last(x: Tensor, dim: Dim) -> Tensor:
     return x.unsqueeze(-1) if dim is None else x.movedim(dim, -1)
 
@@ -60,6 +64,7 @@ class Expr:
     kwargs: dict[str, Any]
     rows: int
     columns: int
+    dtype: torch.dtype | None = None  # of a pointwise call
     place: Place = field(default_factory=users_line)
 
     @cached_property
@@ -129,6 +134,11 @@ class Recipe:
     # If the tensor also reduces the rows: what makes it from the expression's matrix.
     finish: Callable[[Tensor], Tensor] | None = None
     is_a_total: bool = False  # `finish` needs only the sum of the matrix's rows
+
+    @property
+    def is_a_matrix(self) -> bool:
+        """Whether the tensor is the expression itself, so that other operations can build on it."""
+        return self.finish is None and self.item is None
 
     @property
     def is_small(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fusepass._torch.storages import Layout
 from fusepass.deferred.recipes import (
     Dim,
     NeedsWhole,
@@ -43,17 +44,13 @@ def of_view(x: Tensor, recipe: Recipe, view: Tensor) -> Recipe | None:
     None if it does not, as when it flattens everything.
     """
     expr = recipe.expr
-    if (view.shape, view.stride(), view.storage_offset()) == (
-        x.shape,
-        x.stride(),
-        x.storage_offset(),
-    ):
+    if Layout.of(view) == Layout.of(x):
         return recipe
     if not expr.rows or not expr.columns:
         return None
     stride = max(x.stride(recipe.dim), 1) if recipe.dim else 1
     starts, order = _row_starts(x, recipe.dim).sort()
-    distances = view.storage_offset() - starts
+    distances = -starts + int(view.storage_offset())
     firsts = distances[(distances >= 0) & (distances < expr.columns * stride)]
     firsts = firsts[firsts % stride == 0] // stride
     first = int(firsts[0]) if len(firsts) and view.numel() else 0

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusepass._torch import autograd
+from fusepass._torch.storages import Layout
 from fusepass.deferred.layers import Onlookers
 from fusepass.deferred.memory import Memory
 from fusepass.deferred.recipes import NeedsWhole, Recipe
@@ -23,6 +24,7 @@ class State:
     # The autograd node whose gradient the recipe repeats. An autograd.Function may put its own in
     # that one's place. None if the recipe has no gradient to offer.
     node: object = None
+    stand_in: tuple[object, Tensor] | None = None  # for Dynamo, with the description that it has
 
     @property
     def recipe(self) -> Recipe | None:
@@ -31,11 +33,13 @@ class State:
     def set_recipe(self, recipe: Recipe | None) -> None:
         if recipe is not None:
             self.memory.recipes[self] = recipe
+            self.onlookers |= {layer.onlookers for layer in recipe.expr.layers}
 
     def note_recorded(self, x: Tensor) -> None:
         """Autograd gives a result its node only after we have returned it."""
-        self.node = autograd.identity_of_node(x) if self.node == JUST_RECORDED else None
-        for each in self.onlookers if x.requires_grad else ():
+        self.node = autograd.identity(x.grad_fn) if self.node == JUST_RECORDED else None
+        for each in self.onlookers if self.node else ():
+            each.nodes.add(self.node)
             each.tensors[:] = [*(ref for ref in each.tensors if ref() is not None), weakref.ref(x)]
 
 
@@ -54,15 +58,22 @@ def make_whole(x: Any, reason: str) -> None:
         state.memory.make_whole(reason)
 
 
+def on_meta(x: Tensor) -> Tensor:
+    """With the tensor's layout, on a storage of the size that its own has or will have."""
+    state = hollow_state(x)
+    count = state.memory.plain.numel() if state else x.untyped_storage().nbytes() // x.itemsize
+    return torch.empty(count, dtype=x.dtype, device="meta").as_strided(*Layout.of(x))
+
+
 def has_gradient_as_recorded(x: Tensor, state: State) -> bool:
-    return state.node is not None and state.node in (JUST_RECORDED, autograd.identity_of_node(x))
+    return state.node is not None and state.node in (JUST_RECORDED, autograd.identity(x.grad_fn))
 
 
 def recipe_for_use(x: Tensor, needs_gradient: bool = True) -> Recipe:
     """One that has the tensor's values, and sends a gradient back if and as the tensor would."""
     state = hollow_state(x)
-    recipe = state and state.recipe
-    if state is None or recipe is None or recipe.finish or recipe.item is not None:
+    recipe = state.recipe if state else None
+    if state is None or recipe is None or not recipe.is_a_matrix:
         raise NeedsWhole("it is not a plain choice of rows, or an alias of it was written to")
     if recipe.expr.is_too_deep or not all(each.is_worth_deferring for each in recipe.expr.layers):
         raise NeedsWhole("keeping them deferred would cost more than it saves")

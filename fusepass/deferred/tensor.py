@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fusepass._torch import autograd, dynamo, schemas, storages
-from fusepass.deferred import evaluating, losses, recording
-from fusepass.deferred.recipes import Expr, NeedsWhole, Recipe
+from fusepass._torch.storages import Layout
+from fusepass.deferred import dispatching, evaluating, losses, recording
+from fusepass.deferred.layers import Onlookers
+from fusepass.deferred.recipes import REFUSALS, Expr, Recipe
 from fusepass.deferred.states import SLOT, State, hollow_state, make_whole, state_of
 from fusepass.log import headline, logger, warn_once
 from fusepass.nonfinite.watch import NonFiniteError
@@ -29,7 +31,7 @@ _ATTRIBUTES_THAT_DO_MORE = {
 _SPELLINGS = {
     *"T mT H mH data real float double half bfloat16 bool long int type __getitem__".split(),
     *"new new_tensor".split(),
-    *"__setitem__ __neg__ __pos__ __abs__ __invert__ __bool__ __float__ __int__".split(),
+    *"__setitem__ __neg__ __pos__ __abs__ __invert__".split(),
     *(f"__{name}__" for name in "eq ne lt le gt ge".split()),
     *(
         f"__{prefix}{name}__"
@@ -37,10 +39,11 @@ _SPELLINGS = {
         for prefix in ("", "r", "i")
     ),
 }
-_PYTHON_OPERATORS = ("torch.nn.functional", "torch.functional", "torch._C._special")
-_PYTHON_OPERATORS += ("torch._C._linalg", "torch._C._nn")
-# These refuse a subclass, or would put its name in their result. The first read, the others share.
-_READERS = {"tolist", "__repr__", "__format__"}
+_PYTHON_OPERATORS = {"torch.nn.functional", "torch.functional"}
+_PYTHON_OPERATORS |= {f"torch._C._{name}" for name in ("special", "linalg", "nn")}
+# These refuse a subclass, would put its name in their result, or are called while dispatch is off,
+# as by torch.tensor. The first only read the elements, and the others share them.
+_READERS = {"tolist", "__repr__", "__format__", "__float__", "__int__", "__bool__", "__complex__"}
 _SHARERS = {"numpy", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
 _SEE_GRADIENTS = {"register_hook", "retain_grad", "__set__"}
 _SEE_STORAGE = {"is_set_to", "set_", "backward", "requires_grad_"}
@@ -61,22 +64,34 @@ class Deferred(Tensor):
         if not all(kind is Deferred or kind is Tensor for kind in types):
             return _beside_other_subclasses(func, name, args, kwargs or {})
         with storages.without_subclass_functions():
-            return (
-                func(*args, **kwargs or {}) if is_a_query else _call(func, name, args, kwargs or {})
-            )
+            if is_a_query:
+                return func(*args, **kwargs or {})
+            return _call(func, name, args, kwargs or {})
 
     @classmethod
     @dynamo.untraced
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with storages.without_subclass_functions():
-            return recording.dispatch(func, args, kwargs or {}, wrap)
+            return dispatching.dispatch(func, args, kwargs or {}, wrap)
+
+    def as_subclass(self, cls: Any) -> Any:
+        """Torch tells a subclass nothing of this call."""
+        return as_ordinary(self, "as_subclass needs them whole").as_subclass(cls)
 
     @property
     @dynamo.untraced
     def _stand_in(self) -> Tensor:
-        """What Dynamo traces with, and guards on, in this tensor's place."""
+        """What Dynamo traces with in this tensor's place. Its guards compare tensors by identity,
+        so this is the same one for as long as it fits.
+        """
+        state: State = getattr(self, SLOT)
         with storages.without_subclass_functions():
-            return storages.described_like(self, storages.plain_alias(self))
+            facts = (Layout.of(self), self.dtype, self.requires_grad, self.is_leaf)
+            description = (*facts, autograd.memory_of(self))
+            if state.stand_in is None or state.stand_in[0] != description:
+                plain = storages.described_like(self, storages.plain_alias(self))
+                state.stand_in = (description, plain)
+        return state.stand_in[1]
 
 
 def wrap(plain: Tensor, state: State) -> Tensor:
@@ -114,14 +129,15 @@ def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     if name in _READERS or name in _SHARERS:
         return _on_a_plain_tensor(func, name, args, kwargs)
     if name in ("grad_fn", "_grad_fn"):
-        return _node_of(args[0])
+        for onlookers in _onlookers_of(args):
+            onlookers.has_given_a_node = True
+        return func(*args)
     if name in _SEE_GRADIENTS or func in (torch.autograd.grad, torch.autograd.backward):
-        for state in filter(None, map(state_of, tree_leaves((args, kwargs)))):
-            for onlookers in state.onlookers:
-                onlookers.is_certain = True
+        for onlookers in _onlookers_of((args, kwargs)):
+            onlookers.is_certain = True
         if name != "__set__":
             return func(*args, **kwargs)
-    if not _goes_through_aten(func, name):
+    if not _goes_through_aten(func, name) or storages.is_subclass_dispatch_off():
         for x in tree_leaves((args, kwargs)):
             make_whole(x, f"{name} needs them whole")
     elif storages.is_plain_eager() and any(map(hollow_state, tree_leaves((args, kwargs)))):
@@ -130,17 +146,14 @@ def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def _node_of(x: Tensor) -> Any:
-    node, state = x.grad_fn, state_of(x)
-    for onlookers in state.onlookers if state and node is not None else ():
-        known = set(map(id, onlookers.node_hooks))
-        onlookers.node_hooks += (t for t in autograd.hook_tables(node) if id(t) not in known)
-    return node
+def _onlookers_of(arguments: Any) -> list[Onlookers]:
+    states = filter(None, map(state_of, tree_leaves(arguments)))
+    return [onlookers for state in states for onlookers in state.onlookers]
 
 
 def _on_a_plain_tensor(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     x, *others = args
-    if compute := name in _READERS and recording.few_rows(x):
+    if compute := name in _READERS and evaluating.few_rows(x):
         values = compute()
     else:
         make_whole(x, f"{name.strip('_')} needs them whole")
@@ -162,7 +175,7 @@ def _loss(func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor | None:
         if given is None:
             return None
         recipe, like = losses.recipe_of(func, given)
-    except (NeedsWhole, RuntimeError, IndexError, ValueError, TypeError, AttributeError):
+    except (*REFUSALS, AttributeError):
         return None  # The operators that it is composed of raise eager's error, if there is one.
     recorded = losses.recorded(func, given, like)
 

@@ -28,8 +28,9 @@ _REPORTED_AT_AN_OBSTACLE = (Op.LOG, Op.XLOGY, Op.WHERE, Op.LOGIT)
 
 def turn_writes_into_values(context: Context) -> None:
     """This comes before the view is built, since it changes which nodes are aliases."""
-    skip_identities(context.graph)
-    remove_private_mutation(context.graph, context.surroundings.grad_enabled)
+    around = context.surroundings
+    skip_identities(context.graph, around.assume_gradients)
+    remove_private_mutation(context.graph, around.grad_enabled, around.assume_gradients)
 
 
 def apply_patterns(context: Context, is_late: bool = False) -> None:

@@ -27,7 +27,14 @@ from fusepass.graph.table import LAYERS, RANDOM, REARRANGEMENTS, Op, op_named
 _MAY_BE_IDENTITIES = {Op.CAST, Op.OPAQUE, Op.PURE, *REARRANGEMENTS, *RANDOM}
 
 
-def skip_identities(graph: Graph) -> None:
+def _tracks_gradient(tensor: torch.Tensor | None, assume_gradients: bool) -> bool:
+    """An example does not say so under vmap, nor for the carry of a loop."""
+    if tensor is None or tensor.requires_grad or fakes.is_transformed(tensor):
+        return True
+    return assume_gradients and tensor.is_floating_point()
+
+
+def skip_identities(graph: Graph, assume_gradients: bool = False) -> None:
     """A call such as x.contiguous() may return x itself, with its hooks and its gradient, even
     under no_grad. Its users then read x, so that no analysis sees two tensors where there is one.
     """
@@ -37,7 +44,7 @@ def skip_identities(graph: Graph) -> None:
         if tensor is None or not isinstance(source, Node):
             continue
         same = [n for n in source.all_input_nodes if tensor_of(n) is tensor]
-        if same and tensor.requires_grad and _may_return_an_operand(source):
+        if same and _tracks_gradient(tensor, assume_gradients) and _may_return_an_operand(source):
             node.replace_all_uses_with(same[0])
             graph.erase_node(node)
 
@@ -51,7 +58,9 @@ def _may_return_an_operand(node: Node) -> bool:
     return is_torch_s_own and (op_of(node) in _MAY_BE_IDENTITIES or name == "as_tensor")
 
 
-def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:
+def remove_private_mutation(
+    graph: Graph, grad_enabled: bool, assume_gradients: bool = False
+) -> None:
     editor = Editor(graph, grad_enabled, Origin.USER)
     effects = editor.effects
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.index_put.default):
@@ -81,7 +90,11 @@ def remove_private_mutation(graph: Graph, grad_enabled: bool) -> None:
             if identity[source] in latest:
                 node.replace_input_with(source, latest[identity[source]])
         written = [latest.get(identity[n], n) for n in effects.writers.get(node, [])]
-        if len(written) == 1 and is_private(written[0], position):
+        # Under no_grad the tensor keeps its old history, which no pure operation expresses.
+        keeps_history = not effects.mode[node].grad_enabled and any(
+            _tracks_gradient(tensor_of(target), assume_gradients) for target in written
+        )
+        if len(written) == 1 and not keeps_history and is_private(written[0], position):
             editor.cursor = node
             if result := _as_value(editor, node, written[0]):
                 effects.inherit(result, written[0])
@@ -117,9 +130,6 @@ def _identity(node: Node, known: dict[Node, Hashable], written: list[Node]) -> H
 
 def _as_value(editor: Editor, node: Node, target: Node) -> Node | None:
     tensor = tensor_of(target)
-    tracks_gradient = tensor is None or tensor.requires_grad or fakes.is_transformed(tensor)
-    if tracks_gradient and not editor.effects.mode[node].grad_enabled:
-        return None  # the tensor keeps its old history, which no pure operation expresses
     with suppress(Refusal, RuntimeError, TypeError), editor.transaction() as changes:
         if result := _out_of_place(editor, node, target):
             if tensor is None:

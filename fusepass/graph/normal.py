@@ -119,7 +119,12 @@ def _was_made_positive(value: Value) -> bool:
 def _rounded_as(old: Value, new: Value) -> Value:
     """A half's other readers see it rounded, and a difference with one may be exactly 0."""
     is_wider = old.dtype in HALVES and new.dtype == torch.float32
-    return new.apply("to", new, old.dtype) if is_wider else new
+    return _narrowed(new, dtype=old.dtype) if is_wider else new
+
+
+@composite(Op.CAST, is_transparent=True)
+def _narrowed(value: Value, *, dtype: torch.dtype | None) -> Value:
+    return value.apply("to", value, dtype)
 
 
 def rebuilt(value: Value, substitutes: dict[Value, Value], as_sum: bool = False) -> Value:

@@ -54,7 +54,11 @@ class Watch:
     """Watches one graph. Create it before the graph is rewritten, and call `set_program` after."""
 
     def __init__(
-        self, traced: GraphModule, options: Options, ends_in_a_break: bool, report: list[OnOrigin]
+        self,
+        traced: GraphModule,
+        options: Options,
+        ends_in_a_break: bool,
+        report: Sequence[OnOrigin],
     ) -> None:
         self.traced, self.surroundings = copy_graphs(traced), Surroundings(torch.is_grad_enabled())
         self.options, self.ends_in_a_break, self.report = options, ends_in_a_break, report

@@ -86,9 +86,10 @@ class RowLayout:
 
     def shape(self, like: Value, dim: int) -> list[Any]:
         """That of a wide value, with 1 for its row."""
-        assert like.node is not None
+        node = like.node or like.behind(Op.DETACH).node  # no_grad detaches without a node
+        assert node is not None
         dims = range(-len(like.shape or ()), 0)
-        return [1 if d == dim else self.view.size(like.node, d) for d in dims]
+        return [1 if d == dim else self.view.size(node, d) for d in dims]
 
     def filled(self, number: float, dtype: torch.dtype) -> Node:
         return self.insert("new_full", self.logits, [self.count], number, dtype=dtype)

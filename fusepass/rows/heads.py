@@ -29,7 +29,7 @@ from fusepass.rules.rows import HEAD
 
 _LAYERS = (Op.LINEAR, Op.MATMUL, Op.ADDMM, Op.EINSUM)
 _DEFAULT_MB = {"cpu": 32, "cuda": 512}
-_ONLY_THE_LOSS = "compile a function that runs the layer and the loss, and returns only the loss"
+_ONLY_THE_LOSS = "keep the layer and the loss in one graph, and let nothing else in it read them"
 
 
 @dataclass(frozen=True)

@@ -96,8 +96,43 @@ class TestBothWays:
         assert is_deferred(model(ids))
 
 
+def views_with_and_without_a_gradient(hidden, weight):
+    return F.linear(hidden.detach().transpose(0, 1), weight) + F.linear(
+        hidden.transpose(0, 1), weight
+    )
+
+
+def a_view_under_no_grad(hidden, weight):
+    with torch.no_grad():
+        transposed = weight.T
+    return hidden @ transposed
+
+
+def scaled_by_a_size(hidden, weight):
+    return F.linear(hidden, weight) * hidden.size(1) ** -0.5
+
+
+@pytest.mark.usefixtures("no_compiler", "graphs")
+@pytest.mark.parametrize(
+    "layer", [views_with_and_without_a_gradient, a_view_under_no_grad, scaled_by_a_size]
+)
+def test_the_operands_that_leave_a_graph_keep_their_values_and_gradients(layer):
+    model = Model(layer=layer)
+    assert_as_plain(lambda m, ids, _: m(ids).logsumexp(-1), model, compiled, tokens=(16, 19))
+    assert is_deferred(compiled(model)(batch()[0]))
+
+
 @pytest.mark.usefixtures("no_compiler", "graphs")
 class TestCompiledApart:
+    def test_guards_tell_two_deferred_tensors_from_one(self):
+        def loss(a, b):
+            return (a * 2 if a is b else a + b * 3).logsumexp(-1)
+
+        model, fused, (ids, _) = deferred(Model()), compiled(loss), batch()
+        one, other = model(ids), model(ids.flip(0))
+        for pair in [(one, other), (one, one), (other, one)]:
+            torch.testing.assert_close(fused(*pair), loss(*pair))
+
     def test_a_loss_keeps_them_deferred_and_has_its_repairs(self, made_whole):
         def loss(logits, labels):
             p = logits.masked_fill(torch.arange(V) < 9, -INF).softmax(-1)

@@ -114,6 +114,34 @@ def test_a_hook_that_comes_after_the_loss_is_obeyed():
     assert_as_plain(step, Model())
 
 
+def changing_numbers(z):
+    return torch.stack([(z.double() + k).mean() - k for k in (1e9 + i for i in range(6))])
+
+
+def under_another_default_dtype(z):
+    halves = (z > 0) * 0.5
+    torch.set_default_dtype(torch.float64)
+    try:
+        return halves.sort().values.float()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        changing_numbers,
+        under_another_default_dtype,
+        lambda z: torch.func.grad(lambda x: (x * z.detach()).sum(-1).square().sum())(
+            torch.ones(())
+        ),
+        lambda z: z.as_subclass(torch.Tensor).logsumexp(-1),
+    ],
+)
+def test_a_rare_use_gives_eager_s_result(use):
+    assert_as_plain(lambda model, ids, _: use(model(ids)), Model(), rtol=1e-4, atol=1e-4)
+
+
 def test_batched_and_second_derivatives_are_eager_s():
     def step(model, ids, labels):
         each = cross_entropy(model(ids), labels, reduction="none")

@@ -48,6 +48,9 @@ STEPS = """
     2 ({w} / 3).tanh() * 3
     1 {w}.sigmoid()
     1 F.gelu({w})
+    1 torch.lerp({w1}, column, rows_of({w1}))
+    1 torch.addcmul(column, {w}, temperature)
+    1 torch.where(temperature > 0, {w}, column)
     1 {w}.square()
     1 F.normalize({w}, dim=-1)
     5 {w}.softmax(-1)
@@ -101,6 +104,9 @@ STEPS = """
     1 {w}[[0, 99]]
     1 {w}.index_select(-2, torch.tensor([1, 1, 0]))
     1 {w1}.reshape(-1, V)[torch.arange({w1}.numel() // V), labels_of({w1}).flatten()]
+    1 {w}.index_select(5, torch.tensor([1]))
+    1 {w}.index_select(0, torch.tensor([True, False]))
+    1 torch.tensor([{w}.reshape(-1, V)[0, 0], {w}.reshape(-1, V)[-1, 1]])
     1 torch.cat([{w}, {w}])
 
     4 {w}.sum(-1)
@@ -153,6 +159,9 @@ STEPS = """
     1 {w}.add_({w})
     1 {w}.add_(column, alpha=2)
     1 {w}.tanh_()
+    1 {w}.pow_(2)
+    1 torch.zeros(V).add_({w}.reshape(-1, V)[-1])
+    1 F.batch_norm(wide_like({w1}).reshape(-1, V), {w1}.detach().reshape(-1, V)[0], torch.ones(V), training=True)
     1 {w1}.masked_fill_(rows_of({w1}) > 0, 0.25)
     1 {w}[..., :9] = 0.5
     1 {w}[0] *= 2
@@ -171,6 +180,7 @@ STEPS = """
     1 {a}.register_hook(seen.append)
     1 {a}.retain_grad()
     1 {a}.grad_fn.register_prehook(lambda gs: tuple(None if g is None else -g for g in gs))
+    1 {w1}.grad_fn.next_functions[0][0].register_prehook(lambda gs: tuple(None if g is None else -g for g in gs))
     1 assert {w}.grad_fn is not None
     1 Doubling.apply({w})
     1 Reversing.apply({w})
@@ -194,6 +204,7 @@ STEPS = """
     2 model(hidden)
     2 with torch.no_grad(): $ = teacher(hidden)
     1 teacher(hidden)
+    1 with torch.inference_mode(): $ = teacher(hidden)
 """
 WORDS = {
     "reduction": ['"mean"', '"sum"', '"none"'],

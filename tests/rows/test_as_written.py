@@ -629,6 +629,12 @@ def an_operator_whose_fake_kernel_returns_its_operand(z, t, y, a):
     return (z.log_softmax(-1) * triple(t.detach()).softmax(-1)).sum()
 
 
+def a_metric_from_a_softmax_under_no_grad(z, t, y, a):
+    with torch.no_grad():
+        logs = z.log_softmax(-1)
+    return F.nll_loss(logs, y) + F.cross_entropy(z, y)
+
+
 def metric_in_inference_mode(z, t, y, a):
     each = each_token(z, y)
     with torch.inference_mode():
@@ -643,6 +649,7 @@ def metric_in_inference_mode(z, t, y, a):
         hooked_through_the_same_tensor,
         hooked_through_a_tuple,
         an_operator_whose_fake_kernel_returns_its_operand,
+        a_metric_from_a_softmax_under_no_grad,
         metric_in_inference_mode,
     ],
 )

@@ -1,5 +1,6 @@
 """Code that is right in eager, or has one right answer, in spellings that are easy to misread."""
 
+import functools
 import math
 
 import pytest
@@ -327,3 +328,40 @@ def test_a_backward_keeps_its_contiguous_copy_of_an_expanded_gradient():
     x = torch.randn(2, 3)
     got = evaluate(rewritten(lambda x: Softplus.apply(x).sum(-1))[0], [x])
     assert_matches(got, evaluate(lambda x: torch.nn.functional.softplus(x).sum(-1), [x]))
+
+
+def passed_on_before_a_layer(a):
+    root = a.sqrt()
+    with torch.no_grad():
+        same = root.contiguous()
+    return (same @ torch.ones(2, 4).to(a))[:2].sum()
+
+
+def passed_on_beside_a_detached_copy(a):
+    with torch.no_grad():
+        same = a.flatten(-1)
+    return (1 + a.detach().exp()).log() + (1 + same.exp()).log()
+
+
+@pytest.mark.parametrize("body", [passed_on_before_a_layer, passed_on_beside_a_detached_copy])
+def test_a_call_that_returns_its_operand_keeps_the_gradient_under_vmap(body):
+    def fn(x):
+        return torch.vmap(body)(x)
+
+    x = torch.rand(2, 3, 2) + 1
+    assert_matches(evaluate(rewritten(fn)[0], [x]), evaluate(fn, [x], torch.float64))
+
+
+def test_a_write_under_no_grad_keeps_the_gradient_of_a_loop_s_carry():
+    def step(carry, x):
+        doubled = carry * 2
+        with torch.no_grad():
+            doubled.round_()
+        return x + (1 + doubled.exp()).log(), x * 2
+
+    def unrolled(xs):
+        return functools.reduce(lambda carry, x: step(carry, x)[0], xs, torch.ones(2).to(xs))
+
+    fn, record = rewritten(lambda xs: torch._higher_order_ops.scan(step, torch.ones(2), xs)[0])
+    assert_matches(evaluate(fn, [torch.ones(3, 2)]), evaluate(unrolled, [torch.ones(3, 2)]))
+    assert "logexp.softplus" in record.rules

@@ -95,7 +95,7 @@ class _ChunkLoop:
                         used = used.where(schedule.reached_rows(given[0], given[1:])[:, None], 0)
                     matmuls.add_weight_gradient(totals[head.weight], gradient, used)
                 if head.bias is not None and head.bias in totals:
-                    totals[head.bias] += gradient.sum(0, dtype=totals[head.bias].dtype)
+                    matmuls.add_bias_gradient(totals[head.bias], gradient)
                 if i in totals:
                     own = matmuls.hidden_gradient(gradient, self.tensors[head.weight])
                     totals[i].view(self.rows, -1)[rows] = own

@@ -1,4 +1,4 @@
-"""The three products of an output layer, for one chunk of rows."""
+"""The products of an output layer and of its gradients, for one chunk of rows."""
 
 import math
 
@@ -45,6 +45,15 @@ def hidden_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
 def add_weight_gradient(total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
     for words in _parts(total):
         _add_product(total[words], gradient[:, words].t(), hidden)
+
+
+def add_bias_gradient(total: Tensor, gradient: Tensor) -> None:
+    if gradient.dtype == total.dtype or not fakes.is_on_cpu(total):
+        total += gradient.sum(0, dtype=total.dtype)
+        return
+    # A CPU would first make a float32 copy of the whole chunk.
+    for rows in gradient.split(max(1, 4 * _BLOCK_ELEMENTS // len(total))):
+        total += rows.sum(0, dtype=total.dtype)
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
