@@ -41,16 +41,16 @@ _NEEDS_THE_STORAGE = ("as_strided_copy", "as_strided_scatter")
 def dispatch(operator: Any, args: Any, kwargs: Any, wrap: Wrap) -> Any:
     namespace, name = schemas.qualified_name(operator)
     hollow = [x for x in tree_leaves((args, kwargs)) if hollow_state(x)]
-    if operator is _DETACH:  # Torch expects the same class back, even if it is whole.
-        return _views(operator, args, kwargs, wrap)
-    if not hollow or (name in _READS_NO_ELEMENTS and "out" not in kwargs):
+    is_a_view = namespace == "aten" and (operator.is_view or name in _UNDECLARED_VIEWS)
+    # The views of a whole tensor keep its class. Torch expects that of detach.
+    if not (hollow or is_a_view) or (name in _READS_NO_ELEMENTS and "out" not in kwargs):
         return _run_on_storage(operator, args, kwargs)
     reason = GRADIENT_IS_SEEN if autograd.running_node() else f"{name} needs them whole"
     if namespace != "aten" or name in _NEEDS_THE_STORAGE:
         return _run_on_whole(operator, args, kwargs, reason)
-    if (result := storages.decomposed(operator, args, kwargs)) is not NotImplemented:
+    result = NotImplemented if operator is _DETACH else storages.decomposed(operator, args, kwargs)
+    if result is not NotImplemented:
         return result
-    is_a_view = operator.is_view or name in _UNDECLARED_VIEWS
     try:
         if is_a_view:
             return _views(operator, args, kwargs, wrap)

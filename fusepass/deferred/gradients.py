@@ -11,18 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd, storages
+from fusepass._torch import autograd, dynamo, storages
 from fusepass.deferred.layers import GRADIENT_IS_SEEN, Onlookers
 from fusepass.graph.walking import walk
 
 Run = Callable[..., tuple[Tensor, ...]]
 
 
-def _is_looked_at(onlookers: Onlookers, first_nodes: list[Any]) -> bool:
-    def sources(node: Any) -> list[Any]:
-        return [n for n, _ in node.next_functions if n and autograd.identity(n) in onlookers.nodes]
+def _has_a_hooked_node(onlookers: list[Onlookers], first_nodes: list[Any]) -> bool:
+    """Whether one of the nodes that the short way passes by has a hook, however it got there."""
+    ends = set().union(*(each.operand_nodes for each in onlookers))
 
-    if onlookers.is_certain or any(map(autograd.has_hooks, walk(first_nodes, sources, None))):
+    def sources(node: Any) -> list[Any]:
+        inner = (n for n, _ in node.next_functions if n and n.next_functions)
+        return [n for n in inner if autograd.identity(n) not in ends]
+
+    return any(map(autograd.has_hooks, walk(first_nodes, sources, None)))
+
+
+def _is_looked_at(onlookers: Onlookers) -> bool:
+    if onlookers.is_certain:
         return True
     if not autograd.wants_chosen_gradients():
         return False
@@ -59,6 +67,7 @@ class Shortcut(torch.autograd.Function):
         return copies
 
     @staticmethod
+    @dynamo.untraced
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, gradients = ctx.saved_tensors, dict[int, Tensor | None]()
         inputs, results = saved[: ctx.count], saved[ctx.count :]
@@ -71,8 +80,8 @@ class Shortcut(torch.autograd.Function):
         )
         is_connected = all(x.requires_grad for x, _ in given)
         nodes = [node for node, _ in ctx.next_functions[ctx.count :] if node]
-        is_seen = not (is_ordinary and is_connected)
-        is_seen = is_seen or any(_is_looked_at(each, nodes) for each in ctx.onlookers)
+        is_seen = not (is_ordinary and is_connected) or any(map(_is_looked_at, ctx.onlookers))
+        is_seen = is_seen or _has_a_hooked_node(ctx.onlookers, nodes)
         if ctx.recorded and given and is_seen:
             for onlookers in ctx.onlookers:
                 onlookers.report_whole(GRADIENT_IS_SEEN)

@@ -1,7 +1,7 @@
 """One call of an output layer whose result is deferred, and all that has happened to it since."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusepass._torch import autograd
 from fusepass.deferred.sites import Site
 from fusepass.graph.source import Place
 from fusepass.kernels.rows.chunks import rows_per_chunk
@@ -32,8 +33,12 @@ class Onlookers:
     report_whole: Callable[[str], None]
     is_certain: bool = False  # a hook or the like was put on a tensor
     has_given_a_node: bool = False  # somebody has read a grad_fn
-    nodes: set[object] = field(default_factory=set)  # the identities of the tensors' nodes
+    # The identities of the ordinary operands' nodes, which get their gradient either way.
+    operand_nodes: set[object] = field(default_factory=set)
     tensors: list[Any] = field(default_factory=list)  # weak references
+
+    def note_operands(self, tensors: Iterable[Tensor]) -> None:
+        self.operand_nodes.update(autograd.identity(x.grad_fn) for x in tensors)
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fusepass._torch import storages
+from fusepass._torch import dynamo, storages
 from fusepass.deferred import extending
 from fusepass.deferred.layers import GRADIENT_IS_SEEN
 from fusepass.deferred.recipes import NeedsWhole, Operand, Recipe, row_shape
@@ -47,13 +47,17 @@ def arguments_of(loss: Callable[..., Tensor], args: Any, kwargs: Any) -> Given |
 
 
 def _eager_saves(loss: Callable[..., Tensor], given: Given, name: str) -> bool:
-    if loss not in (F.cross_entropy, F.kl_div, F.l1_loss):
-        return True
-    if loss is F.l1_loss or name == "input":
+    """Whether it surely saves the tensor itself, and not a cast or a contiguous copy."""
+    x, logits = given[name], given["input"]
+    is_cast = x.dtype != logits.dtype or torch.is_autocast_enabled(x.device.type)
+    if not x.is_contiguous() or (is_cast and x.dtype not in (torch.float32, torch.int64)):
         return False
+    if loss not in (F.cross_entropy, F.kl_div, F.l1_loss) or not x.is_floating_point():
+        return True
     is_changed_first = given.get("log_target") or given.get("label_smoothing")
-    is_a_factor = given["input"].requires_grad and not is_changed_first
-    return is_a_factor or not given["target"].is_floating_point()
+    return (
+        loss is not F.l1_loss and name == "target" and logits.requires_grad and not is_changed_first
+    )
 
 
 def recipe_of(loss: Callable[..., Tensor], given: Given) -> tuple[Recipe, Tensor]:
@@ -96,13 +100,17 @@ def _pointwise(loss: Callable[..., Tensor], given: Given, dtype: torch.dtype) ->
         raise NeedsWhole
     operands = (options.pop("input"), options.pop("target"))
     elements = extending.pointwise(loss, operands, options, x.shape, lambda each: each)
-    expr = replace(elements.expr, args=tuple(_cast(each, dtype) for each in elements.expr.args))
+    rows = row_shape(x.shape, elements.dim)
+    expr = replace(
+        elements.expr, args=tuple(_matrix(each, rows, dtype) for each in elements.expr.args)
+    )
     count = {"sum": 1, "mean": x.numel(), "batchmean": len(x)}[given["reduction"]]
     return _total(Recipe(expr.then("sum", -1, keepdim=True, columns=1), None), lambda: count)
 
 
-def _cast(x: Any, dtype: torch.dtype) -> Any:
-    return replace(x, tensor=x.tensor.to(dtype)) if isinstance(x, Operand) else x.then("to", dtype)
+def _matrix(x: Any, rows: list[int], dtype: torch.dtype) -> Any:
+    """A loss does not broadcast its target, so even a single row must be a matrix."""
+    return Operand(x.tensor.to(dtype), rows) if isinstance(x, Operand) else x.then("to", dtype)
 
 
 def _classification(loss: Callable[..., Tensor], given: Given, dtype: torch.dtype) -> Recipe:
@@ -119,9 +127,7 @@ def _classification(loss: Callable[..., Tensor], given: Given, dtype: torch.dtyp
         weight = weight.to(dtype)
     if target.is_floating_point():
         pair = extending.pointwise(loss, (x, target), {}, x.shape, lambda each: each)
-        labels, count = _cast(pair.expr.args[1], dtype), partial(math.prod, rows)
-        if isinstance(labels, Operand):  # a single row is a matrix too
-            labels = Operand(labels.tensor, rows)
+        labels, count = _matrix(pair.expr.args[1], rows, dtype), partial(math.prod, rows)
     elif list(target.shape) == rows and target.dtype == torch.int64:
         labels = Operand(target, rows, is_flat=True)
         count = partial(_weight_of, target, weight, options["ignore_index"])
@@ -170,6 +176,7 @@ class _Recomputed(torch.autograd.Function):
         return torch.empty_like(like)
 
     @staticmethod
+    @dynamo.untraced
     def backward(ctx: Any, tangent: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if tangent is None:

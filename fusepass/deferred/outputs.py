@@ -161,7 +161,8 @@ def _is_a_view_of_an_input(node: Node, effects: Effects) -> bool:
         return False
     is_an_alias = effects.storage(node) == effects.storage(tensors[0])
     is_of_an_input = tensors[0].op == "placeholder" or _is_a_view_of_an_input(tensors[0], effects)
-    return is_an_alias and is_of_an_input and not effects.mode[node].is_inference
+    is_steady = not effects.is_ever_written(node) and not effects.mode[node].is_inference
+    return is_an_alias and is_of_an_input and is_steady
 
 
 def _large_layers(graph: Graph, options: Options) -> list[Node]:
@@ -200,7 +201,15 @@ def _can_follow(node: Node, inside: set[Node]) -> bool:
 
 def _can_run_last(node: Node, effects: Effects) -> bool:
     """Whether it gives the same result after the whole graph has run, and no hook is passed by."""
-    is_written = any(effects.is_written_after(n, node) for n in (node, *node.all_input_nodes))
+
+    def behind_a_float(n: Node) -> list[Node]:
+        return n.all_input_nodes if isinstance(example_of(n), torch.SymFloat) else []
+
+    # A float is computed again too, perhaps from the item of a tensor.
+    tensors = (node, *node.all_input_nodes)
+    is_written = any(effects.is_written_after(n, node) or effects.obstacle(n) for n in tensors)
+    items = set(walk(node.all_input_nodes, behind_a_float, None)).difference(tensors)
+    is_written |= any(tensor_of(n) is not None and effects.is_ever_written(n) for n in items)
     is_watched = effects.storage(node) in map(effects.storage, effects.watched)
     operands = map(example_of, node.all_input_nodes)
     is_simple = all(isinstance(x, (Tensor, int, *fakes.SYMBOLIC)) for x in operands)

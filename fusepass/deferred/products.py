@@ -71,6 +71,7 @@ class _Products(autograd.DispatchMode):
         hidden, weight, *bias = (self.call.own(x).expand(x.shape) for x in operands)
         place, is_training = users_line(), torch.is_grad_enabled()
         layer = Layer(hidden, weight, bias[0] if bias else None, self.site, place, is_training)
+        layer.onlookers.note_operands(args)
         like = torch.empty(*args[-2].shape[:-1], len(weight), dtype=weight.dtype, device="meta")
         logits, state = self.call.new_tensor(like, weight.device, tensor.wrap)
         state.memory.write(_whole, (layer, like.shape), {}, layer=layer)

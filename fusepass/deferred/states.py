@@ -39,7 +39,6 @@ class State:
         """Autograd gives a result its node only after we have returned it."""
         self.node = autograd.identity(x.grad_fn) if self.node == JUST_RECORDED else None
         for each in self.onlookers if self.node else ():
-            each.nodes.add(self.node)
             each.tensors[:] = [*(ref for ref in each.tensors if ref() is not None), weakref.ref(x)]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, GraphModule, Node
 
-from fusepass._torch.modules import copy_of_graph
+from fusepass._torch.modules import copy_of_graph, graph_modules
 from fusepass.engine.passes import PASSES
 from fusepass.graph.effects import subgraphs
 from fusepass.graph.names import name_of, tensor_of
@@ -82,7 +82,8 @@ def _asks_for_a_layout(body: GraphModule) -> bool:
     """A backward is traced with contiguous gradients, and called with any. So such a call seems to
     do nothing there, and yet it must stay.
     """
-    return any(name_of(n) == "contiguous" or "memory_format" in n.kwargs for n in body.graph.nodes)
+    nodes = (node for module in graph_modules(body) for node in module.graph.nodes)
+    return any(name_of(node) == "contiguous" or "memory_format" in node.kwargs for node in nodes)
 
 
 def _bodies(context: Context) -> dict[GraphModule, Surroundings]:

@@ -190,25 +190,13 @@ def vanishing(result: Expr, logarithm: Traced, weights: list[Expr], live: Expr) 
     return _combined(result, (logarithm, sends))
 
 
-def selective(result: Expr, *slopes: tuple[Traced, Expr, Expr, bool], live: Expr) -> Traced:
-    """As `pointwise`, with a condition for each operand outside which autograd sends it a 0, and
-    whether autograd keeps a tangent of 0 at an infinite slope, as it does for xlogy.
-    """
+def selective(result: Expr, *slopes: tuple[Traced, Expr, Expr], live: Expr) -> Traced:
+    """As `pointwise`, with a condition for each operand outside which autograd sends it a 0."""
 
-    def times(slope: Expr, condition: Expr, keeps_zeros: bool) -> Sends:
-        def sends(term: Term) -> list[Term]:
-            term = term.where(condition, guards=False)
-            if not keeps_zeros:
-                return [term.times(slope, live)]
-            # The tangent is tested on its own, so that it stays outside any sum.
-            is_infinite = equal(call(Fn.ABS, slope), math.inf)
-            meets_it = is_infinite & ex.as_boolean(term.wide) & ex.as_boolean(term.scale)
-            finite = where(is_infinite, 0, slope)
-            return [term.times(finite, live), term.times(slope, live & meets_it)]
+    def times(slope: Expr, condition: Expr) -> Sends:
+        return lambda term: [term.where(condition, guards=False).times(slope, live)]
 
-        return sends
-
-    return _combined(result, *((each[0], times(*each[1:])) for each in slopes))
+    return _combined(result, *((x, times(slope, condition)) for x, slope, condition in slopes))
 
 
 def choice(result: Expr, *slopes: tuple[Traced, Expr], guards: bool) -> Traced:

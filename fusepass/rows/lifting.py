@@ -15,9 +15,10 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.bounds import is_mask
+from fusepass.graph.bounds import is_mask, is_positive
 from fusepass.graph.calls import parse
 from fusepass.graph.names import name_of
+from fusepass.graph.normal import affine
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -397,6 +398,12 @@ class Lifter:
         found = parse(value.node) if value.node else None
         if value.node is None or found is None or found.op is not value.op:
             return None
+        if (
+            value.op in pointwise.KEEP_ZERO_TANGENTS
+            and args[0].is_differentiable
+            and _may_meet_a_pole(value)
+        ):
+            return None
         given = {n: x for n, x in zip(found.operands, args, strict=True) if isinstance(n, Node)}
         live = ex.every(~equal(args[0].expr, point) for point in self.edges(value))
         try:
@@ -457,6 +464,24 @@ def _common(parts: list[Lifted]) -> Frame | None:
 def _has_a_pole_or_an_edge(value: Value) -> bool:
     behind = value.cone(lambda each: each.hazards.zero_grad_may_become_nan)
     return any(x.differentiable and x.is_singular and x.op is not Op.EXP for x in behind)
+
+
+def _may_meet_a_pole(xlogy: Value) -> bool:
+    """Whether its logarithm may be infinite or NaN, other than where its first operand is 0."""
+    x, y = (arg.core for arg in xlogy.args)
+    y = y.args[1].core if y.op is Op.GATE else y
+    if not y.bounds.low >= 0:
+        return True
+    return not (xlogy.op is Op.XLOG1PY or is_positive(y) or _grows_with(y, x.behind(Op.DETACH)))
+
+
+def _grows_with(y: Value, x: Value) -> bool:
+    """Whether y is a positive multiple of x, plus terms that are not negative."""
+    multiples = {part and part.behind(Op.DETACH): amount for part, amount in affine(y).items()}
+    signs = (
+        amount >= 0 and (part is None or part.bounds.low >= 0) for part, amount in multiples.items()
+    )
+    return multiples.get(x, 0) > 0 and all(signs)
 
 
 def _is_number(value: Value) -> bool:

@@ -25,6 +25,8 @@ from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, const, equal, m
 
 # Their backward selects the gradient, and does not multiply it.
 CHOICES = (Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU)
+# Their backward keeps a tangent of 0 at any slope. Ours keeps tangent and slope apart, and cannot.
+KEEP_ZERO_TANGENTS = (Op.XLOGY, Op.XLOG1PY)
 # These take a number in the dtype of their tensor, and not in float32.
 _ROUNDS_NUMBERS = "eq ne lt le gt ge clamp hardtanh full full_like scalar_tensor".split()
 _KNOWN_TO_ROUND = {Op.CLAMP, Op.NAN_TO_NUM, *PREDICATES}
@@ -116,9 +118,7 @@ def applied(
     if op_of(node) in CHOICES or op_of(node) in (Op.AMAX, Op.AMIN):  # as in torch.max(a, b)
         return calculus.choice(result, *zip(sources, slopes, strict=True), guards=guards)
     reads = map(_where_it_reads_the_tangent, gradients)
-    keeps_zeros = (equal(_TANGENT, 0) in ex.ordered([gradient]) for gradient in gradients)
-    backwards = zip(sources, slopes, reads, keeps_zeros, strict=True)
-    return calculus.selective(result, *backwards, live=live)
+    return calculus.selective(result, *zip(sources, slopes, reads, strict=True), live=live)
 
 
 def _outputs(graph: Graph, inputs: list[Expr], op: Op) -> list[Expr]:

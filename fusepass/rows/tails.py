@@ -85,6 +85,8 @@ class _Analysis:
         # The loss is to be replaced by a sum with a carrier, which would not share its memory.
         if effects.is_ever_written(loss) or effects.base_of(loss) is not loss:
             raise _NotKnownEarly
+        if self._may_get_a_huge_tangent(loss):
+            raise _NotKnownEarly
         steps = self._steps(loss)
         for node in steps:
             if (
@@ -124,6 +126,19 @@ class _Analysis:
                     self.on_gradient_path.add(user)
                     open_paths.add(user)
         raise _NotKnownEarly
+
+    def _may_get_a_huge_tangent(self, loss: Node) -> bool:
+        """As a tiny sum does from its logarithm. Gradients for a tangent of 1 would underflow."""
+
+        def users(node: Node) -> list[Node]:
+            return [
+                n for n in node.users if n not in self.no_gradient and node in elements_read_by(n)
+            ]
+
+        later = set(walk([loss], users, "the maths after this loss"))
+        calls = filter(None, map(parse, later - {loss}))
+        steep = (call for call in calls if call.op in table.SINGULAR - set(table.OVERFLOWING))
+        return any(call.op is not Op.DIV or call.operands[-1] in later for call in steep)
 
     def _steps(self, loss: Node) -> list[Node]:
         """The nodes between the call and the loss. `_emit` repeats them before the call."""
@@ -205,6 +220,8 @@ class _Analysis:
         if call.op is Op.WHERE:
             mask, a, b = (given[n] if n in given else calculus.constant(n) for n in call.operands)
             return calculus.select(mask.expr, a, b, guards=False)
+        if call.op in pointwise.KEEP_ZERO_TANGENTS and node in self.on_gradient_path:
+            raise _NotKnownEarly
         try:
             return pointwise.applied(node, given, node in self.on_gradient_path, guards=False)
         except pointwise.Unsupported as error:

@@ -122,6 +122,41 @@ def test_the_operands_that_leave_a_graph_keep_their_values_and_gradients(layer):
     assert is_deferred(compiled(model)(batch()[0]))
 
 
+def transposed_in_place(head, hidden, state):
+    alias = hidden.detach()
+    alias.transpose_(0, 1)
+    return head(alias)
+
+
+def squeezed_in_place(head, hidden, state):
+    return head(hidden.tanh()[None].squeeze_(0))
+
+
+def centred_and_then_updated(head, hidden, state):
+    centre = state.detach()
+    state.data = state.data + 5
+    return head(hidden) - centre
+
+
+def divided_and_then_annealed(head, hidden, state):
+    logits = head(hidden) / state[0].item()
+    state.mul_(0.5)
+    return logits
+
+
+@pytest.mark.usefixtures("no_compiler", "graphs")
+@pytest.mark.parametrize(
+    "fn",
+    [transposed_in_place, squeezed_in_place, centred_and_then_updated, divided_and_then_annealed],
+)
+@torch.no_grad()
+def test_a_write_in_the_graph_does_not_reach_back_to_the_logits(fn):
+    head, hidden = nn.Linear(H, V), torch.randn(8, 8, H)
+    fused = torch.compile(fn, backend=fusepass.backend, options=OPTIONS, fullgraph=True)
+    got, want = (each(head, hidden.clone(), torch.full((V,), 2.0)) for each in (fused, fn))
+    torch.testing.assert_close(got, want)
+
+
 @pytest.mark.usefixtures("no_compiler", "graphs")
 class TestCompiledApart:
     def test_guards_tell_two_deferred_tensors_from_one(self):

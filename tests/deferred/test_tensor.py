@@ -175,3 +175,50 @@ def test_reading_the_memory_behind_torch_s_back_is_a_clear_error():
         torch.utils.dlpack.to_dlpack(logits)
     logits.data_ptr()
     assert torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits)).shape[1] == T
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize("is_a_view", [False, True])
+def test_views_keep_their_gradients_when_a_shape_is_changed_in_place(is_a_view, is_whole):
+    def step(model, ids, labels):
+        logits = model(ids).unflatten(1, (4, 4))
+        logits = logits if is_a_view else logits * 2
+        earlier = logits[1]
+        if is_whole:
+            logits.data_ptr()
+        assert logits.transpose_(0, 1) is logits
+        logits[2].mul_(3)
+        return earlier.logsumexp(-1).square() + logits[3].mean(-1)
+
+    assert_as_plain(step, Model())
+
+
+def test_a_hook_on_the_layer_s_node_is_found_behind_a_write_through_a_view():
+    def step(model, ids, labels):
+        logits = model(ids.flatten())
+        logits.grad_fn.register_prehook(lambda gradients: (gradients[0] * 3,))
+        rows = logits.view(*ids.shape, -1)[:, 1:]
+        rows /= 2
+        return cross_entropy(rows, labels[:, 1:])
+
+    assert_as_plain(step, Model())
+
+
+def test_a_hook_inside_the_model_leaves_the_logits_deferred(made_whole):
+    model = Model()
+    model.mix.register_full_backward_hook(lambda _, gradients, __: (gradients[0] * 3,))
+    assert_as_plain(lambda m, ids, y: cross_entropy(m(ids) * m.mix.bias.sum(), y), model)
+    assert not made_whole
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_labels_that_eager_would_have_copied_may_be_overwritten(retains):
+    def step(model, ids, labels):
+        logits = model(ids)
+        if retains:
+            logits.retain_grad()
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
+        labels.fill_(7)
+        return loss
+
+    assert_as_plain(step, Model())

@@ -143,6 +143,7 @@ GRAMMAR = {
         1 plain F.kl_div(input={log}, target={log}, reduction="none", log_target=True)
         1 other torch.xlogy({coefficient}, {probability})
         1 poles torch.xlogy({probability}, {probability}.detach()).exp()
+        1 tests torch.xlogy({probability}, {logits}.detach()).nan_to_num(0.0)
         1 other {small} * {term}
         1 masks soft * {log} * teacher.detach().tanh()
         2 halves {small} * {log}

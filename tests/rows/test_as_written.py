@@ -571,6 +571,7 @@ def test_every_kind_of_mask_reaches_the_root_behind_a_factor(loss):
         lambda terms, t: terms.sum(-1).exp(),
         lambda terms, t: terms.exp().sum(-1),
         lambda terms, t: terms.tanh().sum(-1),
+        lambda terms, t: terms.sum().exp(),
         lambda terms, t: terms.square().sum(-1).neg().exp(),
         lambda terms, t: (terms * t.detach().log()).sum(-1) * (terms.sum(-1).exp().detach()),
     ],
@@ -581,13 +582,14 @@ def test_xlogy_keeps_a_gradient_of_zero_at_an_infinite_slope_and_hides_no_nan(fi
         return finish(torch.xlogy(z.softmax(-1), q), t)
 
     inputs = given()
-    assert_matches(fused(loss, inputs, numerics=numerics)[:2], evaluate(loss, inputs)[:2])
+    got = evaluate(rewritten(loss, numerics=numerics, check=False)[0], inputs)
+    assert_matches(got[:2], evaluate(loss, inputs)[:2])
 
 
 @pytest.mark.parametrize("numerics", ["stable", "strict"])
 def test_a_nan_behind_xlogy_reaches_the_gradient_through_a_weight_of_zero(numerics):
     def loss(z, t, y, a):
-        return (torch.xlogy(z.softmax(-1), t.detach().exp()).sum(-1) * a.detach()).sum()
+        return (torch.xlogy(z.softmax(-1), t.detach().exp() + 1).sum(-1) * a.detach()).sum()
 
     z, t, y, a = given()
     z[2, 5], a[2] = NAN, 0
@@ -596,6 +598,23 @@ def test_a_nan_behind_xlogy_reaches_the_gradient_through_a_weight_of_zero(numeri
         evaluate(loss, [z, t, y, a])[:2],
         atol=1e-5,
     )
+
+
+def test_xlogy_of_a_negative_number_that_is_discarded_sends_no_nan_back():
+    def loss(z, t, y, a):
+        return torch.xlogy(z.softmax(-1), t.detach()).nan_to_num(0.0).sum()
+
+    inputs = given()
+    assert_matches(evaluate(rewritten(loss, check=False)[0], inputs), evaluate(loss, inputs))
+
+
+def test_xlogy_of_a_probability_or_of_its_mixture_is_still_fused():
+    def loss(z, t, y, a):
+        p, q = z.softmax(-1), t.softmax(-1)
+        return (torch.xlogy(p, p) - torch.xlogy(p, (p + q) / 2)).sum(-1)
+
+    inputs = given()
+    assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64))
 
 
 def flattened_under_no_grad(z, t, y, a):

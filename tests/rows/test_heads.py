@@ -326,12 +326,17 @@ def written_behind_the_loss(each):
     return loss * 2
 
 
+def a_tiny_sum_under_a_root(each):
+    return (-3 * each).exp().sum() ** (-1 / 3)
+
+
 def filled_in_float64(each):
     return torch.where(each > 6, each, torch.zeros((), dtype=torch.float64)).sum()
 
 
 @pytest.mark.parametrize(
-    "tail", [written_through_the_loss, written_behind_the_loss, filled_in_float64]
+    "tail",
+    [written_through_the_loss, written_behind_the_loss, a_tiny_sum_under_a_root, filled_in_float64],
 )
 def test_a_tail_that_cannot_be_repeated_early_leaves_the_gradients_to_the_backward(tail):
     def loss(z, t, y, a):

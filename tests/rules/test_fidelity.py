@@ -330,6 +330,26 @@ def test_a_backward_keeps_its_contiguous_copy_of_an_expanded_gradient():
     assert_matches(got, evaluate(lambda x: torch.nn.functional.softplus(x).sum(-1), [x]))
 
 
+def test_a_body_inside_a_backward_keeps_its_contiguous_copy_too():
+    def softplus_by_strides(gradient):
+        return (1 + gradient.contiguous().as_strided((3, 4), (4, 1)).exp()).log()
+
+    class Odd(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return torch.cond(
+                gradient.sum() > 0, softplus_by_strides, softplus_by_strides, [gradient]
+            )
+
+    def fn(x, weights):
+        return (Odd.apply(x).t() * weights).sum()
+
+    inputs = [torch.randn(3, 4), torch.randn(4, 3)]
+    assert_matches(evaluate(rewritten(fn)[0], inputs), evaluate(fn, inputs))
+
+
 def passed_on_before_a_layer(a):
     root = a.sqrt()
     with torch.no_grad():
