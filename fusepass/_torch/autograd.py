@@ -110,9 +110,11 @@ def recording_again() -> Iterator[None]:
         yield
 
 
-def identity(node: Any) -> tuple[str, int] | None:
-    """Tells a node from any other, without keeping it alive."""
-    return None if node is None else (node.name(), node._sequence_nr())
+def identity(node: Any) -> object:
+    """Tells a node from any other, without keeping it alive. Sequence numbers would not do, since
+    each thread has its own.
+    """
+    return None if node is None else node.metadata.setdefault("fusepass.identity", object())
 
 
 def has_hooks(node: Any) -> bool:

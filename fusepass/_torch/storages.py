@@ -126,7 +126,6 @@ def decomposed(operator: Any, args: Any, kwargs: Any) -> Any:
     return operator._op_dk(key, *args, **kwargs)
 
 
-swap_contents = torch._C._swap_tensor_impl  # Each Python object takes the other's tensor.
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_subclass_dispatch = torch._C._DisableTorchDispatch
 without_autocast = torch._C._DisableAutocast

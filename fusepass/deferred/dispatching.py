@@ -16,6 +16,7 @@ from fusepass._torch.storages import Layout
 from fusepass.deferred import selecting
 from fusepass.deferred.evaluating import few_rows
 from fusepass.deferred.layers import GRADIENT_IS_SEEN
+from fusepass.deferred.lines import users_line
 from fusepass.deferred.postponing import put_off
 from fusepass.deferred.recipes import REFUSALS, NeedsWhole
 from fusepass.deferred.recording import Wrap, open_recording
@@ -27,6 +28,7 @@ from fusepass.deferred.states import (
     on_meta,
     state_of,
 )
+from fusepass.log import warn_once
 
 _DETACH = torch.ops.aten.detach.default
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
@@ -41,6 +43,8 @@ _NEEDS_THE_STORAGE = ("as_strided_copy", "as_strided_scatter")
 def dispatch(operator: Any, args: Any, kwargs: Any, wrap: Wrap) -> Any:
     namespace, name = schemas.qualified_name(operator)
     hollow = [x for x in tree_leaves((args, kwargs)) if hollow_state(x)]
+    if torch.Tag.inplace_view in operator.tags and name != "detach_":
+        _check_its_views_survive(name, args[0])
     is_a_view = namespace == "aten" and (operator.is_view or name in _UNDECLARED_VIEWS)
     # The views of a whole tensor keep its class. Torch expects that of detach.
     if not (hollow or is_a_view) or (name in _READS_NO_ELEMENTS and "out" not in kwargs):
@@ -64,6 +68,24 @@ def dispatch(operator: Any, args: Any, kwargs: Any, wrap: Wrap) -> Any:
         return _run_on_whole(operator, args, kwargs, reason)
     found = {key: compute() for key, compute in copies.items()}
     return _run_on_storage(operator, *tree_map(lambda x: found.get(id(x), x), (args, kwargs)))
+
+
+def _check_its_views_survive(name: str, x: Tensor) -> None:
+    """For a subclass, autograd finds a view again by repeating the calls that made it. So after a
+    change of shape in place, it may send a view's gradient to the wrong elements.
+    """
+    state = state_of(x)
+    if state is None or not state.memory.views or not (x.requires_grad or torch.is_grad_enabled()):
+        return
+    problem = (
+        "{}:{}: ".format(*users_line())
+        + f"{name} changes the shape of deferred logits that share their memory with a view, after "
+        f"which autograd may give that view a wrong gradient. Use {name.removesuffix('_')}, or set "
+        "FUSEPASS_DEFER=0"
+    )
+    if x.requires_grad and state not in state.memory.views:
+        raise RuntimeError(f"fusepass: {problem}")
+    warn_once("reshaped logits", problem)  # The gradient is right unless they are written to later.
 
 
 def _run_on_whole(operator: Any, args: Any, kwargs: Any, reason: str) -> Any:
@@ -97,6 +119,8 @@ def _views(operator: Any, args: Any, kwargs: Any, wrap: Wrap) -> Any:
         own = State(state.memory, state.onlookers)
         with nullcontext() if is_detached else torch.inference_mode(x.is_inference()):
             view = wrap(Layout.of(like).over(x), own)
+        if not is_detached and operator.is_view:
+            state.memory.views.add(own)
         rows = selecting.of_view(x, recipe, like) if recipe and recipe.is_a_matrix else None
         if call is None:
             own.set_recipe(rows)

@@ -41,7 +41,8 @@ def arguments_of(loss: Callable[..., Tensor], args: Any, kwargs: Any) -> Given |
         return None
     # The backward reads these, and the user may overwrite any that eager's backward would not.
     # A deferred tensor's clone costs nothing.
-    for name in ("input", "target") if torch.is_grad_enabled() else ():
+    tensors = [name for name, x in given.items() if isinstance(x, Tensor)]
+    for name in tensors if torch.is_grad_enabled() else ():
         given[name] = given[name] if _eager_saves(loss, given, name) else given[name].clone()
     return given
 
@@ -50,7 +51,8 @@ def _eager_saves(loss: Callable[..., Tensor], given: Given, name: str) -> bool:
     """Whether it surely saves the tensor itself, and not a cast or a contiguous copy."""
     x, logits = given[name], given["input"]
     is_cast = x.dtype != logits.dtype or torch.is_autocast_enabled(x.device.type)
-    if not x.is_contiguous() or (is_cast and x.dtype not in (torch.float32, torch.int64)):
+    is_copied = loss in _CLASSIFICATIONS and not x.is_contiguous()
+    if is_copied or (is_cast and x.dtype not in (torch.float32, torch.int64)):
         return False
     if loss not in (F.cross_entropy, F.kl_div, F.l1_loss) or not x.is_floating_point():
         return True

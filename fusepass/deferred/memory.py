@@ -62,6 +62,7 @@ class Memory:
     step: Step | None = None  # the last that wrote to it. None once it is whole
     # What each tensor on it means as rows of logits, for as long as that still holds.
     recipes: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
+    views: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # their states
 
     def write(self, function: Callable[..., Any], args: Any, kwargs: Any, **more: Any) -> None:
         like = None if self.step else torch.empty_like(self.plain, device="meta")

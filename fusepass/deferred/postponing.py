@@ -47,7 +47,7 @@ def put_off(operator: Any, args: Any, kwargs: Any, call: Recording, wrap: Wrap) 
         copied = sum(call.own(x).nbytes for x in tensors if not hollow_state(x))
     for layer in recipes[0].expr.layers:
         layer.copied_bytes += copied
-        layer.onlookers.note_operands(x for x in tensors if not hollow_state(x))
+        layer.onlookers.note_operands(x for x in tensors if not state_of(x))
     if is_in_place and (target := state_of(args[0])):
         made = [(args[0], target)]
     else:

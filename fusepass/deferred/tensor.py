@@ -47,7 +47,6 @@ _READERS = {"tolist", "__repr__", "__format__", "__float__", "__int__", "__bool_
 _SHARERS = {"numpy", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
 _SEE_GRADIENTS = {"register_hook", "retain_grad", "__set__"}
 _SEE_STORAGE = {"is_set_to", "set_", "backward", "requires_grad_"}
-_RESHAPE_IN_PLACE = {*"t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ as_strided_".split()}
 _FAILED = "computing this in chunks failed"
 
 
@@ -130,8 +129,6 @@ def _goes_through_aten(func: Any, name: str) -> bool:
 def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     if name in _READERS or name in _SHARERS:
         return _on_a_plain_tensor(func, name, args, kwargs)
-    if name in _RESHAPE_IN_PLACE and args and state_of(args[0]) and args[0].grad_fn is not None:
-        return _become_view(name.removesuffix("_"), *args, **kwargs)
     if name in ("grad_fn", "_grad_fn"):
         for onlookers in _onlookers_of(args):
             onlookers.has_given_a_node = True
@@ -148,20 +145,6 @@ def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
         result = _loss(func, args, kwargs) if func in losses.LOSSES else None
         return _recorded(func, args, kwargs) if result is None else result
     return func(*args, **kwargs)
-
-
-def _become_view(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """For a subclass, autograd finds a view again by repeating the calls that made it, and gets a
-    wrong gradient if a shape has changed since. So x becomes a new view, and no shape changes.
-    """
-    with torch.enable_grad():
-        view = _recorded(getattr(Tensor, name), (x, *args), kwargs)
-    old, new = state_of(x), state_of(view)
-    storages.swap_contents(x, view)
-    setattr(x, SLOT, new)
-    setattr(view, SLOT, old)
-    torch.autograd.graph.increment_version(x)  # So a backward that saved x objects, as in eager.
-    return x
 
 
 def _onlookers_of(arguments: Any) -> list[Onlookers]:
@@ -195,7 +178,7 @@ def _loss(func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor | None:
         recipe, like = losses.recipe_of(func, given)
     except (*REFUSALS, AttributeError):
         return None  # The operators that it is composed of raise eager's error, if there is one.
-    ordinary = [x for x in given.values() if isinstance(x, Tensor) and not hollow_state(x)]
+    ordinary = [x for x in given.values() if isinstance(x, Tensor) and not state_of(x)]
     for layer in recipe.expr.layers:
         layer.onlookers.note_operands(ordinary)
     recorded = losses.recorded(func, given, like)

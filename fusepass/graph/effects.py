@@ -258,7 +258,7 @@ def _mode_after(node: Node, modes: dict[Node, Mode]) -> Mode:
     mode = modes[node]
     name = getattr(node.target, "__name__", None)
     if name == "_set_grad_enabled":
-        return replace(mode, grad_enabled=bool(node.args[0]))
+        return replace(mode, grad_enabled=bool(node.args[0]) and not mode.is_inference)
     if name == "_enter_inference_mode":
         return Mode(not node.args[0], mode.autocast, bool(node.args[0]))
     if name == "_exit_inference_mode":

@@ -37,11 +37,17 @@ def program_of(
         live = ex.some(map(support, values))
     else:
         live = ex.some(ex.as_boolean(rows or TRUE) for rows in kept)
-    twin = Twin(lifter)
+    twin, lifter.is_for_a_twin = Twin(lifter), True
     repeated = _repeated_in(twin, results, kept) if options.check else []
     roots = [*values, *passes, *gradients.values()]
     slots = slots_of(lifter, [*roots, live, *(x.expr for x in gradients)])
-    slots += [slot for slot in dict.fromkeys(twin.slots) if slot not in slots]
+    others = [slot for slot in dict.fromkeys(twin.slots) if slot not in slots]
+    if any(
+        o.shape is Shape.WIDE and o.traced.is_input
+        for o in map(lifter.operands.__getitem__, others)
+    ):
+        raise Refusal("the calls that it would be checked against need more than it reads")
+    slots += others
     operands = [lifter.operands[slot] for slot in slots]
     position = {slot: index for index, slot in enumerate(slots)}
 

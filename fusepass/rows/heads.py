@@ -22,7 +22,7 @@ from fusepass.options import Options
 from fusepass.rows.operators import HEAD_PROGRAM, ROW_PROGRAM
 from fusepass.rows.plan import chunks_lower_the_peak
 from fusepass.rows.precision import FLOATS
-from fusepass.rows.program import Head, RowProgram, Shape
+from fusepass.rows.program import Head, RowProgram, Schedule, Shape
 from fusepass.rows.tails import tail_of
 from fusepass.rules.context import Context, Edit
 from fusepass.rules.rows import HEAD
@@ -136,7 +136,9 @@ def _fuse(edit: Edit, no_gradient: set[Node], is_alone: bool) -> None:
                 f"{hint:.0f} MB of logits exist whole, because {reason}", _ONLY_THE_LOSS
             )
             context.missed(HEAD, call, refusal)
-    if not layers:
+    wanted = tuple(i for i, gradient in enumerate(program.gradients) if gradient)
+    has_only_flat_slopes = wanted and not Schedule(program, wanted).tangents  # as x ** 0 has
+    if not layers or has_only_flat_slopes:
         return
     logit_nodes = [inputs[i] for i in layers]
     logit_bytes, weight_bytes, half_bytes = _sizes(view, inputs, layers)

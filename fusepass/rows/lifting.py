@@ -75,6 +75,8 @@ class Lifter:
         self.labels: dict[Value, Expr] = {}
         self.counted: dict[Value, Expr] = {}
         self.with_flat_edges: dict[Expr, Value] = {}  # the results whose slope `edges` changes
+        # A twin reads the bodies of composites too, and has torch's own slopes for them.
+        self.is_for_a_twin = False
         self._known: dict[object, Lifted] = {}
         self._depth = 0
         self._need_guards: set[Expr] = set()  # per-row operands with a risk behind them
@@ -398,11 +400,8 @@ class Lifter:
         found = parse(value.node) if value.node else None
         if value.node is None or found is None or found.op is not value.op:
             return None
-        if (
-            value.op in pointwise.KEEP_ZERO_TANGENTS
-            and args[0].is_differentiable
-            and _may_meet_a_pole(value)
-        ):
+        keeps_zeros = value.op in pointwise.KEEP_ZERO_TANGENTS and args[0].is_differentiable
+        if keeps_zeros and not self.is_for_a_twin and _may_meet_a_pole(value):
             return None
         given = {n: x for n, x in zip(found.operands, args, strict=True) if isinstance(n, Node)}
         live = ex.every(~equal(args[0].expr, point) for point in self.edges(value))

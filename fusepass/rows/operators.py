@@ -59,7 +59,8 @@ def _run_program(text: str, tensors: list[Tensor]) -> list[Tensor]:
         function = _GradientsInForward if program.early_tangents else _GradientsInBackward
         # Autograd must not be led to a tensor that is only used detached, such as a teacher's.
         given = (x if i in needed else x.detach() for i, x in enumerate(tensors))
-        return list(function.apply(text, needed, *given))
+        savable = (x.clone() if x.is_inference() else x for x in given)
+        return list(function.apply(text, needed, *savable))
     *results, _ = _FORWARD(text, [], [x.detach() for x in tensors])
     return [*results, results[0].new_full((), -0.0)] if program.early_tangents else results
 

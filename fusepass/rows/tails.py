@@ -85,7 +85,7 @@ class _Analysis:
         # The loss is to be replaced by a sum with a carrier, which would not share its memory.
         if effects.is_ever_written(loss) or effects.base_of(loss) is not loss:
             raise _NotKnownEarly
-        if self._may_get_a_huge_tangent(loss):
+        if self._may_get_an_extreme_tangent(loss):
             raise _NotKnownEarly
         steps = self._steps(loss)
         for node in steps:
@@ -127,8 +127,8 @@ class _Analysis:
                     open_paths.add(user)
         raise _NotKnownEarly
 
-    def _may_get_a_huge_tangent(self, loss: Node) -> bool:
-        """As a tiny sum does from its logarithm. Gradients for a tangent of 1 would underflow."""
+    def _may_get_an_extreme_tangent(self, loss: Node) -> bool:
+        """As a tiny sum does from its logarithm. Gradients for a tangent of 1 may not fit."""
 
         def users(node: Node) -> list[Node]:
             return [
@@ -136,7 +136,10 @@ class _Analysis:
             ]
 
         later = set(walk([loss], users, "the maths after this loss"))
-        calls = filter(None, map(parse, later - {loss}))
+        calls = list(filter(None, map(parse, later - {loss})))
+        factors = (x for call in calls if call.op in (Op.MUL, Op.DIV) for x in call.operands)
+        if any(isinstance(x, (int, float)) and x and not 1e-12 < abs(x) < 1e12 for x in factors):
+            return True
         steep = (call for call in calls if call.op in table.SINGULAR - set(table.OVERFLOWING))
         return any(call.op is not Op.DIV or call.operands[-1] in later for call in steep)
 

@@ -178,17 +178,33 @@ def test_reading_the_memory_behind_torch_s_back_is_a_clear_error():
 
 
 @pytest.mark.parametrize("is_whole", [False, True])
-@pytest.mark.parametrize("is_a_view", [False, True])
-def test_views_keep_their_gradients_when_a_shape_is_changed_in_place(is_a_view, is_whole):
+def test_a_change_of_shape_that_would_break_a_view_s_gradient_is_not_silent(is_whole):
+    logits = deferred(Model())(batch()[0]) * 2
+    if is_whole:
+        logits.data_ptr()
+    earlier = logits[1]
+    with pytest.raises(RuntimeError, match=r"test_tensor.py:\d+: transpose_ .* Use transpose,"):
+        logits.transpose_(0, 1)
+    with pytest.warns(RuntimeWarning, match="unsqueeze_ changes the shape of deferred logits"):
+        earlier.unsqueeze_(0)
+
+
+def test_a_change_of_shape_keeps_the_hooks_of_logits_that_have_no_view():
     def step(model, ids, labels):
-        logits = model(ids).unflatten(1, (4, 4))
-        logits = logits if is_a_view else logits * 2
-        earlier = logits[1]
-        if is_whole:
-            logits.data_ptr()
-        assert logits.transpose_(0, 1) is logits
-        logits[2].mul_(3)
-        return earlier.logsumexp(-1).square() + logits[3].mean(-1)
+        logits = model(ids) / 2
+        logits.register_hook(lambda gradient: gradient * 3)
+        return torch.nn.functional.cross_entropy(logits.transpose_(1, 2), labels)
+
+    assert_as_plain(step, Model())
+
+
+def test_a_later_metric_hides_no_hook_from_an_earlier_loss():
+    def step(model, ids, labels):
+        a, b = model(ids), model(ids.flip(1))
+        a.grad_fn.register_prehook(lambda gradients: (gradients[0] * 3,))
+        loss = torch.nn.functional.mse_loss(a, b)
+        a.sort()
+        return loss, (a - b).abs().mean()
 
     assert_as_plain(step, Model())
 

@@ -113,6 +113,7 @@ GRAMMAR = {
         2 halves torch.full_like({logits}, {small})
         1 differences {difference}
         1 writes with torch.no_grad(): $ = {coefficient} * 2
+        1 reuse with torch.inference_mode(), torch.enable_grad(): $ = {coefficient} * 2
         1 reuse {logits} ** 0 * {row}[..., None]
         1 reuse {coefficient} * {predicate}.sum(-1, keepdim=True, dtype=torch.bool)
         2 reuse {predicate}.float()

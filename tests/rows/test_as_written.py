@@ -654,6 +654,12 @@ def a_metric_from_a_softmax_under_no_grad(z, t, y, a):
     return F.nll_loss(logs, y) + F.cross_entropy(z, y)
 
 
+def enabled_in_vain(z, t, y, a):
+    with torch.inference_mode(), torch.enable_grad():
+        doubled = t * 2
+    return (z + doubled).logsumexp(-1)
+
+
 def metric_in_inference_mode(z, t, y, a):
     each = each_token(z, y)
     with torch.inference_mode():
@@ -669,6 +675,7 @@ def metric_in_inference_mode(z, t, y, a):
         hooked_through_a_tuple,
         an_operator_whose_fake_kernel_returns_its_operand,
         a_metric_from_a_softmax_under_no_grad,
+        enabled_in_vain,
         metric_in_inference_mode,
     ],
 )

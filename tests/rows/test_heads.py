@@ -330,13 +330,23 @@ def a_tiny_sum_under_a_root(each):
     return (-3 * each).exp().sum() ** (-1 / 3)
 
 
+def a_tiny_sum_times_a_huge_number(each):
+    return (-each - 30).exp().sum() * 1e16
+
+
 def filled_in_float64(each):
     return torch.where(each > 6, each, torch.zeros((), dtype=torch.float64)).sum()
 
 
 @pytest.mark.parametrize(
     "tail",
-    [written_through_the_loss, written_behind_the_loss, a_tiny_sum_under_a_root, filled_in_float64],
+    [
+        written_through_the_loss,
+        written_behind_the_loss,
+        a_tiny_sum_under_a_root,
+        a_tiny_sum_times_a_huge_number,
+        filled_in_float64,
+    ],
 )
 def test_a_tail_that_cannot_be_repeated_early_leaves_the_gradients_to_the_backward(tail):
     def loss(z, t, y, a):
@@ -357,3 +367,18 @@ def test_a_detached_teacher_s_layer_takes_no_part_in_the_backward():
 
     want = evaluate(loss, given(), torch.float64)
     assert_matches(evaluate(rewritten(loss)[0], given()), want, atol=2e-5)
+
+
+def test_a_head_whose_slopes_are_all_zero_gives_gradients_of_zero():
+    loss = headed(lambda z, t, y, a: (z**0 * t.detach().softmax(-1)).sum())
+    got = evaluate(rewritten(loss, chunk_mb=FOUR_ROWS)[0], given())
+    assert_matches(got, evaluate(loss, given(), torch.float64))
+
+
+def test_the_twin_of_a_divergence_has_the_gradient_of_a_trained_target():
+    def loss(z, t, y, a):
+        return F.kl_div(z.log_softmax(-1), t.softmax(-1).log().exp(), reduction="batchmean")
+
+    fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS)
+    assert_matches(evaluate(fn, given()), evaluate(headed(loss), given(), torch.float64), atol=2e-5)
+    assert "rows.program" in record.rules
