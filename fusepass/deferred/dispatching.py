@@ -36,8 +36,8 @@ _READS_NO_ELEMENTS = {
     *"empty_like zeros_like ones_like full_like rand_like randn_like randint_like".split(),
     *"new_empty new_empty_strided new_zeros new_ones new_full is_same_size".split(),
 }
-# These reach beyond their operand's own elements.
-_NEEDS_THE_STORAGE = ("as_strided_copy", "as_strided_scatter")
+# Operators with these in their name read beyond their operand's elements, or keep its memory.
+_NEEDS_THE_STORAGE = ("as_strided_", "sparse", "nested", "set_")
 
 
 def dispatch(operator: Any, args: Any, kwargs: Any, wrap: Wrap) -> Any:
@@ -50,7 +50,7 @@ def dispatch(operator: Any, args: Any, kwargs: Any, wrap: Wrap) -> Any:
     if not (hollow or is_a_view) or (name in _READS_NO_ELEMENTS and "out" not in kwargs):
         return _run_on_storage(operator, args, kwargs)
     reason = GRADIENT_IS_SEEN if autograd.running_node() else f"{name} needs them whole"
-    if namespace != "aten" or name in _NEEDS_THE_STORAGE:
+    if namespace != "aten" or any(word in name for word in _NEEDS_THE_STORAGE):
         return _run_on_whole(operator, args, kwargs, reason)
     result = NotImplemented if operator is _DETACH else storages.decomposed(operator, args, kwargs)
     if result is not NotImplemented:

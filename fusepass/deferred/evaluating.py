@@ -1,6 +1,7 @@
 """Computes a recipe: the small result of a reduction, or a few rows of the logits."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,17 +15,28 @@ from fusepass.deferred.recipes import Expr, NeedsWhole, Recipe
 from fusepass.deferred.states import recipe_for_use
 
 _FEW = 8  # A few rows have this many times fewer elements than the logits.
-_SUMS = {"sum", "mean", "logsumexp", "unsqueeze"}  # the last follows a loss by label
-_TESTS = {*"eq ne lt le gt ge isclose sign sgn signbit heaviside threshold logical_not".split()}
+_SUMS = {"sum", "mean", "logsumexp", "cross_entropy"}
+# The value or the slope of these jumps at some point.
+_TESTS = {
+    *"eq ne lt le gt ge sign sgn signbit heaviside logical_not logical_and logical_or abs".split(),
+    *"relu leaky_relu threshold hardtanh clamp clamp_min clamp_max minimum maximum".split(),
+    *"fmin fmax floor ceil trunc l1_loss".split(),
+}
 
 
 def _name_of(expr: Expr) -> str | None:
     if isinstance(expr.target, schemas.OPERATORS):
         return schemas.qualified_name(expr.target)[1]
-    return expr.target if isinstance(expr.target, str) else None
+    if expr.target == "unsqueeze":  # It follows a loss by label.
+        return _name_of(expr.sources[0])
+    return expr.target if isinstance(expr.target, str) else getattr(expr.target, "__name__", None)
 
 
-def _needs(recipe: Recipe, like: Tensor) -> Needs:
+def _gives_elements(recipe: Recipe) -> bool:
+    return not recipe.is_a_total and _name_of(recipe.expr) not in _SUMS
+
+
+def _needs(recipe: Recipe) -> Needs:
     """In `z >= z.topk(k).values[..., -1:]`, z is computed twice and an element must equal itself.
     So elements, and whatever tests the logits after some have been given out, are left to ATen.
     """
@@ -32,10 +44,7 @@ def _needs(recipe: Recipe, like: Tensor) -> Needs:
     may_test_its_own = any(layer.gave_elements for layer in expr.layers) and any(
         _name_of(part) in _TESTS for part in expr.parts()
     )
-    gives_elements = not recipe.is_a_total and _name_of(expr) not in _SUMS
-    for layer in expr.layers:
-        layer.gave_elements |= gives_elements and like.is_floating_point()
-    return Needs(gives_elements or may_test_its_own, may_test_its_own)
+    return Needs(_gives_elements(recipe) or may_test_its_own, may_test_its_own)
 
 
 def _sums_in_the_graph(recipe: Recipe) -> bool:
@@ -63,30 +72,37 @@ def computed(recipes: Sequence[Recipe], recorded: Sequence[Tensor]) -> tuple[Ten
     likes = [torch.empty_like(x, device="meta") for x in map(storages.plain_alias, recorded)]
     with storages.without_autocast(), torch.set_grad_enabled(has_gradient):
         listing = Listing(expr, [each.item for each in recipes], _sums_in_the_graph(recipes[0]))
-        program, listing = program_for(listing, _needs(recipes[0], likes[0]), layers[0].site)
+        program, listing = program_for(listing, _needs(recipes[0]), layers[0].site)
 
         def run(*inputs: Tensor) -> tuple[Tensor, ...]:
             found = zip(recipes, program(listing)(*inputs), likes, strict=True)
             return tuple(_laid_out(recipe.shaped(x, like), like) for recipe, x, like in found)
 
         onlookers = (layer.onlookers for layer in layers)
-        return with_both_ways(run, listing.tensors, recorded, onlookers)
+        results = with_both_ways(run, listing.tensors, recorded, onlookers)
+    for layer in layers:
+        layer.gave_elements |= _gives_elements(recipes[0]) and results[0].is_floating_point()
+    return results
 
 
 def few_rows(x: Any) -> Callable[[], Tensor] | None:
-    """If a deferred tensor is a small part of the logits, a function that computes only that. The
-    function may be called from within an operator.
-    """
+    """If a deferred tensor is a small part of the logits, a function that computes only that."""
     try:
         recipe = recipe_for_use(x, needs_gradient=False)
     except NeedsWhole:
         return None
     if any(x.numel() * _FEW > len(each.hidden) * len(each.weight) for each in recipe.expr.layers):
         return None
-    like = storages.hollow(x, x.device)
+    return partial(values_of, recipe, storages.hollow(x, x.device))
 
-    def compute() -> Tensor:
-        with autograd.inside_an_operator(), torch.no_grad():
-            return computed([recipe], [like])[0]
 
-    return compute
+def values_of(recipe: Recipe, like: Tensor) -> Tensor:
+    """This may be called from within an operator."""
+    with autograd.inside_an_operator(), torch.no_grad():
+        return computed([recipe], [like])[0]
+
+
+def as_given_out(recipe: Recipe, like: Tensor) -> Tensor | None:
+    """Once elements have been given out, whole logits must be computed just as those were."""
+    is_needed = recipe.is_a_matrix and any(layer.gave_elements for layer in recipe.expr.layers)
+    return values_of(recipe, like) if is_needed else None

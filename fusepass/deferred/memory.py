@@ -2,7 +2,7 @@
 
 Each operator that was put off is a step, with copies of its ordinary operands. To make a storage
 whole, the very same operators run in their first order. So this path needs no knowledge of what
-they mean, and it is right whatever the recipes say.
+they mean. Only if the user already holds elements from chunks are the recipes used, to round alike.
 """
 
 import itertools
@@ -45,6 +45,8 @@ class Step:
     kwargs: dict[str, Any]
     memory: "weakref.ref[Memory]"
     like: Tensor | None  # the result on the meta device. None if it overwrites its first operand
+    # The result as chunks give it, or None if the function's own rounding will do.
+    in_chunks: Callable[[], Tensor | None]
     item: int | None = None  # which of several results it is
     layer: Layer | None = None  # if it is that layer's product
     serial: int = field(default_factory=lambda: next(_serials))
@@ -103,10 +105,13 @@ def _run(step: Step, results: dict[Step, Tensor]) -> Tensor:
         return x.layout.over(results[x.step]) if isinstance(x, Read) else x
 
     args, kwargs = tree_map(operand, (step.args, step.kwargs))
-    result = step.function(*args, **kwargs)
+    result = step.in_chunks()
     if step.like is None:
+        step.function(*args, **kwargs) if result is None else args[0].copy_(result)
         return results[step.args[0].step]
-    result = result if step.item is None else result[step.item]
+    if result is None:
+        result = step.function(*args, **kwargs)
+        result = result if step.item is None else result[step.item]
     is_alike = (Layout.of(result), result.dtype) == (Layout.of(step.like), step.like.dtype)
     if is_alike and result.untyped_storage().nbytes() == result.nbytes:
         return result

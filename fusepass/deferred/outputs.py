@@ -28,7 +28,7 @@ from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.editor import Editor, function_of
 from fusepass.graph.effects import Effects, written_by
 from fusepass.graph.functional import remove_private_mutation, skip_identities
-from fusepass.graph.names import callee_text, example_of, has_as_many_elements, tensor_of
+from fusepass.graph.names import callee_text, example_of, has_as_many_elements, op_of, tensor_of
 from fusepass.graph.origins import Origin
 from fusepass.graph.table import Op
 from fusepass.graph.walking import walk
@@ -39,6 +39,8 @@ from fusepass.rules.rows import DEFER
 
 # No rule would repair these after a layer, so they lose nothing by running uncompiled.
 _VIEWS = {Op.CAST, Op.DETACH, Op.RESHAPE, Op.PERMUTE, Op.SLICE, Op.NEG, Op.TANH}
+_REARRANGES = _VIEWS - {Op.TANH}
+_PICKS = {Op.GATHER, Op.INDEX, Op.AMAX, Op.AMIN}
 _SOFTMAXES = {Op.SOFTMAX, Op.LOG_SOFTMAX}
 _ARITHMETIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV}
 _OUTSIDE = "compute that from the returned logits, outside the compiled function"
@@ -235,5 +237,14 @@ def split_of(module: GraphModule, options: Options) -> Split | None:
     # Another result that shares memory with the logits must go on sharing it.
     shared = set(map(effects.storage, moved))
     if not moved or any(n not in inside and effects.storage(n) in shared for n in outputs):
+        return None
+    # An element that the graph picks from its own copy might not equal the one that is returned.
+    aliases = walk(moved, lambda n: [u for u in n.users if parsed_op(u) in _REARRANGES], None)
+    if any(
+        op_of(user) in _PICKS
+        for node in aliases
+        for user in node.users
+        if user not in inside and parsed_op(user) not in _REARRANGES
+    ):
         return None
     return Split(editor, moved, layers)

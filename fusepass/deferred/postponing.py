@@ -1,6 +1,7 @@
 """Puts off one ATen operator: gives its results a step and a recipe in place of elements."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fusepass._torch import autograd, schemas, storages
 from fusepass._torch.storages import Layout
 from fusepass.deferred import extending, selecting
-from fusepass.deferred.evaluating import few_rows
+from fusepass.deferred.evaluating import as_given_out, few_rows
 from fusepass.deferred.memory import FewRows, Read
 from fusepass.deferred.recipes import NeedsWhole, Recipe
 from fusepass.deferred.recording import Recording, Wrap
@@ -53,7 +54,8 @@ def put_off(operator: Any, args: Any, kwargs: Any, call: Recording, wrap: Wrap) 
     else:
         made = [call.new_tensor(like, hollow[0].device, wrap) for like in tree_leaves(found)]
     for i, ((x, state), recipe) in enumerate(zip(made, recipes, strict=True)):
-        state.memory.write(operator, *kept, item=i if len(made) > 1 else None)
+        in_chunks = partial(as_given_out, recipe, storages.hollow(x, x.device))
+        state.memory.write(operator, *kept, in_chunks=in_chunks, item=i if len(made) > 1 else None)
         call.note(x, state, recipe, has_gradient=True)
     return made[0][0] if isinstance(found, Tensor) else tuple(x for x, _ in made)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,18 +75,22 @@ class _Products(autograd.DispatchMode):
         layer.onlookers.note_operands(args)
         like = torch.empty(*args[-2].shape[:-1], len(weight), dtype=weight.dtype, device="meta")
         logits, state = self.call.new_tensor(like, weight.device, tensor.wrap)
-        state.memory.write(_whole, (layer, like.shape), {}, layer=layer)
-        expr = Expr(layer, (), {}, len(hidden), len(weight), place=place)
-        self.call.note(logits, state, Recipe(expr, -1), has_gradient=True)
+        recipe = Recipe(Expr(layer, (), {}, len(hidden), len(weight), place=place), -1)
+        in_chunks = partial(_in_blocks, layer, like.shape)
+        state.memory.write(_whole, (layer, like.shape), {}, in_chunks=in_chunks, layer=layer)
+        self.call.note(logits, state, recipe, has_gradient=True)
         self.site.report_deferred(place, layer.nbytes, sum(x.nbytes for x in layer.operands))
         return logits
 
 
 def _whole(layer: Layer, shape: torch.Size) -> Tensor:
-    """Eager's own product, unless it must agree with elements that were computed in blocks."""
-    if layer.gave_elements:
-        return logits_in_blocks(layer.block_rows, *layer.operands).view(shape)
     return torch.nn.functional.linear(*layer.operands).view(shape)
+
+
+def _in_blocks(layer: Layer, shape: torch.Size) -> Tensor | None:
+    if not layer.gave_elements:
+        return None
+    return logits_in_blocks(layer.block_rows, *layer.operands).view(shape)
 
 
 def _operands(func: Any, args: Any) -> tuple[Tensor, ...]:

@@ -81,16 +81,31 @@ class Program:
         return self._chunk_graph(runs_kernels=not self.needs.plain_gradients)
 
     @cached_property
-    def _for_values(self) -> GraphModule:
-        is_alike = self.needs.plain_values == self.needs.plain_gradients
-        return self._for_gradients[0] if is_alike else self._chunk_graph(runs_kernels=False)[0]
+    def _repaired(self) -> GraphModule | None:
+        module, outcome = self._chunk_graph(runs_kernels=False)
+        return module if outcome.findings.rewrites else None
+
+    def _values(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """A rule may round in its own way too. So plain values are the user's own calls, and are
+        repaired only where they are not finite.
+        """
+        if not self.needs.plain_values:
+            return self._for_gradients[0].forward(*inputs)
+        found = self._on_logits.forward(*inputs)
+        if self._repaired is None or not found[0].is_floating_point():
+            return found
+        is_finite = found[0].isfinite()
+        if fakes.is_on_cpu(is_finite) and is_finite.all():  # A GPU would have to be waited for.
+            return found
+        pairs = zip(found, self._repaired.forward(*inputs), strict=True)
+        return tuple(plain.where(is_finite, repaired) for plain, repaired in pairs)
 
     def __call__(self, listing: Listing) -> Run:
         """The function from the listing's tensors to its results."""
         run: Run = self.module.forward
         if not self.is_fused:
             loop = chunking.Loop(
-                self._for_values.forward,
+                self._values,
                 self._for_gradients[0].forward,
                 self.layers,
                 listing.block_rows,

@@ -133,18 +133,28 @@ def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
         for onlookers in _onlookers_of(args):
             onlookers.has_given_a_node = True
         return func(*args)
-    if name in _SEE_GRADIENTS or func in (torch.autograd.grad, torch.autograd.backward):
+    # We would not hear what the user's own function does with them.
+    calls_back = name != "register_hook" and any(map(_is_a_function, (*args, *kwargs.values())))
+    if (
+        calls_back
+        or name in _SEE_GRADIENTS
+        or func in (torch.autograd.grad, torch.autograd.backward)
+    ):
         for onlookers in _onlookers_of((args, kwargs)):
             onlookers.is_certain = True
-        if name != "__set__":
+        if name != "__set__" and not calls_back:
             return func(*args, **kwargs)
-    if not _goes_through_aten(func, name) or storages.is_subclass_dispatch_off():
+    if calls_back or not _goes_through_aten(func, name) or storages.is_subclass_dispatch_off():
         for x in tree_leaves((args, kwargs)):
             make_whole(x, f"{name} needs them whole")
     elif storages.is_plain_eager() and any(map(hollow_state, tree_leaves((args, kwargs)))):
         result = _loss(func, args, kwargs) if func in losses.LOSSES else None
         return _recorded(func, args, kwargs) if result is None else result
     return func(*args, **kwargs)
+
+
+def _is_a_function(x: object) -> bool:
+    return callable(x) and not isinstance(x, type)
 
 
 def _onlookers_of(arguments: Any) -> list[Onlookers]:

@@ -230,6 +230,14 @@ class TestReports:
         assert "cumsum needs them whole" in report.misses[0].reason
         assert "logits.cumsum(-1)  # here" in report.to_text()
 
+    def test_logits_that_the_graph_picks_from_are_not_computed_twice(self):
+        def finish(logits, labels):
+            logs = logits.log_softmax(-1)
+            return logs, logs.gather(-1, labels.clamp(min=0)[..., None])
+
+        logs, picked = compiled(Model(finish))(*batch())
+        assert type(logs) is torch.Tensor and (logs == picked).any(-1).all()
+
     def test_logits_that_the_graph_needs_whole_are_not_computed_twice(self):
         model = Model(lambda logits, labels: (logits, logits.sort().values[..., 0]))
         assert type(compiled(model)(*batch())[0]) is torch.Tensor

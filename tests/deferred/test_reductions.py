@@ -230,3 +230,41 @@ def test_the_watch_names_the_line(phase):
         (bad * logits.softmax(-1)).sum().backward()
     origin = caught.value.origin
     assert origin.phase == phase and str(origin).splitlines()[1].endswith("# here")
+
+
+def picked_by_nll(z, ids):
+    logs = z.log_softmax(-1).flatten(0, 1)
+    return logs == -F.nll_loss(logs, ids.flatten(), reduction="none")[:, None]
+
+
+@pytest.mark.parametrize(
+    "finds_itself",
+    [
+        lambda z, ids: (p := z.softmax(-1).log()) == p.amax(-1, keepdim=True),
+        lambda z, ids: ((p := z.transpose(1, 2).log_softmax(1)) == p.amax(1, keepdim=True)).mT,
+        lambda z, ids: (p := F.softplus(z).mul_(3)) == p.amax(-1, keepdim=True),
+        picked_by_nll,
+    ],
+)
+def test_an_element_equals_itself_in_chunks_and_once_it_is_whole(finds_itself):
+    ids, _ = batch()
+    found = finds_itself(deferred(Model())(ids), ids)
+    assert found.any(-1).all() and is_deferred(found)
+    assert found.long().sum(-1).min() >= 1 and not is_deferred(found)
+
+
+def test_a_kink_at_an_element_that_was_given_out_has_eager_s_slope():
+    def step(model, ids, labels):
+        logs = model(ids).log_softmax(-1)
+        return (logs - logs.topk(3).values[..., -1:].detach()).relu().sum()
+
+    assert_as_plain(step, Model())
+
+
+def test_a_pick_that_is_not_finite_is_still_repaired():
+    ids, _ = batch()
+    logits = deferred(Model())(ids) * 200
+    picked = logits.softmax(-1).log().gather(-1, ids[..., None])
+    want = logits.log_softmax(-1).gather(-1, ids[..., None])
+    assert picked.isfinite().all() and (want < -110).any()
+    torch.testing.assert_close(picked[want < -110], want[want < -110])

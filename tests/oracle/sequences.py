@@ -107,6 +107,9 @@ STEPS = """
     1 {w}.index_select(5, torch.tensor([1]))
     1 {w}.index_select(0, torch.tensor([True, False]))
     1 torch.tensor([{w}.reshape(-1, V)[0, 0], {w}.reshape(-1, V)[-1, 1]])
+    1 torch.sparse_coo_tensor(torch.arange(V)[None], {w}.detach().reshape(-1, V)[1])._values().zero_()
+    1 F.triplet_margin_with_distance_loss({w1}, {w1} * 2, {w1} * 3, distance_function=lambda a, b: a.retain_grad() or (a - b).square().mean(-1))
+    1 ({w1} == {w1}.amax(-1, keepdim=True)).long().sum(-1)
     1 torch.cat([{w}, {w}])
 
     4 {w}.sum(-1)
