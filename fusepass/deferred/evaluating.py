@@ -7,44 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd, schemas, storages
+from fusepass._torch import autograd, storages
+from fusepass.deferred.agreement import gives_elements, needs_of
 from fusepass.deferred.gradients import with_both_ways
 from fusepass.deferred.listings import Listing
-from fusepass.deferred.programs import Needs, program_for
-from fusepass.deferred.recipes import Expr, NeedsWhole, Recipe
+from fusepass.deferred.programs import program_for
+from fusepass.deferred.recipes import NeedsWhole, Recipe
 from fusepass.deferred.states import recipe_for_use
 
 _FEW = 8  # A few rows have this many times fewer elements than the logits.
-_SUMS = {"sum", "mean", "logsumexp", "cross_entropy"}
-# The value or the slope of these jumps at some point.
-_TESTS = {
-    *"eq ne lt le gt ge sign sgn signbit heaviside logical_not logical_and logical_or abs".split(),
-    *"relu leaky_relu threshold hardtanh clamp clamp_min clamp_max minimum maximum".split(),
-    *"fmin fmax floor ceil trunc l1_loss".split(),
-}
-
-
-def _name_of(expr: Expr) -> str | None:
-    if isinstance(expr.target, schemas.OPERATORS):
-        return schemas.qualified_name(expr.target)[1]
-    if expr.target == "unsqueeze":  # It follows a loss by label.
-        return _name_of(expr.sources[0])
-    return expr.target if isinstance(expr.target, str) else getattr(expr.target, "__name__", None)
-
-
-def _gives_elements(recipe: Recipe) -> bool:
-    return not recipe.is_a_total and _name_of(recipe.expr) not in _SUMS
-
-
-def _needs(recipe: Recipe) -> Needs:
-    """In `z >= z.topk(k).values[..., -1:]`, z is computed twice and an element must equal itself.
-    So elements, and whatever tests the logits after some have been given out, are left to ATen.
-    """
-    expr = recipe.expr
-    may_test_its_own = any(layer.gave_elements for layer in expr.layers) and any(
-        _name_of(part) in _TESTS for part in expr.parts()
-    )
-    return Needs(_gives_elements(recipe) or may_test_its_own, may_test_its_own)
 
 
 def _sums_in_the_graph(recipe: Recipe) -> bool:
@@ -72,7 +43,7 @@ def computed(recipes: Sequence[Recipe], recorded: Sequence[Tensor]) -> tuple[Ten
     likes = [torch.empty_like(x, device="meta") for x in map(storages.plain_alias, recorded)]
     with storages.without_autocast(), torch.set_grad_enabled(has_gradient):
         listing = Listing(expr, [each.item for each in recipes], _sums_in_the_graph(recipes[0]))
-        program, listing = program_for(listing, _needs(recipes[0]), layers[0].site)
+        program, listing = program_for(listing, needs_of(recipes[0]), layers[0].site)
 
         def run(*inputs: Tensor) -> tuple[Tensor, ...]:
             found = zip(recipes, program(listing)(*inputs), likes, strict=True)
@@ -81,7 +52,7 @@ def computed(recipes: Sequence[Recipe], recorded: Sequence[Tensor]) -> tuple[Ten
         onlookers = (layer.onlookers for layer in layers)
         results = with_both_ways(run, listing.tensors, recorded, onlookers)
     for layer in layers:
-        layer.gave_elements |= _gives_elements(recipes[0]) and results[0].is_floating_point()
+        layer.gave_elements |= gives_elements(recipes[0]) and results[0].is_floating_point()
     return results
 
 

@@ -40,7 +40,7 @@ from fusepass.rules.rows import DEFER
 # No rule would repair these after a layer, so they lose nothing by running uncompiled.
 _VIEWS = {Op.CAST, Op.DETACH, Op.RESHAPE, Op.PERMUTE, Op.SLICE, Op.NEG, Op.TANH}
 _REARRANGES = _VIEWS - {Op.TANH}
-_PICKS = {Op.GATHER, Op.INDEX, Op.AMAX, Op.AMIN}
+_PICKS = {Op.GATHER, Op.INDEX, Op.AMAX, Op.AMIN, Op.NLL_LOSS}
 _SOFTMAXES = {Op.SOFTMAX, Op.LOG_SOFTMAX}
 _ARITHMETIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV}
 _OUTSIDE = "compute that from the returned logits, outside the compiled function"
@@ -218,6 +218,11 @@ def _can_run_last(node: Node, effects: Effects) -> bool:
     return is_simple and not (is_written or is_watched or effects.mode[node].is_inference)
 
 
+def _picks_elements(node: Node) -> bool:
+    is_a_total = op_of(node) is Op.NLL_LOSS and example_of(node).ndim == 0
+    return op_of(node) in _PICKS and parsed_op(node) not in _REARRANGES and not is_a_total
+
+
 def split_of(module: GraphModule, options: Options) -> Split | None:
     """None if the graph returns no large logits. The module is left as it is."""
     if not sites.is_allowed(options) or not _large_layers(module.graph, options):
@@ -240,11 +245,6 @@ def split_of(module: GraphModule, options: Options) -> Split | None:
         return None
     # An element that the graph picks from its own copy might not equal the one that is returned.
     aliases = walk(moved, lambda n: [u for u in n.users if parsed_op(u) in _REARRANGES], None)
-    if any(
-        op_of(user) in _PICKS
-        for node in aliases
-        for user in node.users
-        if user not in inside and parsed_op(user) not in _REARRANGES
-    ):
+    if any(_picks_elements(user) for node in aliases for user in node.users if user not in inside):
         return None
     return Split(editor, moved, layers)

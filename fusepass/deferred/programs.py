@@ -1,7 +1,6 @@
 """Has the rules rewrite a recipe's graph, and keeps the result for the next such recipe."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch.fx import GraphModule
 from fusepass._torch import autograd, fakes
 from fusepass._torch.modules import copy_graphs
 from fusepass.deferred import chunking
+from fusepass.deferred.agreement import Needs
 from fusepass.deferred.gradients import as_one_node
 from fusepass.deferred.listings import Listing
 from fusepass.deferred.sites import Site
@@ -28,14 +28,6 @@ _MOST_PROGRAMS = 256  # for each site
 _FEW_VALUES = 3  # A number that has had more values than this becomes an input.
 
 
-@dataclass(frozen=True)
-class Needs:
-    """A kernel rounds otherwise than ATen, which matters if an element must equal itself."""
-
-    plain_values: bool
-    plain_gradients: bool
-
-
 class Program:
     """One fused head if the rules make that of the graph, and otherwise a loop over chunks."""
 
@@ -50,7 +42,11 @@ class Program:
         reports = [listener.add_origin for listener in listeners]
         # Only scalars are checked, as they are before a graph break: later code may mask the rest.
         self.watch = Watch(self.module, options, True, reports) if options.watch else None
-        outcome = self._rewrite(self.module, runs_kernels=not needs.plain_values)
+        outcome = (
+            Outcome()
+            if needs.plain_gradients
+            else self._rewrite(self.module, not needs.plain_values)
+        )
         self.is_fused = _has_only_heads(self.module)
         if not self.is_fused:
             outcome = self._for_gradients[1]
@@ -78,7 +74,9 @@ class Program:
 
     @cached_property
     def _for_gradients(self) -> tuple[GraphModule, Outcome]:
-        return self._chunk_graph(runs_kernels=not self.needs.plain_gradients)
+        if self.needs.plain_gradients:
+            return self._on_logits, Outcome()
+        return self._chunk_graph(runs_kernels=True)
 
     @cached_property
     def _repaired(self) -> GraphModule | None:
@@ -86,13 +84,10 @@ class Program:
         return module if outcome.findings.rewrites else None
 
     def _values(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """A rule may round in its own way too. So plain values are the user's own calls, and are
-        repaired only where they are not finite.
-        """
         if not self.needs.plain_values:
             return self._for_gradients[0].forward(*inputs)
         found = self._on_logits.forward(*inputs)
-        if self._repaired is None or not found[0].is_floating_point():
+        if not self.needs.repairs_values or self._repaired is None:
             return found
         is_finite = found[0].isfinite()
         if fakes.is_on_cpu(is_finite) and is_finite.all():  # A GPU would have to be waited for.

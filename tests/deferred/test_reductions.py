@@ -268,3 +268,40 @@ def test_a_pick_that_is_not_finite_is_still_repaired():
     want = logits.log_softmax(-1).gather(-1, ids[..., None])
     assert picked.isfinite().all() and (want < -110).any()
     torch.testing.assert_close(picked[want < -110], want[want < -110])
+
+
+def top_three_of_a_repairable_logarithm(z):
+    logs = z.softmax(-1).log()
+    return logs.masked_fill(logs < logs.topk(3).values[..., -1:], -INF).logsumexp(-1)
+
+
+def all_but_the_largest(z):
+    logs = z.log_softmax(-1)
+    return logs.masked_fill((logs - logs.amax(-1, keepdim=True)).bool(), 0).sum(-1)
+
+
+def underflows_after_a_look(z):
+    z[0, 0].tolist()
+    logs = (z.detach().float() * 200).softmax(-1).log()
+    is_least = logs == logs.amin(-1, keepdim=True)
+    return is_least.any(-1).sum(), logs.long().lt(-1000).any(-1).sum()
+
+
+@pytest.mark.parametrize(
+    "use", [top_three_of_a_repairable_logarithm, all_but_the_largest, underflows_after_a_look]
+)
+def test_no_rule_comes_between_an_element_and_its_test(use):
+    assert_as_plain(lambda model, ids, _: use(model(ids)), Model(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_guard_against_zero_is_still_repaired_after_a_pick():
+    def step(model, ids, labels):
+        logits = model(ids).masked_fill(torch.arange(V) == 0, -INF)
+        picked, p = (
+            logits.log_softmax(-1).gather(-1, ids[..., None] + (ids[..., None] == 0)),
+            logits.softmax(-1),
+        )
+        return picked.sum() + torch.where(p > 0, p * p.log(), 0).sum()
+
+    model = deferred(Model())
+    assert is_finite(results_of(step, model, model))

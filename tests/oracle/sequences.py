@@ -110,6 +110,7 @@ STEPS = """
     1 torch.sparse_coo_tensor(torch.arange(V)[None], {w}.detach().reshape(-1, V)[1])._values().zero_()
     1 F.triplet_margin_with_distance_loss({w1}, {w1} * 2, {w1} * 3, distance_function=lambda a, b: a.retain_grad() or (a - b).square().mean(-1))
     1 ({w1} == {w1}.amax(-1, keepdim=True)).long().sum(-1)
+    1 logs = {w}.softmax(-1).log(); $ = logs.masked_fill(logs < logs.topk(3).values[..., -1:], -30.0).logsumexp(-1)
     1 torch.cat([{w}, {w}])
 
     4 {w}.sum(-1)
@@ -165,7 +166,7 @@ STEPS = """
     1 {w}.pow_(2)
     1 {w1}.grad_fn.register_prehook(lambda gs: tuple(None if g is None else 2 * g for g in gs)); $ = {w1}[1:].div_(2)
     1 torch.zeros(V).add_({w}.reshape(-1, V)[-1])
-    1 F.batch_norm(wide_like({w1}).reshape(-1, V), {w1}.detach().reshape(-1, V)[0], torch.ones(V), training=True)
+    1 $ = {w}.detach() * 1; F.batch_norm(wide_like($).reshape(-1, V), $.reshape(-1, V)[0], torch.ones(V), training=True)
     1 {w1}.masked_fill_(rows_of({w1}) > 0, 0.25)
     1 {w}[..., :9] = 0.5
     1 {w}[0] *= 2
