@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from fusepass import inductor_lowerings
 from fusepass._torch import autograd, dynamo, inductor
+from fusepass._torch.modules import copy_graphs
 from fusepass.codegen.config import PATCHES as CODEGEN_PATCHES
 from fusepass.codegen.config import inductor_config, stock_config
 from fusepass.codegen.listing import kernels_in
@@ -22,7 +23,7 @@ from fusepass.engine.rewriting import Outcome, rewrite_module
 from fusepass.engine.settings import split_options
 from fusepass.graph import source
 from fusepass.graph.names import op_of
-from fusepass.graph.table import LAYERS
+from fusepass.graph.table import COMPARISONS, LAYERS
 from fusepass.listeners import Compiled, Finish, Listener, listeners_for
 from fusepass.log import headline, warn_once
 from fusepass.nonfinite.watch import Watch
@@ -93,11 +94,14 @@ class Backend:
         source.attribute_to_caller(gm.graph, dynamo.frame_identity())
         listeners = listeners_for(ours, self._listener)
         record, finishes = _begin(gm, listeners)
+        as_written, compares = copy_graphs(gm), any(op_of(n) in COMPARISONS for n in gm.graph.nodes)
         record.findings = rewrite_module(gm, ours, Surroundings(torch.is_grad_enabled())).findings
         record.after = _as_text(gm) if listeners else ""
 
         def uncompiled(*inputs: Any) -> Any:
-            return AtTheirLines(gm).run(*inputs)
+            # A rule rounds in its own way, and an element may be compared with itself.
+            is_exact = compares and entering.may_hold_elements(inputs)
+            return AtTheirLines(as_written if is_exact else gm).run(*inputs)
 
         return reduce(lambda run, finish: finish(run), finishes, uncompiled)
 

@@ -1,7 +1,8 @@
 """Keeps an element that is computed twice equal to itself.
 
 In `z >= z.topk(k).values[..., -1:]` the logits are computed once for each side. Kernels and rules
-round in their own ways, so both sides are left to the user's own calls.
+round in their own ways, so both sides are left to the user's own calls. docs/deferred.md lists the
+cases that this does not cover.
 """
 
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ _TESTS = {
     *"relu leaky_relu threshold hardtanh clamp clamp_min clamp_max minimum maximum".split(),
     *"fmin fmax floor ceil trunc l1_loss sqrt rsqrt pow acos asin logical_xor".split(),
 }
+# These are undefined beyond a point too. Most take a probability, whose repair is worth keeping.
+_LOGARITHMS = {*"log log2 log10 log1p xlogy special_xlog1py special_entr logit atanh acosh".split()}
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,14 @@ def _may_be_an_element(x: Any) -> bool:
 def _may_test_an_element(expr: Expr) -> bool:
     is_a_test = _name_of(expr) in _TESTS or any(x is torch.bool for x in expr.args)
     behind = (x for part in expr.parts() for x in tree_leaves((part.args, part.kwargs)))
-    return is_a_test and any(map(_may_be_an_element, behind))
+    if _name_of(expr) in _LOGARITHMS:
+        behind = (x for x in behind if isinstance(x, Operand) and x.rows is not None)
+    return (is_a_test or _name_of(expr) in _LOGARITHMS) and any(map(_may_be_an_element, behind))
 
 
 def needs_of(recipe: Recipe) -> Needs:
     expr = recipe.expr
-    has_given_some = any(layer.gave_elements for layer in expr.layers)
+    has_given_some = any(layer.site.gave_elements for layer in expr.layers)
     if has_given_some and any(map(_may_test_an_element, expr.parts())):
         return Needs(plain_values=True, plain_gradients=True, repairs_values=False)
     if not gives_elements(recipe):

@@ -7,6 +7,7 @@ loss under our own backend keeps them deferred: its graph is repaired, and then 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule
 
 from fusepass._torch import dynamo
@@ -40,6 +41,14 @@ def _call_user_compiler(
     if Effects(gm.graph).writes_inputs:  # The backend would not know which inputs are aliases.
         return gm.forward
     return with_ordinary_inputs(original(self, gm, examples))
+
+
+def may_hold_elements(inputs: Sequence[Any]) -> bool:
+    """Whether an ordinary input may be elements that a deferred input's layer has given out."""
+    recipes = (state.recipe for state in map(state_of, inputs) if state and state.recipe)
+    has_given = any(layer.site.gave_elements for each in recipes for layer in each.expr.layers)
+    ordinary = (x for x in inputs if isinstance(x, Tensor) and not state_of(x))
+    return has_given and any(x.is_floating_point() for x in ordinary)
 
 
 def with_ordinary_inputs(compiled: Callable[..., Any]) -> Callable[..., Any]:

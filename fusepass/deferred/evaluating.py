@@ -53,6 +53,7 @@ def computed(recipes: Sequence[Recipe], recorded: Sequence[Tensor]) -> tuple[Ten
         results = with_both_ways(run, listing.tensors, recorded, onlookers)
     for layer in layers:
         layer.gave_elements |= gives_elements(recipes[0]) and results[0].is_floating_point()
+        layer.site.gave_elements |= layer.gave_elements
     return results
 
 

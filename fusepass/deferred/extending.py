@@ -49,7 +49,8 @@ def _as_operand(x: Tensor, shape: torch.Size, dim: Dim) -> Operand:
     if x.ndim == 0:
         return Operand(x)
     aligned = columns_last(x.reshape(*[1] * (len(shape) - x.ndim), *x.shape), dim)
-    if math.prod(aligned.shape[:-1]) == 1:
+    # A loss does not broadcast its target, so a single row stays a matrix.
+    if math.prod(aligned.shape[:-1]) == 1 and math.prod(row_shape(shape, dim)) != 1:
         return Operand(aligned.flatten())
     return Operand(aligned, row_shape(shape, dim))
 

@@ -30,7 +30,7 @@ from fusepass.graph.effects import Effects, written_by
 from fusepass.graph.functional import remove_private_mutation, skip_identities
 from fusepass.graph.names import callee_text, example_of, has_as_many_elements, op_of, tensor_of
 from fusepass.graph.origins import Origin
-from fusepass.graph.table import Op
+from fusepass.graph.table import POINTWISE, Op
 from fusepass.graph.walking import walk
 from fusepass.options import Options
 from fusepass.reporting.findings import Miss
@@ -40,8 +40,9 @@ from fusepass.rules.rows import DEFER
 # No rule would repair these after a layer, so they lose nothing by running uncompiled.
 _VIEWS = {Op.CAST, Op.DETACH, Op.RESHAPE, Op.PERMUTE, Op.SLICE, Op.NEG, Op.TANH}
 _REARRANGES = _VIEWS - {Op.TANH}
-_PICKS = {Op.GATHER, Op.INDEX, Op.AMAX, Op.AMIN, Op.NLL_LOSS}
+_PICKS = {Op.GATHER, Op.INDEX, Op.NLL_LOSS}
 _SOFTMAXES = {Op.SOFTMAX, Op.LOG_SOFTMAX}
+_BY_ELEMENT = {*POINTWISE, *_VIEWS, *_SOFTMAXES}
 _ARITHMETIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV}
 _OUTSIDE = "compute that from the returned logits, outside the compiled function"
 
@@ -245,6 +246,9 @@ def split_of(module: GraphModule, options: Options) -> Split | None:
         return None
     # An element that the graph picks from its own copy might not equal the one that is returned.
     aliases = walk(moved, lambda n: [u for u in n.users if parsed_op(u) in _REARRANGES], None)
+    derived = walk(moved, lambda n: [u for u in n.users if parsed_op(u) in _BY_ELEMENT], None)
+    if any(op_of(user) in (Op.AMAX, Op.AMIN) for node in derived for user in node.users):
+        return None
     if any(_picks_elements(user) for node in aliases for user in node.users if user not in inside):
         return None
     return Split(editor, moved, layers)

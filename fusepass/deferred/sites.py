@@ -56,6 +56,7 @@ class _History:
 class Site:
     options: Options
     listeners: list[Listener]
+    gave_elements: bool = False  # in any call, since a later one may have the same inputs
     programs: dict[Any, Any] = field(default_factory=dict)
     _histories: dict[bool, _History] = field(default_factory=dict)
 

@@ -159,6 +159,16 @@ def test_a_write_in_the_graph_does_not_reach_back_to_the_logits(fn):
 
 @pytest.mark.usefixtures("no_compiler", "graphs")
 class TestCompiledApart:
+    def test_a_loss_compares_an_element_with_itself_as_it_was_written(self):
+        logits = deferred(Model())(batch()[0])
+        fifth = logits.softmax(-1).log().topk(5).values[..., -1:]
+        counts = compiled(lambda z, t: (z.softmax(-1).log() >= t).sum(-1))(logits, fifth)
+        assert (counts == 5).all()
+
+    def test_a_graph_that_takes_a_maximum_returns_its_logits_whole(self):
+        model = Model(lambda z, _: (z, z.softmax(-1).amax(-1, keepdim=True)))
+        assert type(compiled(model)(batch()[0])[0]) is torch.Tensor
+
     def test_guards_tell_two_deferred_tensors_from_one(self):
         def loss(a, b):
             return (a * 2 if a is b else a + b * 3).logsumexp(-1)

@@ -305,3 +305,16 @@ def test_a_guard_against_zero_is_still_repaired_after_a_pick():
 
     model = deferred(Model())
     assert is_finite(results_of(step, model, model))
+
+
+def test_a_logarithm_of_the_distance_to_the_maximum_stays_finite():
+    p = deferred(Model())(batch()[0]).detach().softmax(-1)
+    assert (p.amax(-1, keepdim=True) - p + 1e-12).log().sum(-1).isfinite().all()
+
+
+def test_a_threshold_from_an_earlier_call_finds_its_element():
+    model, (ids, _) = deferred(Model()), batch()
+    with torch.no_grad():
+        best = (model(ids) / 0.7).log_softmax(-1).amax(-1, keepdim=True)
+    logs = (model(ids) / 0.7).log_softmax(-1)
+    assert logs.masked_fill(logs < best, -INF).logsumexp(-1).isfinite().all()

@@ -131,6 +131,9 @@ def under_another_default_dtype(z):
     "use",
     [
         changing_numbers,
+        lambda z: torch.nn.functional.binary_cross_entropy_with_logits(
+            z[0, 0], torch.ones(z.size(-1)), reduction="none"
+        ).mean(-1),
         under_another_default_dtype,
         lambda z: torch.func.grad(lambda x: (x * z.detach()).sum(-1).square().sum())(
             torch.ones(())

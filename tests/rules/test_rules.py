@@ -15,10 +15,9 @@ EFFECTS = {rule.name: rule.effect for rule in RULES}
 
 
 def test_every_rule_has_an_idiom_and_a_lookalike():
-    assert {idiom.rule for idiom in IDIOMS} == set(EFFECTS) - REPORT_ONLY - {
-        "rows.head"
-    }  # see test_heads
-    assert {lookalike.rule for lookalike in LOOKALIKES} == set(EFFECTS)
+    with_own_tests = {"rows.head", "rows.defer"}  # in test_heads.py and tests/deferred
+    assert {idiom.rule for idiom in IDIOMS} == set(EFFECTS) - REPORT_ONLY - with_own_tests
+    assert {lookalike.rule for lookalike in LOOKALIKES} == set(EFFECTS) - {"rows.defer"}
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
