@@ -71,6 +71,11 @@ def is_subclass_dispatch_off() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
 
 
+def last_position(x: Tensor) -> int:
+    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return int(x.storage_offset()) + reach
+
+
 def may_overlap_itself(x: Tensor) -> bool:
     reach = 1
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):

@@ -45,6 +45,8 @@ def dispatch(operator: Any, args: Any, kwargs: Any, wrap: Wrap) -> Any:
     hollow = [x for x in tree_leaves((args, kwargs)) if hollow_state(x)]
     if torch.Tag.inplace_view in operator.tags and name != "detach_":
         _check_its_views_survive(name, args[0])
+    if name == "as_strided":
+        _check_it_stays_inside(args[0], operator(on_meta(args[0]), *args[1:], **kwargs))
     is_a_view = namespace == "aten" and (operator.is_view or name in _UNDECLARED_VIEWS)
     # The views of a whole tensor keep its class. Torch expects that of detach.
     if not (hollow or is_a_view) or (name in _READS_NO_ELEMENTS and "out" not in kwargs):
@@ -86,6 +88,22 @@ def _check_its_views_survive(name: str, x: Tensor) -> None:
     if x.requires_grad and state not in state.memory.views:
         raise RuntimeError(f"fusepass: {problem}")
     warn_once("reshaped logits", problem)  # The gradient is right unless they are written to later.
+
+
+def _check_it_stays_inside(x: Tensor, view: Tensor) -> None:
+    """Autograd repeats the call that made x, whose backward drops whatever lies outside it."""
+    state = state_of(x)
+    if state is None or state not in state.memory.views or not x.requires_grad:
+        return
+    last = storages.last_position
+    is_inside = x.storage_offset() <= view.storage_offset() and last(view) <= last(x)
+    if view.numel() and not (is_inside and x.is_contiguous()):
+        problem = (
+            "{}:{}: as_strided may reach outside this view of deferred logits. If they are then "
+            "written to, the elements outside lose their gradient. Call it on the logits "
+            "themselves, or set FUSEPASS_DEFER=0"
+        )
+        warn_once("strided logits", problem.format(*users_line()))
 
 
 def _run_on_whole(operator: Any, args: Any, kwargs: Any, reason: str) -> Any:

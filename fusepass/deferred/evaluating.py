@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusepass._torch import autograd, storages
-from fusepass.deferred.agreement import gives_elements, needs_of
+from fusepass.deferred.agreement import can_be_repeated, needs_of
 from fusepass.deferred.gradients import with_both_ways
 from fusepass.deferred.listings import Listing
 from fusepass.deferred.programs import program_for
@@ -43,7 +43,8 @@ def computed(recipes: Sequence[Recipe], recorded: Sequence[Tensor]) -> tuple[Ten
     likes = [torch.empty_like(x, device="meta") for x in map(storages.plain_alias, recorded)]
     with storages.without_autocast(), torch.set_grad_enabled(has_gradient):
         listing = Listing(expr, [each.item for each in recipes], _sums_in_the_graph(recipes[0]))
-        program, listing = program_for(listing, needs_of(recipes[0]), layers[0].site)
+        needs = needs_of(recipes[0], likes[0].dtype)
+        program, listing = program_for(listing, needs, layers[0].site)
 
         def run(*inputs: Tensor) -> tuple[Tensor, ...]:
             found = zip(recipes, program(listing)(*inputs), likes, strict=True)
@@ -52,7 +53,7 @@ def computed(recipes: Sequence[Recipe], recorded: Sequence[Tensor]) -> tuple[Ten
         onlookers = (layer.onlookers for layer in layers)
         results = with_both_ways(run, listing.tensors, recorded, onlookers)
     for layer in layers:
-        layer.gave_elements |= gives_elements(recipes[0]) and results[0].is_floating_point()
+        layer.gave_elements |= needs.gives_elements
         layer.site.gave_elements |= layer.gave_elements
     return results
 
@@ -65,7 +66,8 @@ def few_rows(x: Any) -> Callable[[], Tensor] | None:
         return None
     if any(x.numel() * _FEW > len(each.hidden) * len(each.weight) for each in recipe.expr.layers):
         return None
-    return partial(values_of, recipe, storages.hollow(x, x.device))
+    is_exact = can_be_repeated(recipe) or not x.is_floating_point()
+    return partial(values_of, recipe, storages.hollow(x, x.device)) if is_exact else None
 
 
 def values_of(recipe: Recipe, like: Tensor) -> Tensor:

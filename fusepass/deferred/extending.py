@@ -91,7 +91,8 @@ def of_softmax(name: str, x: Tensor, dim: int, result: Tensor) -> Recipe:
     recipe = recipe_for_use(x)
     if x.ndim == 0 or dim % x.ndim - x.ndim != recipe.dim:
         raise NeedsWhole("it does not run along the vocabulary")
-    return Recipe(cast(recipe.expr, x.dtype, result.dtype).then(SOFTMAXES[name], -1), recipe.dim)
+    expr = cast(recipe.expr, x.dtype, result.dtype).then(SOFTMAXES[name], -1)
+    return Recipe(replace(expr, is_respelled=recipe.dim != -1), recipe.dim)
 
 
 def of_reduction(operator: Any, args: Any, kwargs: Any, results: list[Tensor]) -> list[Recipe]:

@@ -41,6 +41,7 @@ from fusepass.rules.rows import DEFER
 _VIEWS = {Op.CAST, Op.DETACH, Op.RESHAPE, Op.PERMUTE, Op.SLICE, Op.NEG, Op.TANH}
 _REARRANGES = _VIEWS - {Op.TANH}
 _PICKS = {Op.GATHER, Op.INDEX, Op.NLL_LOSS}
+_MASKINGS = {Op.MUL, Op.WHERE}
 _SOFTMAXES = {Op.SOFTMAX, Op.LOG_SOFTMAX}
 _BY_ELEMENT = {*POINTWISE, *_VIEWS, *_SOFTMAXES}
 _ARITHMETIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV}
@@ -220,6 +221,11 @@ def _can_run_last(node: Node, effects: Effects) -> bool:
 
 
 def _picks_elements(node: Node) -> bool:
+    """By label, or by a mask such as a one-hot label, whose row is then summed and returned."""
+    if op_of(node) in _MASKINGS:
+        later = walk([node], lambda n: n.users, None)
+        results = (example_of(n) for n in later if node.graph.output_node() in n.users)
+        return any(isinstance(x, Tensor) and x.ndim and x.is_floating_point() for x in results)
     is_a_total = op_of(node) is Op.NLL_LOSS and example_of(node).ndim == 0
     return op_of(node) in _PICKS and parsed_op(node) not in _REARRANGES and not is_a_total
 

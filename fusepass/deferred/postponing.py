@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusepass._torch import autograd, schemas, storages
 from fusepass._torch.storages import Layout
-from fusepass.deferred import extending, selecting
+from fusepass.deferred import agreement, extending, selecting
 from fusepass.deferred.evaluating import as_given_out, few_rows
 from fusepass.deferred.memory import FewRows, Read
 from fusepass.deferred.recipes import NeedsWhole, Recipe
@@ -44,6 +44,8 @@ def put_off(operator: Any, args: Any, kwargs: Any, call: Recording, wrap: Wrap) 
 
     with autograd.recording_again():
         found, recipes = _recipes(operator, pure, args, kwargs, call)
+        if recipes[0].is_small:
+            agreement.check_it_can_be_given_out(recipes[0], tree_leaves(found)[0].dtype)
         kept = tree_map_only(Tensor, operand, (args, kwargs))
         copied = sum(call.own(x).nbytes for x in tensors if not hollow_state(x))
     for layer in recipes[0].expr.layers:

@@ -88,7 +88,7 @@ def _whole(layer: Layer, shape: torch.Size) -> Tensor:
 
 
 def _in_blocks(layer: Layer, shape: torch.Size) -> Tensor | None:
-    if not layer.gave_elements:
+    if not layer.site.gave_elements:
         return None
     return logits_in_blocks(layer.block_rows, *layer.operands).view(shape)
 

@@ -1,6 +1,5 @@
 """Has the rules rewrite a recipe's graph, and keeps the result for the next such recipe."""
 
-from collections.abc import Callable
 from functools import cached_property
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from fusepass._torch import autograd, fakes
 from fusepass._torch.modules import copy_graphs
 from fusepass.deferred import chunking
 from fusepass.deferred.agreement import Needs
-from fusepass.deferred.gradients import as_one_node
+from fusepass.deferred.gradients import Run, as_one_node
 from fusepass.deferred.listings import Listing
 from fusepass.deferred.sites import Site
 from fusepass.engine.rewriting import Outcome, rewrite_module
@@ -23,7 +22,6 @@ from fusepass.reporting.findings import GraphRecord
 from fusepass.rows.sites import SITES
 from fusepass.rules.context import Surroundings
 
-Run = Callable[..., tuple[Tensor, ...]]
 _MOST_PROGRAMS = 256  # for each site
 _FEW_VALUES = 3  # A number that has had more values than this becomes an input.
 
@@ -42,11 +40,9 @@ class Program:
         reports = [listener.add_origin for listener in listeners]
         # Only scalars are checked, as they are before a graph break: later code may mask the rest.
         self.watch = Watch(self.module, options, True, reports) if options.watch else None
-        outcome = (
-            Outcome()
-            if needs.plain_gradients
-            else self._rewrite(self.module, not needs.plain_values)
-        )
+        # The watch replays the graph of a loop too, and so needs it with its repairs.
+        is_needed = not needs.plain_values or (self.watch and not needs.plain_gradients)
+        outcome = self._rewrite(self.module, not needs.plain_values) if is_needed else Outcome()
         self.is_fused = _has_only_heads(self.module)
         if not self.is_fused:
             outcome = self._for_gradients[1]
@@ -68,31 +64,23 @@ class Program:
                 SITES[name].report_to(listener, place)
         return outcome
 
-    def _chunk_graph(self, runs_kernels: bool) -> tuple[GraphModule, Outcome]:
-        module = copy_graphs(self._on_logits)
-        return module, self._rewrite(module, runs_kernels)
-
     @cached_property
     def _for_gradients(self) -> tuple[GraphModule, Outcome]:
         if self.needs.plain_gradients:
             return self._on_logits, Outcome()
-        return self._chunk_graph(runs_kernels=True)
-
-    @cached_property
-    def _repaired(self) -> GraphModule | None:
-        module, outcome = self._chunk_graph(runs_kernels=False)
-        return module if outcome.findings.rewrites else None
+        module = copy_graphs(self._on_logits)
+        return module, self._rewrite(module, runs_kernels=True)
 
     def _values(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         if not self.needs.plain_values:
             return self._for_gradients[0].forward(*inputs)
         found = self._on_logits.forward(*inputs)
-        if not self.needs.repairs_values or self._repaired is None:
+        if not self.needs.repairs_values:
             return found
         is_finite = found[0].isfinite()
         if fakes.is_on_cpu(is_finite) and is_finite.all():  # A GPU would have to be waited for.
             return found
-        pairs = zip(found, self._repaired.forward(*inputs), strict=True)
+        pairs = zip(found, self._for_gradients[0].forward(*inputs), strict=True)
         return tuple(plain.where(is_finite, repaired) for plain, repaired in pairs)
 
     def __call__(self, listing: Listing) -> Run:
@@ -147,7 +135,7 @@ def program_for(listing: Listing, needs: Needs, site: Site) -> tuple[Program, Li
     """The listing that comes back has inputs for numbers that keep changing, as a scheduled
     temperature does. Each new constant would cost a run of the C++ compiler.
     """
-    seen = site.programs.setdefault(("numbers", listing.outline), {})
+    seen = site.numbers_seen.setdefault(listing.outline, {})
     for position, number in listing.numbers.items():
         values = seen.setdefault(position, set())
         values.update([number] if len(values) <= _FEW_VALUES else [])
@@ -158,5 +146,6 @@ def program_for(listing: Listing, needs: Needs, site: Site) -> tuple[Program, Li
     if key not in site.programs:
         if len(site.programs) > _MOST_PROGRAMS:
             site.programs.clear()
+            site.numbers_seen.clear()
         site.programs[key] = Program(listing, needs, site)
     return site.programs[key], listing

@@ -66,6 +66,7 @@ class Expr:
     columns: int
     dtype: torch.dtype | None = None  # of a pointwise call
     place: Place = field(default_factory=users_line)
+    is_respelled: bool = False  # The user's call runs along another dim, and rounds differently.
 
     @cached_property
     def sources(self) -> list["Expr"]:

@@ -58,6 +58,8 @@ class Site:
     listeners: list[Listener]
     gave_elements: bool = False  # in any call, since a later one may have the same inputs
     programs: dict[Any, Any] = field(default_factory=dict)
+    # For each outline of a program, a few of the values that each of its numbers has had.
+    numbers_seen: dict[str, dict[int, set[str]]] = field(default_factory=dict)
     _histories: dict[bool, _History] = field(default_factory=dict)
 
     def _history(self, is_training: bool) -> _History:

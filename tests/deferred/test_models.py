@@ -240,10 +240,17 @@ class TestReports:
         assert "cumsum needs them whole" in report.misses[0].reason
         assert "logits.cumsum(-1)  # here" in report.to_text()
 
-    def test_logits_that_the_graph_picks_from_are_not_computed_twice(self):
+    @pytest.mark.parametrize(
+        "pick",
+        [
+            lambda logs, labels: logs.gather(-1, labels[..., None]),
+            lambda logs, labels: (logs * F.one_hot(labels, V)).sum(-1, keepdim=True),
+        ],
+    )
+    def test_logits_that_the_graph_picks_from_are_not_computed_twice(self, pick):
         def finish(logits, labels):
             logs = logits.log_softmax(-1)
-            return logs, logs.gather(-1, labels.clamp(min=0)[..., None])
+            return logs, pick(logs, labels.clamp(min=0))
 
         logs, picked = compiled(Model(finish))(*batch())
         assert type(logs) is torch.Tensor and (logs == picked).any(-1).all()

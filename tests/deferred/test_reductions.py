@@ -241,8 +241,14 @@ def picked_by_nll(z, ids):
     "finds_itself",
     [
         lambda z, ids: (p := z.softmax(-1).log()) == p.amax(-1, keepdim=True),
-        lambda z, ids: ((p := z.transpose(1, 2).log_softmax(1)) == p.amax(1, keepdim=True)).mT,
-        lambda z, ids: (p := F.softplus(z).mul_(3)) == p.amax(-1, keepdim=True),
+        lambda z, ids: (p := z.tanh().mul_(3)) == p.amax(-1, keepdim=True),
+        lambda z, ids: (p := z.log_softmax(-1)) == (p * F.one_hot(ids, V).bool()).sum(-1, True),
+        lambda z, ids: (
+            (
+                z.transpose(1, 2).log_softmax(1)
+                == -F.cross_entropy(z.transpose(1, 2), ids, reduction="none")[:, None]
+            ).mT
+        ),
         picked_by_nll,
     ],
 )
@@ -251,6 +257,24 @@ def test_an_element_equals_itself_in_chunks_and_once_it_is_whole(finds_itself):
     found = finds_itself(deferred(Model())(ids), ids)
     assert found.any(-1).all() and is_deferred(found)
     assert found.long().sum(-1).min() >= 1 and not is_deferred(found)
+
+
+@pytest.mark.parametrize("function", [F.softplus, lambda z: z.mT.log_softmax(1).mT])
+def test_no_element_is_given_out_whose_last_bit_depends_on_its_place(function, made_whole):
+    logits = deferred(Model())(batch()[0])
+    largest = function(logits).topk(20).values
+    assert "may not equal itself" in made_whole[0]
+    assert (function(logits)[..., None] == largest[..., None, :]).any(-2).all()
+
+
+def test_a_round_number_may_be_an_element_of_a_half():
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = deferred(Model())(batch()[0]).detach() * 1.1 + 0.3
+    values = logits[0, 0].tolist()
+    least = next(x for x in values if x and float(f"{x:.3g}") == x)
+    total = torch.where(logits[0] >= least, logits[0], 0).sum(dtype=torch.float32)
+    whole = logits[0].data.sort().values
+    torch.testing.assert_close(total, torch.where(whole >= least, whole, 0).float().sum())
 
 
 def test_a_kink_at_an_element_that_was_given_out_has_eager_s_slope():

@@ -192,6 +192,14 @@ def test_a_change_of_shape_that_would_break_a_view_s_gradient_is_not_silent(is_w
         earlier.unsqueeze_(0)
 
 
+def test_as_strided_warns_only_if_it_may_leave_a_view():
+    logits = deferred(Model())(batch()[0])
+    logits.as_strided((3, 9), (5, 1))
+    logits[1].as_strided((3, 9), (5, 1))
+    with pytest.warns(RuntimeWarning, match=r"test_tensor.py:\d+: as_strided may reach outside"):
+        logits[1].as_strided((3, 9), (5, 1), 0)
+
+
 def test_a_change_of_shape_keeps_the_hooks_of_logits_that_have_no_view():
     def step(model, ids, labels):
         logits = model(ids) / 2

@@ -81,7 +81,7 @@ def main():
             print(f"{failure}\n", flush=True)
     for name, count in stock.counts.most_common():
         print(f"excused {count} times, as a known difference of stock Inductor: {name}")
-    counted = ("rows.program", "rows.head", "stayed deferred")
+    counted = fired if options.deferred else ("rows.program", "rows.head")
     fused = "".join(f"{fired[name]} {name}, " for name in counted if fired[name])
     print(
         f"{options.count} programs from seed {options.first}, "

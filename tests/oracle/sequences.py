@@ -10,7 +10,10 @@ import pickle
 import random
 import re
 import warnings
+from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +21,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
+from fusepass import log
 from fusepass.deferred.states import hollow_state
 
 B, T, H, V = 2, 12, 4, 256
@@ -42,6 +46,11 @@ STEPS = """
     1 {w1}.masked_fill({w1} < {w1}.topk(3).values[..., -1:], -30.0)
     1 {w1} * ({w1} == {w1}.amax(-1, keepdim=True))
     1 ({w1} > {w1}.gather(-1, labels_of({w1})[..., None])).sum(-1)
+    1 logs = {w}.log_softmax(-1).reshape(-1, V); $ = (logs > -F.nll_loss(logs, labels_of(logs), reduction="none")[:, None]).sum(-1)
+    1 z = {w}.reshape(-1, V); $ = (z.log_softmax(-1) >= -F.cross_entropy(z, labels_of(z), reduction="none")[:, None]).long().sum(-1)
+    1 logs = {w}.log_softmax(-1); $ = (logs >= (logs * F.one_hot(labels_of(logs), V)).sum(-1, keepdim=True)).sum(-1)
+    1 soft = F.softplus({w}[..., 1:]); $ = (soft[..., -1, :] >= soft.topk(20).values[..., -1, :].unsqueeze(-1)).sum(-1)
+    1 p = {w}.softmax(-1); $ = (p / p.amax(-1, keepdim=True)).frac().sum(-1)
     1 {w1}.masked_fill(rows_of({w1}) > 0, 0.5)
     1 torch.where(column > 0, {w}, 1.0)
     1 {w1}.masked_fill((rows_of({w1}) > 0).expand_as({w1}), temperature)
@@ -186,7 +195,7 @@ STEPS = """
     1 {a}.register_hook(seen.append)
     1 {a}.retain_grad()
     1 {a}.grad_fn.register_prehook(lambda gs: tuple(None if g is None else -g for g in gs))
-    1 {w1}.grad_fn.next_functions[0][0].register_prehook(lambda gs: tuple(None if g is None else -g for g in gs))
+    1 assert {w1}._base is None or {w1}._version == 0; {w1}.grad_fn.next_functions[0][0].register_prehook(lambda gs: tuple(None if g is None else -g for g in gs))
     1 assert {w}.grad_fn is not None
     1 Doubling.apply({w})
     1 Reversing.apply({w})
@@ -359,7 +368,7 @@ def _is_leaf(x):
         return None
 
 
-def _difference(got, want):
+def _difference(got, want, spread=lambda: 0):
     """Where the ordinary tensor is not finite, a head may have repaired it."""
     if not (torch.is_tensor(got) and torch.is_tensor(want)):
         return None if type(got) is type(want) and got == want else f"{got!r:.90}, not {want!r:.90}"
@@ -368,7 +377,24 @@ def _difference(got, want):
     got.data_ptr()
     got, want = got.detach().double(), want.detach().double()
     error, size = (x[want.isfinite()].norm() for x in (got - want, want))
-    return None if error <= 1e-4 * size + 1e-4 else f"off by {error:.2e} of {size:.2e}"
+    is_close = error <= 1e-4 * size + 1e-4 or error <= 4 * spread()
+    return None if is_close else f"off by {error:.2e} of {size:.2e}"
+
+
+def _spread(sequence, name, want):
+    """How far a gradient moves when the inputs move by a rounding error. It may be a sum of large
+    terms that cancel. Values get no such allowance, since a comparison in them must be exact.
+    """
+    distances = [0]
+    for trial in range(8 if name.endswith(".grad") else 0):
+        scope = scope_of(sequence.seed, is_deferred=False)
+        generator = torch.Generator().manual_seed(trial)
+        for x in (scope["hidden"].data, scope["temperature"].data):
+            x *= 1 + 2 * torch.finfo(x.dtype).eps * torch.randn(x.shape, generator=generator)
+        for line in sequence.lines:
+            executed(line, scope)
+        distances.append((_outcome(scope)[name] - want).nan_to_num(0, 0, 0).norm())
+    return max(distances)
 
 
 def _outcome(scope):
@@ -387,10 +413,30 @@ def _aliases(scope):
 
 
 def breach(sequence, counts=None):
-    """How the deferred run differs from the ordinary one, or None."""
+    """How the deferred run differs from the ordinary one, or None.
+
+    If a tensor that the backward needs is overwritten, eager raises, or through NumPy gives a wrong
+    gradient. A head may give the right one, which is that of a twin whose autograd saves copies.
+    """
+    counts = Counter() if counts is None else counts
+    found = _breach(sequence, counts, nullcontext())
+    copying = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x)
+    if found and _breach(sequence, Counter(), copying) is None:
+        counts["right where eager's backward reads what was overwritten"] += 1
+        return None
+    return found
+
+
+def _breach(sequence, counts, around_the_twin):
     ours, twin = (scope_of(sequence.seed, is_deferred) for is_deferred in (True, False))
+    log._warned.clear()
     for line in sequence.lines:
-        got, want = executed(line, ours), executed(line, twin)
+        got = executed(line, ours)
+        with around_the_twin:
+            want = executed(line, twin)
+        if isinstance(got, Warning) and "as_strided may reach outside" in str(got):
+            counts["warned of as_strided"] += 1
+            return None
         if not isinstance(got, type(want)):
             return f"`{line}` raised {got!r:.300}, and on ordinary logits {want!r:.200}"
         for name, x in _variables(twin).items():
@@ -400,16 +446,17 @@ def breach(sequence, counts=None):
                 )
         if want is not None:
             break
-    if counts is not None:
-        counts["stayed deferred"] += hollow_state(ours["x0"]) is not None
+    counts["stayed deferred"] += hollow_state(ours["x0"]) is not None
     got, expected = _outcome(ours), _outcome(twin)
     if got.keys() != expected.keys():
         return f"it has {sorted(got.keys() ^ expected.keys())}, or the ordinary run has"
     names = random.Random(sequence.seed).sample(sorted(got), len(got))
     # A backward pass that fails leaves the gradients that it had reached by then.
     for name in (name for name in names if want is None or name.startswith("x")):
-        if (want is None or "grad" not in name) and (why := _difference(got[name], expected[name])):
-            return f"{name} is {why}"
+        if want is None or "grad" not in name:
+            spread = partial(_spread, sequence, name, expected[name])
+            if why := _difference(got[name], expected[name], spread):
+                return f"{name} is {why}"
     if _aliases(ours) != _aliases(twin):
         return f"the tensors share memory as {_aliases(ours)}, not {_aliases(twin)}"
     return None
