@@ -253,6 +253,12 @@ def _power(node: Node, name: str) -> Call:
     return Call(Op.POW, (base, 2 if name == "square" else exponent))
 
 
+@_parses(Op.LOGADDEXP)
+def _sum_of_exponentials(node: Node, name: str) -> Call:
+    """The spelling gives the base."""
+    return Call(Op.LOGADDEXP, _by_signature(node, name).operands, {"spelled": name})
+
+
 @_parses(Op.LOGIT)
 def _logit(node: Node, name: str) -> Call:
     x, eps = _bind(node, "input eps").values()

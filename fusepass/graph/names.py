@@ -53,7 +53,9 @@ class _Callee(NamedTuple):
 
 
 def _callee(node: Node) -> _Callee:
-    return _identified(node.target) if node.op in ("call_function", "call_method") else _Callee()
+    callee = _identified(node.target) if node.op in ("call_function", "call_method") else _Callee()
+    # The deprecated addmm(beta, bias, alpha, a, b) has its operands at other positions.
+    return callee._replace(op=Op.OPAQUE) if callee.op is Op.ADDMM and node.args[3:] else callee
 
 
 @lru_cache(maxsize=4096)

@@ -12,10 +12,10 @@ from torch.fx.node import map_arg
 
 from fusepass._torch import fakes
 from fusepass.graph import bounds, hazards, table
-from fusepass.graph.calls import Call, Params, is_symbolic_number, parse, reader_of
+from fusepass.graph.calls import Call, Params, is_number, is_symbolic_number, parse, reader_of
 from fusepass.graph.editor import Editor, inverse
 from fusepass.graph.effects import Version
-from fusepass.graph.names import example_of, tensor_of
+from fusepass.graph.names import example_of, first_argument, name_of, tensor_of
 from fusepass.graph.origins import Origin, origin_of
 from fusepass.graph.rounding import rounded_to
 from fusepass.graph.table import HALVES, Op
@@ -159,6 +159,8 @@ class Reader(Editor):
             return self._opaque(node, self.effects.version_created(node), is_a_number)
         reader, tensor = reader_of(node), tensor_of(node)
         args = tuple(self.read(operand, reader) for operand in call.operands)
+        if tensor is None:
+            args = self._with_unknown_shapes_hidden(call, args, reader)
         params: Any = call.params
         params = params and dict(map_arg(params, lambda n: cast(Any, self.read(n, reader))))
         if "composite" in params:
@@ -211,6 +213,26 @@ class Reader(Editor):
             return value
 
         return tuple(shown(a) if a.op is Op.CONST and a.shape else a for a in args)
+
+    def _with_unknown_shapes_hidden(self, call: Call, args: Values, reader: Node) -> Values:
+        """Without shapes, a constant is a plain number only if it cannot enlarge the result."""
+
+        def is_spanned(constant: Node) -> bool:
+            name, like = name_of(constant) or "", first_argument(constant)
+            if name.endswith("tensor"):  # It was made from one number.
+                return is_number(constant.args[-1] if constant.args else None)
+            if call.op not in table.POINTWISE or not name.endswith("_like"):
+                return False
+            behind = walk(args, lambda v: v.args if v.op in table.POINTWISE else (), None)
+            return any(value is self[like] and value.op is not Op.CONST for value in behind)
+
+        def shown(x: Any, value: Value) -> Value:
+            may_be_large = value.op is Op.CONST and isinstance(x, Node) and value.example is None
+            if may_be_large and not is_spanned(x):
+                return self._opaque(x, self.effects.version_before(x, reader))
+            return value
+
+        return tuple(map(shown, call.operands, args))
 
     def _canonical(self, op: Op, args: Values, params: Params, node: Node) -> Value:
         """Only identities that are exact in floating point, NaN and gradients included."""
@@ -273,7 +295,8 @@ class Reader(Editor):
     def _intern(
         self, op: Op, args: Values, params: Params, tensor: torch.Tensor | None, grad_enabled: bool
     ) -> Value:
-        operands = map(_operand_key, args)
+        # A pointwise result's shape says all that a constant's would. A sum's or a join's does not.
+        operands = map(_operand_key, args) if op in table.POINTWISE else args
         is_discrete = op in table.PREDICATES if tensor is None else not tensor.is_floating_point()
         passes_gradient = grad_enabled and op is not Op.DETACH and not is_discrete
         differentiable = passes_gradient and any(arg.differentiable for arg in args)

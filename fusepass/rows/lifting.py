@@ -17,7 +17,6 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask, is_positive
 from fusepass.graph.calls import parse
-from fusepass.graph.names import name_of
 from fusepass.graph.normal import affine
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
@@ -366,7 +365,7 @@ class Lifter:
             return self.exp(a)
         if op is Op.LOG:
             return calculus.log(a)
-        if op is Op.LOGADDEXP and value.node and name_of(value.node) == "logaddexp":
+        if op is Op.LOGADDEXP and value.params["spelled"] == "logaddexp":
             return calculus.log_add_exp(a, b, self.guards)
         return self._by_autograd(value, args)
 

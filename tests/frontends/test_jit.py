@@ -139,3 +139,19 @@ def test_what_cannot_be_handled_is_left_and_reported():
     assert_matches([fn(X[2:], Y[2:])], [calls_python(X[2:], Y[2:])])
     with pytest.warns(RuntimeWarning, match="left a scripted program uncompiled"):
         assert fusepass.jit.compile(scripted) is scripted
+
+
+def masks_of_two_sizes(x, y):
+    early = torch.cat([torch.zeros(1), torch.ones(3)])
+    late = torch.cat([torch.zeros(3), torch.ones(1)])
+    return (early * x.log()).sum() + (late * x.log()).sum()
+
+
+def a_constant_that_broadcasts(x, y):
+    return (x.exp() * torch.ones_like(y)).sum().log()
+
+
+@pytest.mark.parametrize("fn", [masks_of_two_sizes, a_constant_that_broadcasts])
+def test_a_constant_of_unknown_shape_is_not_taken_for_a_number(fn):
+    x, y = torch.rand(4), torch.rand(3, 4)
+    torch.testing.assert_close(fusepass.jit.rewrite(torch.jit.script(fn))(x, y), fn(x, y))

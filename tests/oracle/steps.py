@@ -79,6 +79,9 @@ exp({a}) / exp({b})
 log(({a} / 2**20).tanh() - ({b} / 2**20).tanh())
 log(sum(exp({a} + i) for i in range(12)))
 torch.logaddexp({a}, {b}.detach())
+({a} - torch.logaddexp2(x, y)) * log(torch.logaddexp(x, y)) + {a} * log(torch.logaddexp2(x, y))
+torch.cat([torch.zeros(1), torch.ones(3)]) * log(x) + torch.cat([torch.zeros(3), torch.ones(1)]) * log(x) * {b}
+{a} * log(x * torch.ones(4, 3).sum(1)) + {a} * log(x * torch.ones(4, 5).sum(1))
 (s := {a} @ {b}.t()).sub(s.diagonal()[:, None]).relu().square() + s.sub(s.diagonal()).relu().square()
 {a} / exp({b})
 exp({a}) * {m}

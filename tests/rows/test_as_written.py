@@ -691,3 +691,36 @@ def test_losses_that_broadcast_a_shared_softmax_raise_no_error_in_a_rule():
 
     inputs = given()
     assert_matches(evaluate(rewritten(loss)[0], inputs), evaluate(loss, inputs, torch.float64))
+
+
+def masks_joined_from_constants(z, t, y, a):
+    each = each_token(z, y)
+    early, late = (torch.cat([z.new_zeros(k), z.new_ones(N - k)]) for k in (1, 4))
+    blocked = [torch.cat([z.new_zeros(k), z.new_full([V - k], -INF)]) for k in (100, 200)]
+    totals = [(z + mask).logsumexp(-1) + each for mask in blocked]
+    return (each * early).sum() - (each * late).sum(), totals[0] - 2 * totals[1]
+
+
+def counts_of_constants(z, t, y, a):
+    each = each_token(z, y)
+    return each / torch.ones_like(y).sum() - each / torch.ones_like(y[:2]).sum()
+
+
+def two_bases(z, t, y, a):
+    return (z.softmax(-1) * (torch.logaddexp(z, t) - torch.logaddexp2(z, t))).sum(-1)
+
+
+def a_layer_with_deprecated_scales(z, t, y, a):
+    return each_token(torch.addmm(2, z, t[:, :N], z), y) + each_token(
+        torch.addmm(2, z, 3, t[:, :N], z), y
+    )
+
+
+@pytest.mark.filterwarnings("ignore:This overload of addmm")
+@pytest.mark.parametrize(
+    "loss",
+    [masks_joined_from_constants, counts_of_constants, two_bases, a_layer_with_deprecated_scales],
+)
+def test_calls_that_look_alike_are_not_taken_for_each_other(loss):
+    inputs = given()
+    assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64), 1e-4, 1e-4)
