@@ -19,13 +19,13 @@ class Rounding:
     """Moves each inexact result as rounding to its own dtype might.
 
     Every other seed also rounds some results for real, since a compiler keeps only some of the
-    roundings of halves, and since that is how a value leaves its range. It may even keep one for
-    some readers and not for others.
+    roundings of halves, and since that is how a value leaves its range. It may even keep them in
+    one term of a sum and not in the other.
     """
 
     def __init__(self, seed):
         self.generator, self.is_real = torch.Generator().manual_seed(seed), seed % 2 == 1
-        self.unrounded = {}  # by a half's id, itself and what it is if no half is rounded
+        self.unrounded = {}  # by a result's id, itself and what it is if no half is rounded
 
     def noise(self, shape, epsilon=4 * _EPSILON):
         return torch.empty(shape, dtype=torch.float64).uniform_(
@@ -44,8 +44,9 @@ class Rounding:
         )
         if not rounds or name in _SELECTIONS or not dtype.is_floating_point:
             return call(*args)
+        is_of_a_half = dtype.itemsize == 2 or any(id(x) in self.unrounded for x in args)
         unrounded = _floats(lambda x: self.unrounded.get(id(x), (x, x))[1], args)
-        if name != "_to_copy" and self.is_real and dtype.itemsize > 2:
+        if name in ("add", "sub") and dtype.itemsize > 2 and not call.is_backward:
             args = _floats(self._rounded_or_not, args)
         if is_fused:
             args = _floats(lambda x: x * (1 + self.noise(x.shape)), args)
@@ -66,8 +67,7 @@ class Rounding:
             moved = moved * (1 + self.noise(x.shape, max(4 * _EPSILON, torch.finfo(dtype).eps)))
         # A row function that gives 0 or 1 has swallowed something smaller, and only looks exact.
         x = moved if name in _ROW_FUNCTIONS else where(is_exact, x, moved)
-        is_of_a_half = dtype.itemsize == 2 or (name == "_to_copy" and id(args[0]) in self.unrounded)
-        if self.is_real and is_of_a_half and not rest:
+        if self.is_real and is_of_a_half and not (rest or call.is_backward):
             self.unrounded[id(x)] = x, call(*unrounded).double()
         return (x, *rest) if rest else x
 
