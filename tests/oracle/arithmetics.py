@@ -15,6 +15,10 @@ def _floats(fn, args):
     return [fn(x) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args]
 
 
+def _key(x):
+    return (x.data_ptr(), x.shape, x.stride()) if isinstance(x, Tensor) else None
+
+
 class Rounding:
     """Moves each inexact result as rounding to its own dtype might.
 
@@ -25,7 +29,7 @@ class Rounding:
 
     def __init__(self, seed):
         self.generator, self.is_real = torch.Generator().manual_seed(seed), seed % 2 == 1
-        self.unrounded = {}  # by a result's id, itself and what it is if no half is rounded
+        self.unrounded = {}  # for each result, itself and what it is if no half is rounded
 
     def noise(self, shape, epsilon=4 * _EPSILON):
         return torch.empty(shape, dtype=torch.float64).uniform_(
@@ -44,8 +48,8 @@ class Rounding:
         )
         if not rounds or name in _SELECTIONS or not dtype.is_floating_point:
             return call(*args)
-        is_of_a_half = dtype.itemsize == 2 or any(id(x) in self.unrounded for x in args)
-        unrounded = _floats(lambda x: self.unrounded.get(id(x), (x, x))[1], args)
+        is_of_a_half = dtype.itemsize == 2 or any(_key(x) in self.unrounded for x in args)
+        unrounded = _floats(lambda x: self.unrounded.get(_key(x), (x, x))[1], args)
         if name in ("add", "sub") and dtype.itemsize > 2 and not call.is_backward:
             args = _floats(self._rounded_or_not, args)
         if is_fused:
@@ -68,11 +72,11 @@ class Rounding:
         # A row function that gives 0 or 1 has swallowed something smaller, and only looks exact.
         x = moved if name in _ROW_FUNCTIONS else where(is_exact, x, moved)
         if self.is_real and is_of_a_half and not (rest or call.is_backward):
-            self.unrounded[id(x)] = x, call(*unrounded).double()
+            self.unrounded[_key(x)] = x, call(*unrounded).double()
         return (x, *rest) if rest else x
 
     def _rounded_or_not(self, x):
-        return self.unrounded[id(x)][1] if id(x) in self.unrounded and self.noise(()) > 0 else x
+        return self.unrounded[_key(x)][1] if _key(x) in self.unrounded and self.noise(()) > 0 else x
 
     def _hidden_error(self, call, args, x):
         """What the float32 steps inside one call add."""
