@@ -25,11 +25,11 @@ _SMOOTH = {
     *_MOVES,
     *_SHIFTS,
     *_SOFTMAXES,
-    *"mul neg exp expm1 tanh sigmoid softplus gelu silu sin cos erf lerp addcmul kl_div".split(),
+    *"mul neg exp expm1 tanh sigmoid softplus gelu silu sin cos erf lerp addcmul".split(),
     *"mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits".split(),
 }
 # These have a pole. Most take a probability, whose repair is worth keeping.
-_POLES = {*"div log log2 log10 log1p xlogy special_xlog1py special_entr logit".split()}
+_POLES = {*"div log log2 log10 log1p xlogy special_xlog1py special_entr logit kl_div".split()}
 # ATen gives the same bits for these wherever an element lies. For `softplus`, say, the last few
 # elements of a tensor go through a scalar loop, which rounds differently.
 _ALIKE_EVERYWHERE = {
@@ -39,7 +39,7 @@ _ALIKE_EVERYWHERE = {
     *"mul div neg abs exp log sqrt tanh clamp clamp_min clamp_max relu minimum maximum".split(),
     "nan_to_num",
 }
-_STATISTICS = {*"prod var std var_mean std_mean linalg_vector_norm".split()}
+_SPREADS = {"var", "std", "var_mean", "std_mean"}
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -48,7 +48,7 @@ class Needs:
     gives_elements: bool  # the user may go on to compare the result with an element
     plain_values: bool  # from the user's own calls
     plain_gradients: bool
-    repairs_values: bool  # where plain ones are not finite, as a label's log-probability may be
+    repairs: bool  # what is plain and not finite, as a label's log-probability may be
 
 
 def _name_of(expr: Expr) -> str | None:
@@ -105,7 +105,7 @@ def _may_test_an_element(expr: Expr) -> bool:
     if name == "div" and not expr.kwargs and not isinstance(expr.args[1], Expr):
         return False
     behind = (x for part in expr.parts() for x in _arguments(part))
-    if name in _POLES and not expr.kwargs:
+    if name in _POLES and "rounding_mode" not in expr.kwargs:
         by_row = (x for x in behind if isinstance(x, Operand) and x.rows is not None)
         return any(map(_may_be_an_element, by_row))
     return any(map(_may_be_an_element, behind)) or _meets_a_half_s_number(expr)
@@ -133,7 +133,7 @@ def _is_a_sum(recipe: Recipe) -> bool:
 
 def _gives_elements(recipe: Recipe, dtype: torch.dtype) -> bool:
     expr = recipe.expr
-    if not dtype.is_floating_point or _name_of(expr) in _STATISTICS:
+    if not dtype.is_floating_point or _name_of(expr) in _SPREADS:
         return False
     if not _is_a_sum(recipe):
         return True
@@ -147,12 +147,20 @@ def check_it_can_be_given_out(recipe: Recipe, dtype: torch.dtype) -> None:
         raise NeedsWhole("an element of this function may not equal itself if it is computed again")
 
 
+def _has_a_number_for_each_row(expr: Expr) -> bool:
+    """As a maximum has. Any function may be steep enough to tell it from the element itself."""
+    floats = (x.tensor for x in _arguments(expr) if isinstance(x, Operand))
+    return any(
+        x.is_floating_point() and (x.shape[-1:].numel() == 1 or x.stride(-1) == 0) for x in floats
+    )
+
+
 def needs_of(recipe: Recipe, dtype: torch.dtype) -> Needs:
     expr, gives_elements = recipe.expr, _gives_elements(recipe, dtype)
     has_given_some = any(layer.site.gave_elements for layer in expr.layers)
-    if has_given_some and any(map(_may_test_an_element, expr.parts())):
-        return Needs(gives_elements, plain_values=True, plain_gradients=True, repairs_values=False)
-    if _is_a_sum(recipe) and not gives_elements:
-        return Needs(False, plain_values=False, plain_gradients=False, repairs_values=False)
     is_a_loss = _is_a_sum(recipe) or _name_of(expr) in _PICKS_BY_LABEL
-    return Needs(gives_elements, True, plain_gradients=not is_a_loss, repairs_values=is_a_loss)
+    if not is_a_loss or (has_given_some and any(map(_may_test_an_element, expr.parts()))):
+        return Needs(gives_elements, plain_values=True, plain_gradients=True, repairs=False)
+    meets_one = has_given_some and any(map(_has_a_number_for_each_row, expr.parts()))
+    plain_values = meets_one or gives_elements
+    return Needs(gives_elements, plain_values, plain_gradients=meets_one, repairs=True)

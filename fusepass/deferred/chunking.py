@@ -22,7 +22,7 @@ class Loop:
     """The graphs take a chunk of each layer's logits in the place of its hidden states."""
 
     for_values: Callable[..., Any]
-    for_gradients: Callable[..., Any]
+    for_gradients: list[Callable[..., Any]]  # The first that gives finite ones is used.
     layers: list[list[int]]  # where each one's hidden states, weight and any bias are
     block_rows: list[int]
     by_row: list[bool]
@@ -88,10 +88,13 @@ class Loop:
         self, inputs: list[Tensor], wanted: list[int], tangents: list[Tensor | None]
     ) -> dict[int, Tensor]:
         leaves = [inputs[i].requires_grad_() for i in wanted]
-        with torch.enable_grad():
-            pairs = zip(self.for_gradients(*inputs), tangents, strict=True)
-            roots, given = zip(*((x, t) for x, t in pairs if t is not None), strict=True)
-        found = torch.autograd.grad(roots, leaves, given, materialize_grads=True)
+        for graph in self.for_gradients:
+            with torch.enable_grad():
+                pairs = zip(graph(*inputs), tangents, strict=True)
+                roots, given = zip(*((x, t) for x, t in pairs if t is not None), strict=True)
+            found = torch.autograd.grad(roots, leaves, given, materialize_grads=True)
+            if graph is self.for_gradients[-1] or all(x.isfinite().all() for x in found):
+                break
         return dict(zip(wanted, found, strict=True))
 
 

@@ -41,16 +41,16 @@ class Program:
         # Only scalars are checked, as they are before a graph break: later code may mask the rest.
         self.watch = Watch(self.module, options, True, reports) if options.watch else None
         # The watch replays the graph of a loop too, and so needs it with its repairs.
-        is_needed = not needs.plain_values or (self.watch and not needs.plain_gradients)
+        is_needed = not needs.plain_values or (self.watch and needs.repairs)
         outcome = self._rewrite(self.module, not needs.plain_values) if is_needed else Outcome()
         self.is_fused = _has_only_heads(self.module)
         if not self.is_fused:
-            outcome = self._for_gradients[1]
+            outcome = self._rewritten[1]
             outcome.findings.misses[:] = (m for m in outcome.findings.misses if m.family != "rows")
         if self.watch:
             self.watch.set_program(self.module)
         record.findings = outcome.findings
-        record.after = _as_text(self.module if self.is_fused else self._for_gradients[0], site)
+        record.after = _as_text(self.module if self.is_fused else self._rewritten[0], site)
         for finish in finishes:
             finish(self.module)
 
@@ -65,31 +65,32 @@ class Program:
         return outcome
 
     @cached_property
-    def _for_gradients(self) -> tuple[GraphModule, Outcome]:
-        if self.needs.plain_gradients:
+    def _rewritten(self) -> tuple[GraphModule, Outcome]:
+        if not self.needs.repairs:
             return self._on_logits, Outcome()
         module = copy_graphs(self._on_logits)
         return module, self._rewrite(module, runs_kernels=True)
 
     def _values(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         if not self.needs.plain_values:
-            return self._for_gradients[0].forward(*inputs)
+            return self._rewritten[0].forward(*inputs)
         found = self._on_logits.forward(*inputs)
-        if not self.needs.repairs_values:
+        if not self.needs.repairs:
             return found
         is_finite = found[0].isfinite()
         if fakes.is_on_cpu(is_finite) and is_finite.all():  # A GPU would have to be waited for.
             return found
-        pairs = zip(found, self._for_gradients[0].forward(*inputs), strict=True)
+        pairs = zip(found, self._rewritten[0].forward(*inputs), strict=True)
         return tuple(plain.where(is_finite, repaired) for plain, repaired in pairs)
 
     def __call__(self, listing: Listing) -> Run:
         """The function from the listing's tensors to its results."""
         run: Run = self.module.forward
         if not self.is_fused:
+            plain = [self._on_logits] if self.needs.plain_gradients and self.needs.repairs else []
             loop = chunking.Loop(
                 self._values,
-                self._for_gradients[0].forward,
+                [graph.forward for graph in (*plain, self._rewritten[0])],
                 self.layers,
                 listing.block_rows,
                 self.by_row,

@@ -311,8 +311,31 @@ def underflows_after_a_look(z):
     return is_least.any(-1).sum(), logs.long().lt(-1000).any(-1).sum()
 
 
+def a_target_that_touches_zero(z):
+    logs = z.log_softmax(-1)
+    return F.kl_div(logs, (logs - logs.amin(-1, keepdim=True)).detach(), reduction="batchmean")
+
+
+def at_the_largest_magnitude(z):
+    logs = z.log_softmax(-1)
+    return (logs * (logs.abs() >= logs.norm(p=INF, dim=-1, keepdim=True))).sum()
+
+
+def nearly_greedy(z):
+    logs = z.log_softmax(-1)
+    return (logs * ((logs - logs.amax(-1, keepdim=True)) / 1e-7).exp().detach()).sum()
+
+
 @pytest.mark.parametrize(
-    "use", [top_three_of_a_repairable_logarithm, all_but_the_largest, underflows_after_a_look]
+    "use",
+    [
+        top_three_of_a_repairable_logarithm,
+        all_but_the_largest,
+        underflows_after_a_look,
+        a_target_that_touches_zero,
+        at_the_largest_magnitude,
+        nearly_greedy,
+    ],
 )
 def test_no_rule_comes_between_an_element_and_its_test(use):
     assert_as_plain(lambda model, ids, _: use(model(ids)), Model(), rtol=1e-4, atol=1e-4)
@@ -329,6 +352,19 @@ def test_a_guard_against_zero_is_still_repaired_after_a_pick():
 
     model = deferred(Model())
     assert is_finite(results_of(step, model, model))
+
+
+def test_a_loss_that_is_shifted_by_the_maximum_is_still_repaired():
+    def loss(z):
+        logs = (z - z.amax(-1, keepdim=True).detach()).log_softmax(-1)
+        return (logs.exp() * logs).sum(-1).mean()
+
+    model, is_absent = Model(), torch.arange(V) < 9
+    want = results_of(lambda m, ids, _: loss(m(ids)[..., 9:]), model, model)
+    got = results_of(
+        lambda m, ids, _: loss(m(ids).masked_fill(is_absent, -INF)), model, deferred(model)
+    )
+    torch.testing.assert_close(got, want)
 
 
 def test_a_logarithm_of_the_distance_to_the_maximum_stays_finite():
