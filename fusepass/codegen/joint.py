@@ -77,6 +77,15 @@ def _drop_sign(node: Any) -> None:
         node.update_arg(0, node.args[0].args[0])
 
 
+def _keep_nan(node: Any) -> None:
+    """Eager gives smooth_l1_loss a slope of NaN at NaN. Its decomposition takes the sign, 0."""
+    # By name, since torch has more than one object for this operator.
+    if str(node.meta.get("original_aten")).startswith("aten.smooth_l1_loss_backward"):
+        x = node.args[0]
+        is_nan, sign = call_like(node, aten.ne.Tensor, x, x), call_like(node, aten.sign.default, x)
+        nodes.replace(node, call_like(node, aten.where.self, is_nan, x, sign))
+
+
 def _multiply_by_reciprocal(node: Any) -> None:
     """A softmax's sum lies between 1 and the row's length, so its reciprocal is safe."""
     e, total = node.args[:2]
@@ -118,6 +127,7 @@ def _is_a_maximum(shift: Node, depth: int = 6) -> bool:
 _STEPS: dict[Any, Callable[[Node], None]] = {
     aten.where.self: _simplify_select,
     aten.abs.default: _drop_sign,
+    aten.sign.default: _keep_nan,
     aten.div.Tensor: _multiply_by_reciprocal,
     aten.sub.Tensor: _round_before_shifting,
 }

@@ -200,11 +200,14 @@ def selective(result: Expr, *slopes: tuple[Traced, Expr, Expr], live: Expr) -> T
 
 
 def choice(result: Expr, *slopes: tuple[Traced, Expr], guards: bool) -> Traced:
-    """A clamp or a maximum: an operand whose slope is 0 is not chosen. A NaN result is."""
+    """A clamp or a maximum: an operand whose slope is 0 is not chosen. A clamp sends a 0 back to
+    a NaN too, but that is no guard: as in eager, it meets the slopes behind it.
+    """
 
     def times(slope: Expr) -> Sends:
-        is_chosen = ex.as_boolean(slope) | (ex.is_nan(result) if guards else FALSE)
-        return lambda term: [term.where(is_chosen, guards).times(slope)]
+        has_a_slope = ex.as_boolean(slope)
+        is_live = has_a_slope | ex.is_nan(result) if guards else TRUE
+        return lambda term: [term.where(has_a_slope, False).where(is_live, True).times(slope)]
 
     return _combined(result, *((operand, times(slope)) for operand, slope in slopes))
 

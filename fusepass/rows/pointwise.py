@@ -196,4 +196,8 @@ def _evaluated(step: Node, values: dict[Node, Expr], op: Op) -> Expr:
             raise Unsupported  # eager's own kernel may not round it as its decomposition does
         return number
 
-    return _ATEN[name](*map(operand, step.args), **{k: operand(v) for k, v in step.kwargs.items()})
+    found = _ATEN[name](*map(operand, step.args), **{k: operand(v) for k, v in step.kwargs.items()})
+    if name == "sign" and op is Op.SMOOTH_L1_LOSS:  # Unlike its decomposition, eager keeps a NaN.
+        x = values[step.all_input_nodes[0]]
+        return where(ex.is_nan(x), x, found)
+    return found

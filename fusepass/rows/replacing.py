@@ -20,7 +20,7 @@ from fusepass.rows.frames import RowLayout
 from fusepass.rows.lifting import Lifter
 from fusepass.rows.operators import KEEP_LIVE, ROW_PROGRAM
 from fusepass.rows.program import Input, RowProgram, Schedule
-from fusepass.rows.results import Result, maxima_in
+from fusepass.rows.results import Result
 from fusepass.rules.context import Edit
 from fusepass.rules.rows import DISCARDED, PROGRAM
 from fusepass.rules.where.branches import BRANCH
@@ -131,8 +131,7 @@ def _report(
     backward = f", saves {len(schedule.saved)} numbers a row, and reads it once backward"
     summary = (
         f"A row program over {math.prod(shape[:-1])} x {shape[-1]} reads each row {passes} "
-        f"forward{backward if schedule.wanted else ''}. No softmax exists at full size, which "
-        f"saves {len(maxima_in(results)) * math.prod(shape) * 4 / 2**20:.1f} MB over eager."
+        f"forward{backward if schedule.wanted else ''}. No softmax exists at full size."
     )
     edit.report(rule=replace(PROGRAM, summary=summary))
     if program.live is not TRUE and lifter.guards:

@@ -32,13 +32,16 @@ class _Logs:
     wide: Expr = ZERO
     offset: Expr = ZERO  # per-row, such as the logarithm of a normaliser
     shift: Expr = ZERO  # what a rise of the maxima adds to `wide`
+    terms: tuple[Expr, ...] = ()  # of `wide`, without their signs and constant factors
 
     def __add__(self, other: "_Logs") -> "_Logs":
-        return _Logs(self.wide + other.wide, self.offset + other.offset, self.shift + other.shift)
+        sums = (self.wide + other.wide, self.offset + other.offset, self.shift + other.shift)
+        return _Logs(*sums, self.terms + other.terms)
 
     def each(self, linear: Callable[[Expr], Expr]) -> "_Logs":
         fields = (self.wide, self.offset, self.shift)
-        return _Logs(*(ZERO if x is ZERO else linear(x) for x in fields))
+        wide, offset, shift = (ZERO if x is ZERO else linear(x) for x in fields)
+        return _Logs(wide, offset, shift, self.terms)
 
 
 @dataclass(frozen=True)
@@ -194,10 +197,10 @@ def _logs(x: Expr, stage: int) -> _Logs:
     if not x.is_wide:
         return _Logs(offset=x)
     if x.stage < stage:
-        return _Logs(x)
+        return _Logs(x, terms=(x,))
     a, b = x.args[0], x.args[-1]
     if x.fn is Fn.SHIFTED:
-        return _Logs(x, shift=node(Fn.MAX_DELTA, b))
+        return _Logs(x, shift=node(Fn.MAX_DELTA, b), terms=(x,))
     if x.fn is Fn.NEG:
         return _logs(a, stage).each(Expr.__neg__)
     if x.fn in (Fn.ADD, Fn.SUB):
@@ -212,6 +215,22 @@ def _logs(x: Expr, stage: int) -> _Logs:
 def _tests_for_nonzero(condition: Expr) -> bool:
     test = condition.args[0] if condition.fn is Fn.NOT else ONE
     return test.fn is Fn.EQ and test.args[1] is ZERO and is_exponential(test.args[0])
+
+
+def _is_moderate(x: Expr) -> bool:
+    """A finite logarithm is, whatever its operand."""
+    if x.fn is Fn.WHERE:
+        return all(map(_is_moderate, x.args[1:]))
+    return x.fn in (Fn.LOG, Fn.LOG1P) or (x.number is not None and abs(x.number) < 1e3)
+
+
+def _fills_may_cancel(term: _Product, logs: _Logs) -> bool:
+    """A fill such as finfo.min absorbs its normaliser. Where two such terms cancel, eager has 0,
+    and so must not get the offset. That is harmless if the term's own exponential weighs it.
+    """
+    factors = (*term.exponentials, *(ex.selected(x)[1] for x in term.known))
+    weighed = {x.args[0] for x in factors if x.fn is Fn.EXP}
+    return sum(x not in weighed and not _is_moderate(x) for x in logs.terms) > 1
 
 
 def _running_sum(term: _Product) -> Expr:
@@ -231,6 +250,8 @@ def _running_sum(term: _Product) -> Expr:
     if not others:
         return term.scale * node(Fn.RUNNING, term.with_factors(untested), decay, ZERO, ZERO)
     factor, logs = others[0]
+    if _fills_may_cancel(term, logs):
+        raise _NeedsAnotherPass
     # A running sum is in the pass of its operands. With no exponential, the shift is passed only to
     # put this sum in that of the maxima: its weight is 0, so it adds nothing.
     weights, shift = term.with_factors(untested | {factor: ONE}), logs.shift

@@ -140,3 +140,9 @@ def test_an_inference_aware_pass_is_told():
     )
     torch.compile(lambda x: x.view(-1, 2), backend="fusepass", options=options)(X)
     assert told == [True, True]
+
+
+def test_a_nan_reaches_the_gradient_of_smooth_l1_loss():
+    x, target = torch.zeros(3, requires_grad=True), torch.tensor([0.5, torch.nan, 4.0])
+    torch.compile(torch.nn.functional.smooth_l1_loss, backend="fusepass")(x, target).backward()
+    torch.testing.assert_close(x.grad, torch.tensor([-0.5, torch.nan, -1]) / 3, equal_nan=True)

@@ -153,6 +153,8 @@ GRAMMAR = {
         4 differences {difference1} * {difference1}
         2 differences {difference} ** 2
         1 differences {difference}.abs()
+        1 differences F.smooth_l1_loss({log}, {log}, reduction="none")
+        1 differences {logits}.masked_fill(~allowed, -1e30).log_softmax(-1) - {logits}.masked_fill(~allowed, -1e30).log_softmax(-1)
         1 differences {term} - {term}
         1 other {term} + 0.5 * {term}
         1 signs {signed} * {term}

@@ -724,3 +724,31 @@ def a_layer_with_deprecated_scales(z, t, y, a):
 def test_calls_that_look_alike_are_not_taken_for_each_other(loss):
     inputs = given()
     assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("numerics", ["stable", "strict"])
+def test_two_fills_that_cancel_leave_nothing(numerics):
+    def loss(z, t, y, a):
+        logs, others = (x.masked_fill(torch.arange(V) > 200, LOWEST) for x in (z, t))
+        logs, gap = logs.log_softmax(-1), logs.log_softmax(-1) - others.log_softmax(-1)
+        return gap.mean(-1).square(), (t.softmax(-1) * gap).sum(-1), (logs - others).mean(-1)
+
+    inputs = given()
+    want = evaluate(loss, inputs, torch.float64)
+    assert_matches(fused(loss, inputs, numerics=numerics), want, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, t, y, a: F.smooth_l1_loss(
+            t.log_softmax(-1), z.detach().log_softmax(-1), reduction="none"
+        ).mean(-1),
+        lambda z, t, y, a: F.cross_entropy(z.clamp(-5, 5), y),
+        lambda z, t, y, a: F.cross_entropy(z.tanh().clamp(-0.5, 0.5), y),
+    ],
+)
+def test_a_live_nan_reaches_just_the_gradients_that_it_does_in_eager(loss):
+    inputs = given()
+    inputs[0][1, 7] = NAN
+    assert_matches(fused(loss, inputs), evaluate(loss, inputs, torch.float64))

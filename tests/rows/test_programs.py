@@ -107,11 +107,11 @@ def test_an_exported_loss_names_no_kernel_of_ours():
     assert_matches([program.module()(z, t, y, a)], [want])
 
 
-def test_the_report_gives_the_passes_and_the_memory():
+def test_the_report_gives_the_passes_and_claims_no_memory():
     fn, record = rewritten(distillation)
     evaluate(fn, inputs(4, 32, 2048))
     (found,) = (r for r in record.rewrites if r.rule == "rows.program")
-    assert "128 x 2048 reads each row once" in found.summary and "saves 2.0 MB" in found.summary
+    assert "128 x 2048 reads each row once" in found.summary and "MB" not in found.summary
 
 
 @pytest.mark.parametrize(
