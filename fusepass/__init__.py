@@ -16,10 +16,11 @@ from fusepass.nonfinite.watch import NonFiniteError
 from fusepass.ops import logit, sieve, xlogy
 from fusepass.reporting.findings import Origin
 from fusepass.reporting.report import Report
+from fusepass.watching.entry_points import watch
 
 _register_row_kernels()
 _subscriptions.append(_dumper_for)
 
 __all__ = ["Report", "aoti_package", "backend", "decomposition_table", "explain", "jit", "logit"]
 __all__ += ["rewrite", "sieve", "verify", "xlogy", "locate", "Origin", "NonFiniteError", "install"]
-__all__ += ["defer"]
+__all__ += ["defer", "watch"]

@@ -46,6 +46,11 @@ def _parser() -> ArgumentParser:
         flag = f"--watch={mode}"
         run.add_argument(flag, dest="watch", action="store_const", const=mode, help=SUPPRESS)
     run.add_argument(
+        "--fail-on",
+        choices=["risk", "nan"],
+        help="exit with 1 if the watch finds a NaN, or with risk also if the report lists a risk",
+    )
+    run.add_argument(
         "--verbose", action="store_true", help="report on the insides of libraries too"
     )
     run.add_argument("--report", type=Path, metavar="FILE", help="also write the report as JSON")
@@ -140,7 +145,7 @@ def _run(arguments: Namespace) -> int:
     else:
         raise UsageError(f"no such module: {command[0]}")
     _look_for_a_compiler()
-    variables = {"FUSEPASS_WATCH": arguments.watch} if arguments.watch else {}
+    watch = arguments.watch or ("warn" if arguments.fail_on else None)
     return launcher.launch(
-        command, arguments.compile, variables, arguments.verbose, arguments.report
+        command, arguments.compile, watch, arguments.fail_on, arguments.verbose, arguments.report
     )

@@ -93,7 +93,7 @@ class Backend:
             return None
         source.attribute_to_caller(gm.graph, dynamo.frame_identity())
         listeners = listeners_for(ours, self._listener)
-        record, finishes = _begin(gm, listeners)
+        record, finishes = _begin(gm, ours, listeners)
         as_written, compares = copy_graphs(gm), any(op_of(n) in COMPARISONS for n in gm.graph.nodes)
         record.findings = rewrite_module(gm, ours, Surroundings(torch.is_grad_enabled())).findings
         record.after = _as_text(gm) if listeners else ""
@@ -154,11 +154,14 @@ def _deferring(
     return split.around(compiled, sites.Site(options, listeners))
 
 
-def _begin(gm: GraphModule, listeners: list[Listener]) -> tuple[GraphRecord, list[Finish]]:
+def _begin(
+    gm: GraphModule, options: Options, listeners: list[Listener]
+) -> tuple[GraphRecord, list[Finish]]:
     place = dynamo.graph_break(gm)
     record = GraphRecord(
         dynamo.frame_name(), dynamo.frame_identity(), GraphBreak(*place) if place else None
     )
+    record.options = options
     record.before = _as_text(gm) if listeners else ""
     return record, [listener.begin(gm, record) for listener in listeners]
 
@@ -172,7 +175,7 @@ def _observed(
     check: Callable[[Graph], None] = lambda _: None,
 ) -> Compiled:
     """Compiles a graph under the eyes of the listeners and the watch. `check` may reject it."""
-    record, finishes = _begin(gm, listeners)
+    record, finishes = _begin(gm, options, listeners)
     reports = [each.add_origin for each in listeners]
     watch = Watch(gm, options, record.graph_break is not None, reports) if options.watch else None
     patches = patches | (watch.inductor_options if watch else {})

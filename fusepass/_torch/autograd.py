@@ -10,6 +10,10 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 DispatchMode = TorchDispatchMode
+without_dispatch_modes = _disable_current_modes
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 
 
 def latest_node() -> int:
@@ -37,6 +41,8 @@ def version_of(tensor: Tensor) -> int:
 
 
 def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    if getattr(operator, "__name__", "").partition(".")[0] in _BATCH_NORMS:
+        return list(args[3:5]) if args[5] else []  # Their schemas do not say so.
     declared = enumerate(operator._schema.arguments) if hasattr(operator, "_schema") else ()
     written = ((i, a) for i, a in declared if a.alias_info and a.alias_info.is_write)
     return [args[i] if i < len(args) else kwargs.get(a.name) for i, a in written]
@@ -141,3 +147,18 @@ def version_counter(x: Tensor) -> Tensor:
         counter = x.detach()
         counter.data = torch.empty(0, dtype=x.dtype, device=x.device)
     return counter
+
+
+def is_a_leaf(node: Any) -> bool:
+    return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def runs_for_real() -> bool:
+    """Whether tensors have elements now, and nothing traces or transforms the calls on them."""
+    return not (
+        torch._C._functorch.peek_interpreter_stack() is not None
+        or torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )

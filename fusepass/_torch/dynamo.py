@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import pgo
 from torch._dynamo.backends import registry
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -18,6 +19,7 @@ from torch._dynamo.utils import ExactWeakKeyDictionary
 
 from fusepass._torch.patching import Patch
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 # For each side compile under way, how many cache entries each frame had before it.
 _entries_before: list[dict[int, tuple[CodeType, int]]] = []
 # Entries that side compiles left beside the user's own. Dynamo cannot remove single entries.
@@ -82,6 +84,12 @@ def is_a_piece_for_ddp(module: Any) -> bool:
     """DDP cuts a graph into pieces, and passes tensors between them without Dynamo."""
     reason = getattr(module, "compile_subgraph_reason", None)
     return reason is not None and reason.reason.startswith("DDPOptimizer")
+
+
+def never_compiled(function: Function) -> Function:
+    """Dynamo may trace into it, but never starts a graph at it."""
+    skip_code(function.__code__)
+    return function
 
 
 untraced = torch._dynamo.disable

@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
     ShapeEnv,
@@ -110,3 +111,17 @@ def with_any_size(hint: int) -> Iterator[Size]:
     symbol = shapes.create_symbol(hint, ConstantSource("rows"), DimDynamic.DYNAMIC)
     with FakeTensorMode(shape_env=shapes), enable_python_dispatcher():
         yield shapes.create_symintnode(symbol, hint=hint)
+
+
+def add_examples(module: GraphModule, inputs: Sequence[Tensor]) -> None:
+    """Gives each node the fake result that Dynamo would have noted for these inputs."""
+
+    class Noting(Interpreter):
+        def run_node(self, n: Node) -> Any:
+            n.meta["example_value"] = found = super().run_node(n)
+            return found
+
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    examples = [mode.from_tensor(x, static_shapes=True) for x in inputs]
+    with mode, torch.enable_grad():
+        Noting(module).run(*examples)

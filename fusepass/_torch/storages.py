@@ -131,6 +131,24 @@ def decomposed(operator: Any, args: Any, kwargs: Any) -> Any:
     return operator._op_dk(key, *args, **kwargs)
 
 
+def address(x: Tensor) -> int:
+    """That of its storage object, or 0 if it has none, as a sparse tensor has."""
+    return int(torch._C._storage_address(x)) if torch._C._has_storage(x) else 0  # type: ignore[attr-defined]
+
+
+def has_lost_its_memory(x: Tensor) -> bool:
+    return bool(address(x) and x.numel()) and not x.untyped_storage().nbytes()
+
+
+def unseen_copy(x: Tensor) -> Tensor | None:
+    """One that no dispatch mode counts. None for a subclass, which may need its own dispatch."""
+    if not has_no_dispatch(x) or torch.nn.parameter.is_lazy(x):
+        return None
+    with without_subclass_dispatch():
+        return x.detach().clone()
+
+
+without_functions = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_subclass_dispatch = torch._C._DisableTorchDispatch
 without_autocast = torch._C._DisableAutocast

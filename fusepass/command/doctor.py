@@ -13,6 +13,7 @@ from fusepass.command.installing import INSTALL
 from fusepass.command.outside import LOSS_FINDER
 from fusepass.compiler import PATCHES
 from fusepass.kernels import huge_pages
+from fusepass.watching.interception import HOOKS
 
 
 def can_compile() -> bool:
@@ -56,7 +57,7 @@ def describe() -> dict[str, str]:
 def report() -> str:
     lines = [f"{name:22}{value}" for name, value in describe().items()]
     lines.append("\nWhat each feature wraps in torch, when fusepass is first used:")
-    for patch in (*PATCHES, INSTALL, LOSS_FINDER):
+    for patch in (*PATCHES, INSTALL, LOSS_FINDER, HOOKS):
         hooks = ", ".join(path.partition(":")[2] for path in patch.wrappers)
         lines.append(textwrap.fill(f"{patch.feature:22}{hooks}", 100, subsequent_indent=" " * 22))
     return "\n".join(lines)

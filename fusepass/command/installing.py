@@ -1,21 +1,26 @@
 """fusepass.install(): fusepass wherever Inductor would be used, here and in child processes."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fusepass._torch import dynamo
 from fusepass._torch.patching import Original, Patch
 from fusepass.command import job, outside
+from fusepass.command.results import Results
 from fusepass.compiler import backend
 from fusepass.deferred.models import defer_everywhere
 from fusepass.diagnostics.recording import Recorder
+from fusepass.diagnostics.splits import Boundary
 from fusepass.engine import mask_capture
 from fusepass.engine.settings import split_options
-from fusepass.listeners import subscriptions
+from fusepass.listeners import Compiled, subscriptions
 from fusepass.log import warn_once
 from fusepass.nonfinite.wording import rank
 from fusepass.options import PREFIX
+from fusepass.reporting.findings import GraphRecord
+from fusepass.watching.entry_points import watch_this_process
 
 _UNREPORTED = (
     "process {} is missing from the report, as it cannot write to {}. If it runs on another "
@@ -48,6 +53,11 @@ class _JobWriter(Recorder):
     def __init__(self, folder: Path) -> None:
         super().__init__(wants_code=False)
         self.folder = folder
+        self.results: Results | None = None  # The watch makes this needless.
+
+    def add(self, record: GraphRecord, boundary: Boundary, compiled: Compiled) -> Compiled:
+        run = super().add(record, boundary, compiled)
+        return self.results.around(run) if self.results and not record.graph_break else run
 
     def changed(self) -> None:
         try:
@@ -67,5 +77,10 @@ def install() -> None:
         if folder := os.environ.get(job.FOLDER):
             writer = _JobWriter(Path(folder))
             subscriptions.append(lambda options: None if dynamo.is_side_compile() else writer)
-            outside.report_to(writer)
+            if os.environ.get(job.WATCH) is None:
+                writer.results = Results(writer)
+            outside.report_to(writer, writer.results)
             defer_everywhere(split_options(None)[0])
+            if mode := os.environ.get(job.WATCH):
+                watch_this_process(mode, partial(job.note, folder, job.FAILED_AT_EXIT))
+                job.note(folder, job.WATCHED)

@@ -1,11 +1,14 @@
 """What the processes of one `fusepass run` share: variables, and a folder for their findings."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from fusepass.reporting.report import Report, of_job
 
-FOLDER, TARGETS = "FUSEPASS_JOB", "FUSEPASS_JOB_TARGETS"
+FOLDER, TARGETS, WATCH = "FUSEPASS_JOB", "FUSEPASS_JOB_TARGETS", "FUSEPASS_JOB_WATCH"
+# Files in the folder. A process leaves the second if a NaN showed too late for its exit status.
+WATCHED, FAILED_AT_EXIT = "watched", "failed"
 _STARTUP = str(Path(__file__).with_name("startup"))
 # The events that a `--compile` target goes through, in order, and what the lack of each means.
 _TARGET_EVENTS = {
@@ -26,6 +29,11 @@ def write_report(folder: Path, rank: int | None, report: Report) -> None:
     path = folder / f"{os.getpid()}_{rank}.json"
     path.with_suffix(".part").write_text(report.to_json(), "utf-8")
     path.with_suffix(".part").replace(path)
+
+
+def note(folder: str, event: str) -> None:
+    with suppress(OSError):  # as on another machine
+        Path(folder, event).touch()
 
 
 def read_report(folder: Path) -> Report:

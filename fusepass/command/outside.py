@@ -4,14 +4,11 @@ After the first such pass, anomaly mode (without its NaN check) records each ope
 one step. The second pass finds in those the function around both the model's call and the loss.
 """
 
-import ast
 import inspect
-import linecache
 import math
-import os
-import sys
+import re
 from collections import Counter
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import torch
@@ -19,13 +16,14 @@ from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import autograd, dynamo, fakes
 from fusepass._torch.patching import Original, Patch
+from fusepass.command.results import Results
 from fusepass.deferred.models import is_an_output_weight
 from fusepass.diagnostics.recording import Recorder
 from fusepass.graph import source
 from fusepass.graph.source import Place
 from fusepass.graph.walking import walk
 from fusepass.log import headline, warn_once
-from fusepass.nonfinite.tape import current_stack
+from fusepass.nonfinite.tape import current_stack, is_readable
 from fusepass.reporting.findings import Miss
 from fusepass.reporting.text import UNCOMPILED_LOSS
 from fusepass.rules.rows import DEFER
@@ -41,12 +39,13 @@ _AFTER_A_HEAD = (
     "the loss over the vocabulary is fused, but the maths after it runs outside every compiled "
     "graph, and so is not repaired"
 )
+_DIFFERENTIATES_ITSELF = re.compile(r"(nonfinite|replaying|kernels|rows|deferred|_functorch)[./\\]")
 _NO_FUNCTION = "move the model's call and the loss into one function, and name that with --compile"
 
 
 class _Observer:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.passes = recorder, Counter[Place]()
+    def __init__(self, recorder: Recorder, results: Results | None) -> None:
+        self.recorder, self.results, self.passes = recorder, results, Counter[Place]()
         self.provisional: dict[Place, Miss] = {}
         self.keeps_stacks = False
 
@@ -59,10 +58,14 @@ class _Observer:
     def on_backward(self, roots: Any) -> None:
         stack = current_stack()
         site = source.innermost(stack)
-        self.passes[site] += 1
-        if dynamo.is_side_compile() or autograd.running_node() is not None:
+        if dynamo.is_side_compile() or autograd.running_node() is not None or _is_ours(stack):
             return
+        self.passes[site] += 1
         self.release_anomaly_mode()
+        if self.results:
+            self.results.note(
+                site, [x for x in tree_leaves(roots) if is_readable(x) and not x.ndim]
+            )
         if self.passes[site] > 2:
             return
         starts = [x.grad_fn for x in tree_leaves(roots) if getattr(x, "grad_fn", None)]
@@ -89,6 +92,12 @@ class _Observer:
         if self.passes[site] == 1 and not torch.is_anomaly_enabled():
             self.keeps_stacks = True
             torch.set_anomaly_enabled(True, False)
+
+
+def _is_ours(stack: list[Place]) -> bool:
+    """Whether fusepass or torch takes this gradient for itself, as in a check or a trace."""
+    inner = takewhile(source.is_machinery, (file for file, _ in reversed(stack)))
+    return not autograd.runs_for_real() or any(map(_DIFFERENTIATES_ITSELF.search, inner))
 
 
 def _own_heads(roots: list[Any]) -> set[Any]:
@@ -152,29 +161,13 @@ def _stack_of(node: Any) -> list[Place]:
 
 
 def _function_around(loss: list[Place], model: list[Place], running: list[Place]) -> str | None:
-    around_model, active = set(map(_function_at, model)), set(map(_function_at, running))
-    candidates = [name for name in map(_function_at, loss) if name and name not in active]
+    around_model, active = (
+        set(map(source.function_at, model)),
+        set(map(source.function_at, running)),
+    )
+    candidates = [name for name in map(source.function_at, loss) if name and name not in active]
     around_both = [name for name in candidates if name in around_model]
     return around_both[-1] if around_both else next(iter(candidates), None)
-
-
-def _function_at(place: Place) -> str | None:
-    """Its name as --compile takes it. A nested function counts as the one around it."""
-    file, line = place
-    modules = (vars(m) for m in list(sys.modules.values()) if isinstance(m, type(sys)))
-    module = next((m for m in modules if m.get("__file__") == file), None)
-    if module is None or source.is_machinery(file):
-        return None
-    name = getattr(module.get("__spec__"), "name", os.path.splitext(os.path.basename(file))[0])
-    scope: Any = ast.parse("".join(linecache.getlines(file)))
-    path: list[str] = []
-    while not isinstance(scope, ast.FunctionDef):
-        inside = (n for n in ast.iter_child_nodes(scope) if getattr(n, "lineno", line + 1) <= line)
-        scope = next((n for n in inside if line <= getattr(n, "end_lineno", 0)), None)
-        if scope is None:
-            return None
-        path += [scope.name] if isinstance(scope, (ast.ClassDef, ast.FunctionDef)) else []
-    return f"{name}:{'.'.join(path)}"
 
 
 _observers: list[_Observer] = []
@@ -194,6 +187,13 @@ def _backward(original: Original, tensors: Any, *args: Any, **kwargs: Any) -> An
     return original(tensors, *args, **kwargs)
 
 
+def _grad(original: Original, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """With `create_graph`, the gradient is part of a loss whose own backward comes later."""
+    if _observers and not torch.compiler.is_compiling() and not kwargs.get("create_graph"):
+        _observe(outputs)
+    return original(outputs, *args, **kwargs)
+
+
 def _setting_anomaly_mode(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     """The user's `with` block restores the mode that it finds, so turn ours off first."""
     if _observers and not fakes.is_tracing() and not torch.compiler.is_compiling():
@@ -205,12 +205,13 @@ LOSS_FINDER = Patch(
     "uncompiled losses",
     {
         "torch.autograd:backward": _backward,
+        "torch.autograd:grad": _grad,
         "torch.autograd:detect_anomaly.__init__": _setting_anomaly_mode,
         "torch.autograd:set_detect_anomaly.__init__": _setting_anomaly_mode,
     },
 )
 
 
-def report_to(recorder: Recorder) -> None:
-    _observers.append(_Observer(recorder))
+def report_to(recorder: Recorder, results: Results | None) -> None:
+    _observers.append(_Observer(recorder, results))
     LOSS_FINDER.install()

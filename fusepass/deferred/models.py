@@ -6,6 +6,7 @@ all of them, and watch for the product only inside the few modules that may hold
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -140,10 +141,7 @@ def _finders_for(model: nn.Module, options: Options) -> list[tuple[nn.Module, _F
     return [(module, finder() if may_multiply(module) else None) for module in parts]
 
 
-def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo runs this frame as it is, but would compile any that it calls."""
-    if torch.compiler.is_compiling() or dynamo.frame_callback():
-        return module._call_impl(*args, **kwargs)
+def _call(call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if _everywhere and module not in _finders:
         found = _finders_for(module, _everywhere[0])
         _finders.update((m, finder) for m, finder in found if m not in _finders)
@@ -151,8 +149,8 @@ def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if finder and (finder.has_given_up or dynamo.is_compiled_module(module)):
         finder = None
     if finder is None and not isinstance(modules.innermost_function_mode(), _Finder):
-        return module._call_impl(*args, **kwargs)
+        return call(*args, **kwargs)
     with modules.function_mode_replaced(_Finder, finder):
         if finder:
             finder.calls += 1
-        return module._call_impl(*args, **kwargs)
+        return call(*args, **kwargs)

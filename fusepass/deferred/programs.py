@@ -36,6 +36,7 @@ class Program:
         self.module, self._on_logits = listing.graph(), listing.graph(from_logits=True)
         options, listeners = site.options, site.listeners
         record = GraphRecord("deferred", listing.places, before=_as_text(self.module, site))
+        record.options = options
         finishes = [listener.begin(self.module, record) for listener in listeners]
         reports = [listener.add_origin for listener in listeners]
         # Only scalars are checked, as they are before a graph break: later code may mask the rest.

@@ -61,6 +61,8 @@ class Site:
     # For each outline of a program, a few of the values that each of its numbers has had.
     numbers_seen: dict[str, dict[int, set[str]]] = field(default_factory=dict)
     _histories: dict[bool, _History] = field(default_factory=dict)
+    _rewrite: Rewrite | None = None
+    _calls_that_stayed: int = 0  # deferred
 
     def _history(self, is_training: bool) -> _History:
         return self._histories.setdefault(is_training, _History())
@@ -77,22 +79,25 @@ class Site:
 
     def report_deferred(self, place: Place, logit_bytes: int, copied_bytes: int) -> None:
         summary = (
-            f"{logit_bytes / 2**20:.1f} MB of logits are deferred. Unless a line is reported to "
-            f"make them whole, they are saved for a copy of {copied_bytes / 2**20:.1f} MB of the "
-            "layer's operands, and a chunk at a time."
+            f"{logit_bytes / 2**20:.1f} MB of logits are deferred, for a copy of "
+            f"{copied_bytes / 2**20:.1f} MB of the layer's operands and one chunk at a time. The "
+            "step's peak falls if it was at the loss, unless a line is reported to make them whole."
         )
+        self._rewrite = Rewrite(DEFER.name, DEFER.family, DEFER.effect, *place, "", "", summary)
+        self._calls_that_stayed += 1
         for listener in self.listeners:
-            listener.add_rewrite(
-                Rewrite(DEFER.name, DEFER.family, DEFER.effect, *place, "", "", summary)
-            )
+            listener.add_rewrite(self._rewrite)
 
     def report_whole(self, is_training: bool, logit_bytes: int, reason: str) -> None:
         """From the second failure in a row, the site pauses, and for twice as long each time."""
         history, place = self._history(is_training), users_line()
         if not history.has_just_failed:
+            self._calls_that_stayed -= 1
             history.failures, history.has_just_failed = history.failures + 1, True
             history.pause = _FIRST_PAUSE << history.failures - 2 if history.failures > 1 else 0
         reason = f"the deferred logits were made whole, because {reason}"
         logger.info("%s:%d: %.0f MB: %s", *place, logit_bytes / 2**20, reason)
         for listener in self.listeners:
+            if self._rewrite and self._calls_that_stayed <= 0:  # Deferring has saved nothing.
+                listener.remove_rewrite(self._rewrite)
             listener.add_miss(Miss(DEFER.name, DEFER.family, *place, reason, _STAYS_LEAN))

@@ -26,6 +26,7 @@ class Check:
     breach: str | None = None
     rules: tuple[str, ...] = ()  # those without which the breach goes away
     stock_agrees: bool = False  # stock Inductor has the same breach
+    really_not_finite: int = 0  # in eager too. A -inf among finite elements counts as a mask's
 
 
 def compare(
@@ -99,7 +100,9 @@ def compare(
         breach = f"{breach}; stock Inductor gives the same"
     counts = int(is_repaired.sum()), int((~is_finite).sum())
     errors = worst, _largest(error[is_finite & is_known])
-    return Check(name, *counts, *errors, breach, stock_agrees=stock_agrees)
+    is_a_mask = (got.real == -torch.inf) & is_finite.any() & name.startswith("output")
+    real = int((~was_finite & ~is_finite & ~is_a_mask).sum())
+    return Check(name, *counts, *errors, breach, stock_agrees=stock_agrees, really_not_finite=real)
 
 
 def _widened(x: Tensor) -> Tensor:

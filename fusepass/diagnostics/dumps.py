@@ -47,10 +47,10 @@ class Dumper(Recorder):
         self._write(files)
         return watched
 
-    def add_origin(self, origin: Origin, call: Call, tangents: Tangents) -> None:
+    def add_origin(self, origin: Origin, call: Call | None, tangents: Tangents) -> None:
         count = len(self.origins)
         super().add_origin(origin, call, tangents)
-        if self.folder and len(self.origins) > count:
+        if call and self.folder and len(self.origins) > count:
             try:
                 repro.write(self.folder / f"nonfinite{count}", origin, call, tangents)
             except (OSError, RuntimeError) as error:

@@ -1,5 +1,6 @@
 """fusepass.explain: compile once, apart from the user's own compiles, and report."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -57,7 +58,10 @@ def explain(fn: Function, options: Given = None) -> Callable[..., Report]:
         return False
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        recorder, watched = Recorder(wants_code=True), Recorder(wants_code=False)
+        recorder, watched = (
+            Recorder(True, evidence_bytes=math.inf),
+            Recorder(False, evidence_bytes=0),
+        )
         if not call(recorder, options, args, kwargs) or recorder.origins:
             return recorder.report()
         watching = {**(options or {}), "fusepass.watch": "raise", "fusepass.dump_dir": None}

@@ -1,5 +1,6 @@
 """fusepass.locate: run a step uncompiled, and name the line where its NaN or inf was born."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,12 +15,16 @@ from fusepass.diagnostics import state
 from fusepass.diagnostics.explain import Function, check_arguments
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.engine.settings import split_options
-from fusepass.nonfinite import wording
-from fusepass.nonfinite.search import find_cause
-from fusepass.nonfinite.tape import Tape, function_site, has_nan_or_inf, is_readable
-from fusepass.patterns import CONVENTION, REPAIR
+from fusepass.graph import source
+from fusepass.nonfinite import optimizers, refusals, wording
+from fusepass.nonfinite.search import BadInput, find_cause
+from fusepass.nonfinite.tape import Site, Tape, function_site, has_nan_or_inf, is_readable
+from fusepass.patterns import REPAIR
 from fusepass.reporting.findings import Origin, Rewrite
 from fusepass.rules.context import Surroundings
+
+_OPTIMIZER = inspect.getfile(torch.optim.Optimizer)
+_COMPILING = 'torch.compile(..., backend="fusepass")'
 
 
 def locate(fn: Function) -> Callable[..., Origin | None]:
@@ -32,19 +37,11 @@ def locate(fn: Function) -> Callable[..., Origin | None]:
     def run(*args: Any, **kwargs: Any) -> Origin | None:
         with torch.compiler.set_stance("force_eager"):
             origin = _search(fn, args, kwargs)
-        if origin and (repairs := _repairs(fn, args, kwargs, origin)):
-            return replace(origin, hint=_advice(repairs))
+        if origin and origin.phase != "optimizer" and (repairs := _repairs(fn, args, kwargs)):
+            return replace(origin, hint=wording.advice(repairs, origin, _COMPILING))
         return origin
 
     return run
-
-
-def _advice(repairs: list[Rewrite]) -> str:
-    rules = list(dict.fromkeys(each.rule for each in repairs))[:3]
-    hint = f'torch.compile(..., backend="fusepass") repairs this, by {" and ".join(rules)}'
-    if any(CONVENTION in each.summary for each in repairs):
-        return f"{hint}. The slope at the edge then counts as 0. {CONVENTION}"
-    return hint
 
 
 def _tensors_in(result: Any) -> list[Tensor]:
@@ -74,8 +71,13 @@ def _search(fn: Function, args: Any, kwargs: Any) -> Origin | None:
         args, kwargs, cut = state.detached_arguments(args, kwargs)
         tape, given = Tape(), state.named_arguments(fn, args, kwargs)
         names = {name: x for name, x in state.reachable(given | {"": fn}) if is_readable(x)}
-        with tape.recording():
-            results = _tensors_in(fn(*args, **kwargs))
+        try:
+            with tape.recording():
+                results = _tensors_in(fn(*args, **kwargs))
+        except Exception as error:
+            results = refusals.refused_tensors(error) if refusals.may_be_about_nan(error) else []
+            if not any(find_cause(tape, x) for x in results):
+                raise
         causes = (find_cause(tape, x, x.numel() == 1) for x in results)
         cause = next(filter(None, causes), None)
         if cause is None:
@@ -83,10 +85,43 @@ def _search(fn: Function, args: Any, kwargs: Any) -> Origin | None:
                 _backward(results)
             gradients = (x.grad for x in (*leaves.values(), *cut.values()) if x.grad is not None)
             cause = next(filter(None, (find_cause(tape, x, True) for x in gradients)), None)
-        return wording.origin_of(cause, names, function_site("input", fn)) if cause else None
+        if cause:
+            return wording.origin_of(cause, names, function_site("input", fn))
+        return _in_what_it_wrote(tape, dict(state.reachable(given | {"": fn})), names)
 
 
-def _repairs(fn: Function, args: Any, kwargs: Any, origin: Origin) -> list[Rewrite]:
+def _in_what_it_wrote(
+    tape: Tape, reached: dict[str, Any], names: dict[str, Tensor]
+) -> Origin | None:
+    """A step may give finite results, and yet spoil a parameter or a running statistic."""
+    modules = (x for x in reached.values() if isinstance(x, torch.nn.Module))
+    buffers = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
+    for name, x in reached.items():
+        if not is_readable(x) or not (id(x) in buffers or (x.is_leaf and x.requires_grad)):
+            continue
+        writer, cause = tape.last_writer(x), find_cause(tape, x)
+        was_bad = isinstance(cause, BadInput) and cause.saved.view.is_set_to(x.detach())
+        if writer is None or cause is None or was_bad:
+            continue
+        origin = wording.origin_of(cause, names, writer.site)
+        if id(x) in buffers:
+            return wording.of_a_statistic(origin, name, writer.site.stack)
+        for optimizer in (y for y in reached.values() if isinstance(y, torch.optim.Optimizer)):
+            is_its_own = any(x is y for y in optimizers.parameters_of(optimizer))
+            if is_its_own and not isinstance(cause, BadInput) and _is_in_a_step(cause.record.site):
+                return optimizers.origin_in(optimizer, x, name, cause.record.site)
+        return origin
+    return None
+
+
+def _is_in_a_step(site: Site) -> bool:
+    """Whether an optimizer's own code made the call, and not a closure that it was given."""
+    files = [file for file, _ in site.stack]
+    inside = files[files.index(_OPTIMIZER) :] if _OPTIMIZER in files else []
+    return bool(inside) and all(map(source.is_machinery, inside))
+
+
+def _repairs(fn: Function, args: Any, kwargs: Any) -> list[Rewrite]:
     """The repairs that fusepass would make, provided that they make the whole step finite."""
     found: list[Rewrite] = []
 
@@ -102,7 +137,6 @@ def _repairs(fn: Function, args: Any, kwargs: Any, origin: Origin) -> list[Rewri
             results = _tensors_in(torch.compile(fn, backend=rewrite)(*args, **kwargs))
         _backward(results)
         gradients = [x.grad for x in (*leaves.values(), *cut.values())]
-        own = [each for each in found if (each.file, each.line) == (origin.file, origin.line)]
-        if not any(map(has_nan_or_inf, [*results, *gradients])):
-            return own or found
+        if not any(map(has_nan_or_inf, [*results, *gradients, *leaves.values()])):
+            return found
     return []

@@ -1,10 +1,10 @@
 """Collects what happens to each graph, for explain, dumps and the command line."""
 
 from dataclasses import replace
-from functools import partial
 
 from torch.fx import GraphModule
 
+from fusepass.diagnostics import evidence
 from fusepass.diagnostics.splits import Boundary, SplitFinder
 from fusepass.listeners import Compiled, Finish
 from fusepass.nonfinite.replay import Call, Tangents
@@ -15,8 +15,8 @@ from fusepass.reporting.report import Report, report_of
 class Recorder:
     """Receives each compiled graph, and the findings that belong to no single one."""
 
-    def __init__(self, wants_code: bool) -> None:
-        self.wants_code = wants_code
+    def __init__(self, wants_code: bool, evidence_bytes: float = evidence.MOST_BYTES) -> None:
+        self.wants_code, self.evidence_bytes = wants_code, evidence_bytes
         self.records: list[GraphRecord] = []
         self.rewrites: dict[tuple[str, str, int], Rewrite] = {}
         self.misses: list[Miss] = []
@@ -29,6 +29,10 @@ class Recorder:
             self.rewrites[key] = rewrite
             self.changed()
 
+    def remove_rewrite(self, rewrite: Rewrite) -> None:
+        if self.rewrites.pop((rewrite.rule, rewrite.file, rewrite.line), None):
+            self.changed()
+
     def add_miss(self, miss: Miss) -> None:
         if miss not in self.misses:
             self.misses.append(miss)
@@ -39,7 +43,7 @@ class Recorder:
             self.graph_breaks.append(graph_break)
             self.changed()
 
-    def add_origin(self, origin: Origin, call: Call, tangents: Tangents) -> None:
+    def add_origin(self, origin: Origin, call: Call | None, tangents: Tangents) -> None:
         self.origins.setdefault((origin.file, origin.line), origin)
         self.changed()
 
@@ -47,7 +51,9 @@ class Recorder:
         """A hook for subclasses that write each finding out as soon as it is made."""
 
     def begin(self, module: GraphModule, record: GraphRecord) -> Finish:
-        return partial(self.add, record, Boundary.of(module, record.graph_break))
+        boundary = Boundary.of(module, record.graph_break)
+        seen = evidence.Evidence(module, record, self.evidence_bytes)
+        return lambda compiled: self.add(record, boundary, seen.around(compiled, self.changed))
 
     def add(self, record: GraphRecord, boundary: Boundary, compiled: Compiled) -> Compiled:
         self.records.append(record)

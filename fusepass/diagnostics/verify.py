@@ -1,5 +1,6 @@
 """fusepass.verify: hold a compile to the contract on the user's own inputs."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -47,7 +48,13 @@ class Verification:
                 fallback = "Inductor, and no rule" if check.stock_agrees else "no single rule"
                 culprit = ", ".join(check.rules) or fallback
                 lines.append(f"BREACH in {check.name}: {check.breach} (caused by {culprit})")
-        return "\n".join([*lines, "the contract holds" if self.ok else "the contract is broken"])
+        lines.append("the contract holds" if self.ok else "the contract is broken")
+        if bad := [c.name for c in self.checks if c.really_not_finite]:
+            lines[-1] += (
+                f", but NaN or inf is really in {', '.join(bad)}, under fusepass as in eager"
+            )
+            lines.append("help: fusepass.locate names the line where it is born")
+        return "\n".join(lines)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
@@ -66,7 +73,7 @@ def verify(fn: Function, options: Given = None) -> Callable[..., Verification]:
             exact = _evaluate(fn, fn, args, kwargs, InFloat64())
 
         def compiled_results(extra: dict[str, Any]) -> tuple[Results, Report]:
-            recorder = Recorder(wants_code=False)
+            recorder = Recorder(wants_code=False, evidence_bytes=math.inf)
             settings = {**(options or {}), **extra, "fallback_random": True}
             with compiled_in_isolation(fn, settings, recorder) as compiled:
                 return _evaluate(compiled, fn, args, kwargs), recorder.report()

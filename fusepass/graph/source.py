@@ -1,10 +1,14 @@
 """The line of the user's source that a node came from."""
 
+import ast
 import contextlib
 import inspect
+import linecache
 import os
 import re
+import sys
 import traceback
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -47,3 +51,27 @@ def attribute_to_caller(graph: Graph, frame: tuple[str, int, str] | None) -> Non
     for node in graph.nodes:
         if node.op != "output" and not node.meta.get("stack_trace"):
             node.meta["stack_trace"] = f'  File "{file}", line {line}, in {frame[2]}\n'
+
+
+def function_at(place: Place) -> str | None:
+    """Its name as --compile takes it. A nested function counts as the one around it."""
+    file, line = place
+    modules = (vars(m) for m in list(sys.modules.values()) if isinstance(m, type(sys)))
+    module = next((m for m in modules if m.get("__file__") == file), None)
+    if module is None or is_machinery(file):
+        return None
+    name = getattr(module.get("__spec__"), "name", os.path.splitext(os.path.basename(file))[0])
+    scope: Any = ast.parse("".join(linecache.getlines(file)))
+    path: list[str] = []
+    while not isinstance(scope, ast.FunctionDef):
+        inside = (n for n in ast.iter_child_nodes(scope) if _first_line(n, line + 1) <= line)
+        scope = next((n for n in inside if line <= getattr(n, "end_lineno", 0)), None)
+        if scope is None:
+            return None
+        path += [scope.name] if isinstance(scope, (ast.ClassDef, ast.FunctionDef)) else []
+    return f"{name}:{'.'.join(path)}"
+
+
+def _first_line(node: ast.AST, otherwise: int) -> int:
+    first = next(iter(getattr(node, "decorator_list", ())), node)
+    return int(getattr(first, "lineno", otherwise))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -81,3 +81,11 @@ def sliced(gradient: Tensor, wanted: Slices | None, inputs: Sequence[Any]) -> li
         else:
             found.append(gradient[inputs[index].to(gradient.device)])
     return [x for x in found if x.numel()]
+
+
+def not_finite(tensors: Iterable[Any]) -> list[Tensor]:
+    """Those of them that hold a NaN or inf. If none does, this waits once for each device."""
+    pairs = [(x, own) for x in tensors if (own := local(x)) is not None]
+    if not may_have_nan_or_inf([own for _, own in pairs]):
+        return []
+    return [x for x, own in pairs if not own.isfinite().all()]

@@ -133,7 +133,7 @@ class Replay:
         with self.tape:
             written = self.call.program.overwritten
             inputs = [x.clone() if i in written else x for i, x in enumerate(self.leaves)]
-            self.outputs = tree_leaves(_Interpreter(module, self.tape).run(*inputs))
+            self.outputs = tree_leaves(AtSites(module, self.tape).run(*inputs))
 
     def backward(self, tangents: Tangents) -> list[Tensor | None]:
         leaves = [x for x in self.leaves if isinstance(x, Tensor) and x.requires_grad]
@@ -146,7 +146,9 @@ class Replay:
         return list(grads)
 
 
-class _Interpreter(Interpreter):
+class AtSites(Interpreter):
+    """Runs a graph so that the tape has each operation at its node's line."""
+
     def __init__(self, module: GraphModule, tape: Tape) -> None:
         super().__init__(module)
         self.tape, self.extra_traceback = tape, False
@@ -157,5 +159,5 @@ class _Interpreter(Interpreter):
         with self.tape.at(Site({"truediv": "div"}.get(spelled, spelled), places)):
             if getattr(n.target, "__name__", None) in _INLINED:
                 (_, *args), _ = self.fetch_args_kwargs_from_env(n)
-                return _Interpreter(next(subgraphs(n)), self.tape).run(*args)
+                return AtSites(next(subgraphs(n)), self.tape).run(*args)
             return super().run_node(n)

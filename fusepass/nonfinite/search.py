@@ -48,6 +48,7 @@ class BadInput:
     saved: Snapshot
     index: Index
     reader: Element | None
+    readers: tuple[Element, ...] = ()  # that one and those that it led to, in order
 
 
 Cause = Element | BadInput
@@ -92,7 +93,7 @@ def _back_from(
     while True:
         found = tape.writer(saved.address(index), time)
         if found is None:
-            end = BadInput(saved, index, chain[-1] if chain else reader)
+            end = BadInput(saved, index, chain[-1] if chain else reader, tuple(chain[::-1]))
             number = number_in(saved.elements, index)
             is_intended = number == -math.inf  # an additive mask
             break

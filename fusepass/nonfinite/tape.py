@@ -10,16 +10,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusepass._torch import autograd
+from fusepass.graph import source
 from fusepass.graph.source import Place
 
+_CHECKPOINT = checkpoint.__file__
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -29,6 +33,7 @@ class Site:
 
     op: str
     stack: list[Place]
+    is_in_a_backward: bool = False  # The line is that of a custom backward or a hook.
 
 
 @dataclass(eq=False)
@@ -110,6 +115,7 @@ class Tape(autograd.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.site: Site | None = None
+        self._replaying_frame: FrameType | None = None
         self.called_function: str | None = None
         self.records: list[Record] = []
         self._writers: dict[int, list[Record]] = defaultdict(list)
@@ -123,11 +129,15 @@ class Tape(autograd.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, running = kwargs or {}, autograd.running_node()
+        inner = self._inner_frames() if running is not None or self.site else []
         # A checkpoint runs its forward again within the backward.
-        is_backward = running is not None and not torch.is_grad_enabled()
+        is_backward = running is not None and not any(file == _CHECKPOINT for file, _ in inner)
+        own = [p for p in inner if not (source.is_machinery(p[0]) or p[0].startswith("<"))]
         site = self._forward_sites.get(running or -1) if is_backward else None
-        site = site or self._current_site(func)
-        if not is_backward:
+        if is_backward and own:
+            site = Site(op_name(func), [*(site.stack if site else ()), *own], True)
+        site = site or self._current_site(func, own)
+        if not is_backward or torch.is_grad_enabled():  # A gradient may be differentiated too.
             self._forward_sites.setdefault(autograd.latest_node(), site)
         written = written_tensors(func, args, kwargs, None)
         arguments = tree_map_only(Tensor, self._snapshot, (args, kwargs))
@@ -158,20 +168,39 @@ class Tape(autograd.DispatchMode):
         elements = stored_values(tensor)
         return Snapshot.of(elements) if is_readable(elements) else tensor
 
-    def _current_site(self, func: Any) -> Site:
+    def _inner_frames(self) -> list[Place]:
+        """Of the Python that autograd's engine, or a replay, has called. Outermost first."""
+        found = []
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            if frame.f_code is autograd.ENGINE_CODE or frame is self._replaying_frame:
+                break
+            found.append((frame.f_code.co_filename, line))
+        return found[::-1]
+
+    def _current_site(self, func: Any, inner: list[Place]) -> Site:
         op = self.called_function or op_name(func)
         if self.site:
-            return Site(self.site.op or op, self.site.stack)
+            is_inside = bool(inner) and (self._replaying_frame or autograd.running_node())
+            stack = [*self.site.stack, *inner] if is_inside else self.site.stack
+            return Site(op if is_inside else self.site.op or op, stack)
         return Site(op, current_stack())
 
     @contextmanager
     def at(self, site: Site) -> Iterator[None]:
         """Attributes operations to `site`, for a replay, where Python's stack is no help."""
         self.site, first = site, autograd.latest_node() + 1
-        yield
+        self._replaying_frame = sys._getframe(2)  # The frame between is contextlib's.
+        try:
+            yield
+        finally:
+            self._replaying_frame = None
         for number in range(first, autograd.latest_node() + 1):  # those of an autograd.Function
             self._forward_sites.setdefault(number, site)
         self.site = Site("", [])
+
+    def last_writer(self, x: Tensor) -> Record | None:
+        """The last operation that left a NaN or inf in the tensor's memory."""
+        return next(reversed(self._writers[autograd.memory_of(x)]), None)
 
     def writer(self, address: tuple[int, int], before: int) -> tuple[Record, int, Any] | None:
         """The operation that last wrote there, which of its results, and the index in that."""

@@ -27,7 +27,7 @@ from fusepass.reporting.findings import Origin
 from fusepass.rules.context import Surroundings
 
 OnOrigin = Callable[[Origin, Call, Tangents], None]
-_ALWAYS_REPLAYED = 16  # After this many failures of a graph, only the 32nd, 64th... are replayed.
+_ALWAYS_REPLAYED = 16  # After this many failures, only the 32nd, 64th... are replayed.
 _UNSCALED = 2.0**-24  # Multiplying tangents by this undoes any GradScaler.
 # For each tensor that crosses a graph break: the watch, the call and the output that it came from.
 _crossed_a_break = WeakIdKeyDictionary()
@@ -40,7 +40,7 @@ _OUTSIDE = "the gradient was not finite when it reached this graph, from code th
 
 
 class NonFiniteError(FloatingPointError):
-    """A compiled step gave a NaN or inf. `origin` says where it was born."""
+    """A watched step gave a NaN or inf. `origin` says where it was born."""
 
     def __init__(self, origin: Origin) -> None:
         super().__init__(origin)
@@ -48,6 +48,10 @@ class NonFiniteError(FloatingPointError):
 
     def __str__(self) -> str:
         return f"a NaN or inf was born {'at ' if self.origin.line else ''}{self.origin}"
+
+
+def is_worth_replaying(earlier_failures: int) -> bool:
+    return earlier_failures <= _ALWAYS_REPLAYED or earlier_failures.bit_count() == 1
 
 
 class Watch:
@@ -156,12 +160,7 @@ class Watch:
         self, call: Call, tangents: Tangents, phase: str, search: Callable[[Replay], Any]
     ) -> bool:
         """Reports a NaN or inf. Returns False if it was intended, or a GradScaler expects it."""
-        is_power_of_two = self.failures.bit_count() == 1
-        if (
-            self.options.watch == "warn"
-            and self.failures > _ALWAYS_REPLAYED
-            and not is_power_of_two
-        ):
+        if self.options.watch == "warn" and not is_worth_replaying(self.failures):
             self.failures += 1
             return True
         try:

@@ -3,17 +3,22 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fusepass._torch import autograd
 from fusepass.graph import source
+from fusepass.graph.source import Place
 from fusepass.graph.table import REAL, op_named
 from fusepass.nonfinite.search import BadInput, Cause, Element, first, number_in
-from fusepass.nonfinite.tape import Record, Site, Snapshot
-from fusepass.reporting.findings import Origin
-from fusepass.reporting.places import in_library
+from fusepass.nonfinite.tape import Record, Site, Snapshot, has_nan_or_inf, written_tensors
+from fusepass.patterns import CONVENTION
+from fusepass.reporting import by_hand
+from fusepass.reporting.findings import Origin, Rewrite
+from fusepass.reporting.places import in_library, short
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
 _OVERFLOW_HINT = "compute this in a wider dtype, or scale or clamp what goes into it"
@@ -24,6 +29,43 @@ def rank() -> int | None:
         return torch.distributed.get_rank()
     given = os.environ.get("RANK", "")
     return int(given) if given.isdigit() else None
+
+
+def has_other_ranks() -> bool:
+    is_set_up = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return is_set_up and torch.distributed.get_world_size() > 1
+
+
+def advice(repairs: list[Rewrite], origin: Origin, how: str) -> str:
+    """For repairs that have been tried on the step, and have made it finite."""
+    own = [each for each in repairs if (each.file, each.line) == (origin.file, origin.line)]
+    repairs = own or repairs
+    rules = list(dict.fromkeys(each.rule for each in repairs))
+    lines = [f"{how} repairs this, by {' and '.join(rules[:3])}"]
+    if any(CONVENTION in each.summary for each in repairs):
+        lines[0] += f". The slope at the edge then counts as 0. {CONVENTION}"
+    for file, line in list(dict.fromkeys((each.file, each.line) for each in repairs))[:2]:
+        if fix := by_hand.fix_for(file, line, rules):
+            place = "" if own else f", at {short(file)}:{line}"
+            lines.append(f"by hand{place}: {fix}")
+    return "\n".join(lines)
+
+
+def of_a_statistic(origin: Origin, name: str, written_at: list[Place]) -> Origin:
+    """A running statistic is named at the line that wrote it, beside where its NaN was born."""
+    writer = origin_at(Site(origin.op, written_at), origin.phase, "", "")
+    is_elsewhere = origin.line and (writer.file, writer.line) != (origin.file, origin.line)
+    born = f" at {short(origin.file)}:{origin.line}" if is_elsewhere else ""
+    reason = f"the running statistic {name} is no longer finite. The cause{born}: {origin.reason}"
+    return replace(writer, reason=reason, hint=origin.hint)
+
+
+def bad_elements(x: Tensor) -> str:
+    mask = ~x.isfinite()
+    index = first(mask) or ()
+    return _as_text(number_in(x, index)) + (
+        f" ({_extent(mask, index)[1:]})" if x.numel() > 1 else ""
+    )
 
 
 def origin_at(site: Site, phase: str, reason: str, hint: str) -> Origin:
@@ -94,7 +136,7 @@ def _describe_operation(element: Element) -> tuple[str, str]:
         what, hint = _describe_pointwise(name, numbers, number, dtype)
     else:
         what, hint = _describe_other(record, name, number, dtype)
-    if record.is_backward:
+    if record.is_backward and not record.site.is_in_a_backward:
         what = f"in the gradient of {record.site.op or 'this'}, {what}"
         hint = "the slope is too steep here: keep the operands away from this point"
     return what + _extent(mask, element.index), hint
@@ -118,10 +160,27 @@ def _describe_pointwise(
     if math.isnan(result):
         domain = "" if row.domain == REAL else " to [{:g}, {:g}]".format(*row.domain)
         return f"{call} is undefined", f"clamp the operand{domain}, or find out why it is outside"
-    if numbers[0] in (row.poles or ()) or numbers[0] == 0:
+    if numbers[0] in (row.poles or ()) or 0 in numbers or row.poles is None:
         hint = "keep the operand away from that point, or work in log space"
         return f"{call} is {_as_text(result)}", hint
     return f"{call} overflows {dtype}", _OVERFLOW_HINT
+
+
+def _is_finite_in_float64(record: Record) -> bool:
+    """True if we cannot tell. A long product may overflow float64 as well."""
+
+    def widened(saved: Snapshot) -> Tensor:
+        x = saved.elements
+        return x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
+
+    if getattr(record.operator, "namespace", None) != "aten" or "prod" in record.name:
+        return True
+    args, kwargs = tree_map_only(Snapshot, widened, record.arguments)
+    try:
+        returned = record.operator(*args, **kwargs)
+    except RuntimeError:
+        return True
+    return not any(map(has_nan_or_inf, written_tensors(record.operator, args, kwargs, returned)))
 
 
 def _describe_other(record: Record, name: str, result: float, dtype: str) -> tuple[str, str]:
@@ -131,6 +190,10 @@ def _describe_other(record: Record, name: str, result: float, dtype: str) -> tup
         return f"{op} leaves memory uninitialised", "use torch.zeros, or write every element"
     if not operands:
         return f"{op} writes {_as_text(result)}", ""
+    if "ctc_loss" in name and result == math.inf:
+        what = f"{op} is inf by definition, as no alignment of a target to its input is possible"
+        hint = "a target needs a frame for each label, and one between repeats: drop such samples, "
+        return what, hint + "or pass zero_infinity=True"
     if any((x == -math.inf).any() for x in operands):
         if "softmax" in name:
             hint = "leave one entry of each row unmasked, or discard such rows"
@@ -147,6 +210,9 @@ def _describe_other(record: Record, name: str, result: float, dtype: str) -> tup
             hint,
         )
     largest = f"from operands as large as {float(max(sizes, default=0)):.6g}"
+    if math.isinf(result) and not _is_finite_in_float64(record) and max(sizes, default=0) < 1e15:
+        hint = "check the operands for a zero, a singular matrix or a probability of 0"
+        return f"{op} is {_as_text(result)} by definition, in float64 too", hint
     if math.isinf(result):
         return f"{op} overflows {dtype} {largest}", _OVERFLOW_HINT
     hint = "check that the operands are in its domain and its range"

@@ -4,6 +4,8 @@ import linecache
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from fusepass.options import Options
+
 # In a job's report, the ranks that an entry comes from. Empty if it comes from all.
 Ranks = tuple[int, ...]
 
@@ -33,6 +35,7 @@ class Rewrite:
     before_graph: tuple[Step, ...] = field(default=(), repr=False)
     after_graph: tuple[Step, ...] = field(default=(), repr=False)
     ranks: Ranks = ()
+    was_needed: bool = False  # A call was seen in which eager is not finite here, and we are.
 
 
 @dataclass(frozen=True)
@@ -87,13 +90,18 @@ class Origin:
     hint: str = ""
     caller: str = ""
     ranks: Ranks = ()
+    step: int = 0  # counted from 1, or 0 if steps were not counted
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else "at an unknown line"
         rank = "".join(f" on rank {rank}" for rank in self.ranks)
-        lines = [f"{place}  {self.op}, in the {self.phase}{rank}", source_line(self), self.reason]
+        lines = [f"{place}  {self.when}{rank}", source_line(self), self.reason]
         lines += [self.caller and f"called from {self.caller}", self.hint and f"help: {self.hint}"]
-        return "\n    ".join(filter(None, lines))
+        return "\n".join(filter(None, lines)).replace("\n", "\n    ")
+
+    @property
+    def when(self) -> str:
+        return f"{self.op}, in the {self.phase}" + (f" of step {self.step}" if self.step else "")
 
 
 def source_line(entry: Rewrite | Miss | GraphBreak | Origin) -> str:
@@ -123,4 +131,6 @@ class GraphRecord:
     before: str = ""
     after: str = ""
     findings: Findings = field(default_factory=Findings)
+    repaired: set[tuple[str, int]] = field(default_factory=set)  # lines whose guard was needed
+    options: Options = field(default_factory=Options)
     kernels: list[Kernel] = field(default_factory=list)

@@ -47,7 +47,7 @@ def _folded(cards: dict[text.Entry, str]) -> list[str]:
 
 def fragment(report: Contents) -> str:
     """For a notebook."""
-    cards = _folded({x: _card(x, "", "", expanded=False) for x in text.entries(report)})
+    cards = _folded({x: _card(x, report, "", "", expanded=False) for x in text.entries(report)})
     kernels = [_listing(f"{k.phase}: {k.name}", k.source) for k in report.kernels]
     return _framed("".join([_headlines(report), *cards, f"<p>{text.totals(report)}</p>", *kernels]))
 
@@ -63,7 +63,9 @@ def document(report: Contents, records: dict[str, GraphRecord]) -> str:
     ]
     cards = _folded(
         {
-            entry: _card(entry, f"entry{i}", _links(entry, records), expanded=len(entries) <= 6)
+            entry: _card(
+                entry, report, f"entry{i}", _links(entry, records), expanded=len(entries) <= 6
+            )
             for i, entry in enumerate(entries)
         }
     )
@@ -85,7 +87,7 @@ def _tag(entry: text.Entry) -> str:
     return f"{tag} {escape(text.label(entry))}"
 
 
-def _card(entry: text.Entry, anchor: str, links: str, expanded: bool) -> str:
+def _card(entry: text.Entry, report: Contents, anchor: str, links: str, expanded: bool) -> str:
     parts = [f"<p><b>{escape(text.place(entry))}</b> {_tag(entry)}</p>"]
     if line := text.source_line(entry):
         parts.append(f"<pre>{escape(line)}</pre>")
@@ -94,12 +96,14 @@ def _card(entry: text.Entry, anchor: str, links: str, expanded: bool) -> str:
         parts.append(f"<p>Called from {escape(entry.caller)}</p>")
     if isinstance(entry, (Miss, Origin)) and entry.hint:
         parts.append(f"<p><b>Help:</b> {escape(entry.hint)}</p>")
+    if isinstance(entry, Rewrite) and (fix := text.fix_by_hand(entry, report)):
+        parts.append(f"<p><b>By hand:</b></p><pre>{escape(fix)}</pre>")
     if isinstance(entry, Rewrite) and entry.after:
         sides = (
             f'<div><span class="quiet">{title}</span><pre>{escape(code)}</pre>{draw(graph)}</div>'
             for title, code, graph in (
                 ("before", entry.before, entry.before_graph),
-                ("after: the same fix by hand", entry.after, entry.after_graph),
+                ("after", entry.after, entry.after_graph),
             )
         )
         parts.append(

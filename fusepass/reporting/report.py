@@ -16,8 +16,8 @@ class Report(Contents):
     """Renders as text in a terminal, and as HTML in a notebook."""
 
     def to_json(self) -> str:
-        """Ranks and origins are written only if there are any, so version 1 is unchanged."""
-        empty: list[object] = [("ranks", ()), ("origins", [])]
+        """Later fields are written only if they are set, so version 1 is unchanged."""
+        empty: list[object] = [("ranks", ()), ("origins", []), ("step", 0), ("was_needed", False)]
         fields = asdict(self, dict_factory=lambda pairs: dict(p for p in pairs if p not in empty))
         return json.dumps({"version": FORMAT_VERSION, **fields}, indent=1)
 
@@ -86,7 +86,9 @@ def _added(first: Any, second: Any) -> Any:
 
 
 def _more_frequent(first: Any, second: Any) -> Any:
-    return max(first, second, key=lambda entry: getattr(entry, "count", 1))
+    return max(
+        first, second, key=lambda x: (getattr(x, "was_needed", False), getattr(x, "count", 1))
+    )
 
 
 def report_of(records: list[GraphRecord], misses: list[Miss], breaks: list[GraphBreak]) -> Report:
@@ -100,7 +102,12 @@ def report_of(records: list[GraphRecord], misses: list[Miss], breaks: list[Graph
         return sorted(_merged([*others, *found], _added), key=lambda x: (x.file, x.line))
 
     kernels = [kernel for record in records for kernel in record.kernels]
-    return Report(counted("rewrites"), counted("misses", misses), kernels, breaks, len(records))
+    repaired = {place for record in records for place in record.repaired}
+    rewrites = [
+        replace(each, was_needed=each.effect != "exact" and (each.file, each.line) in repaired)
+        for each in counted("rewrites")
+    ]
+    return Report(rewrites, counted("misses", misses), kernels, breaks, len(records))
 
 
 def of_job(reports: list[tuple[int | None, Report]]) -> Report:
@@ -121,7 +128,9 @@ def of_job(reports: list[tuple[int | None, Report]]) -> Report:
 
     graphs = max((report.graphs for _, report in reports), default=0)
     rewrites, misses, breaks = map(gathered, ("rewrites", "misses", "graph_breaks"))
-    return Report(rewrites, misses, [], breaks, graphs, gathered("origins"))
+    # A rank that only received a NaN from another knows no line.
+    origins = gathered("origins")
+    return Report(rewrites, misses, [], breaks, graphs, [x for x in origins if x.line] or origins)
 
 
 def findings_report(found: findings.Findings) -> Report:

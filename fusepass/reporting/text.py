@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
 
+from fusepass.reporting.by_hand import fix_for
 from fusepass.reporting.findings import Contents, GraphBreak, Miss, Origin, Rewrite, source_line
 from fusepass.reporting.places import in_library, short
 
-VERBS = {"repair": "repaired", "accuracy": "sharpened", "exact": "fused"}
-UNCOMPILED_LOSS = "loss.not_compiled"
+VERBS = {"repair": "guarded", "accuracy": "sharpened", "exact": "fused"}
+UNCOMPILED_LOSS, NOT_FINITE = "loss.not_compiled", "loss.not_finite"
 Entry = Rewrite | Miss | GraphBreak | Origin
 _SPEED_FAMILIES = ("rows", "mask")  # a miss of theirs costs time or memory, and risks no NaN
 _LOSS_RULES = ("rows.program", "rows.head", "rows.defer")
@@ -24,14 +25,16 @@ def place(entry: Entry) -> str:
 def verdict(entry: Entry) -> str:
     if isinstance(entry, (GraphBreak, Origin)):
         return "graph break" if isinstance(entry, GraphBreak) else "NaN or inf born"
-    return VERBS[entry.effect] if isinstance(entry, Rewrite) else "left alone"
+    if isinstance(entry, Miss):
+        return "NaN or inf seen" if entry.rule == NOT_FINITE else "left alone"
+    return "repaired" if entry.was_needed else VERBS[entry.effect]
 
 
 def label(entry: Entry) -> str:
     """What follows the verdict."""
     words = []
     if isinstance(entry, Origin):
-        words.append(f"{entry.op}, in the {entry.phase}")
+        words.append(entry.when)
     elif not isinstance(entry, GraphBreak):
         words.append(f"{entry.rule}  ({entry.count} times)" if entry.count > 1 else entry.rule)
     if entry.ranks:
@@ -41,7 +44,7 @@ def label(entry: Entry) -> str:
 
 
 def is_urgent(entry: Entry) -> bool:
-    return isinstance(entry, Origin) or getattr(entry, "rule", None) == UNCOMPILED_LOSS
+    return isinstance(entry, Origin) or getattr(entry, "rule", "") in (UNCOMPILED_LOSS, NOT_FINITE)
 
 
 def is_prominent(entry: Entry) -> bool:
@@ -67,8 +70,9 @@ def _places(found: Sequence[Entry]) -> str:
 
 def _headline_for(entry: Entry) -> str | None:
     if isinstance(entry, Rewrite):
-        return "Made faster" if entry.effect == "exact" else "Repaired"
-    if is_urgent(entry):
+        is_a_guard = entry.effect != "exact"
+        return "Repaired" if entry.was_needed else "Guarded" if is_a_guard else "Made faster"
+    if is_urgent(entry) and getattr(entry, "rule", "") != NOT_FINITE:
         return "NaN or inf born" if isinstance(entry, Origin) else "Loss not compiled"
     is_a_note = getattr(entry, "rule", None) == "rows.defer" and not getattr(entry, "hint", "")
     if isinstance(entry, Miss) and not is_a_note:
@@ -82,12 +86,26 @@ def headlines(report: Contents) -> list[tuple[str, str]]:
         groups[_headline_for(entry)].append(entry)
     unknown = "whatever is not compiled" if groups["Loss not compiled"] or not report.graphs else ""
     always = {
-        "Repaired": "nothing",
+        "Guarded": "nothing else" if groups["Repaired"] else "nothing",
         "Made faster": "nothing",
         "Still at risk": _places(report.origins) or unknown or "nothing found",
     }
-    titles = ["NaN or inf born", "Loss not compiled", *always, "Could be faster"]
+    titles = ["NaN or inf born", "Loss not compiled", "Repaired", *always, "Could be faster"]
     return [(t, _places(groups[t]) or always[t]) for t in titles if groups[t] or t in always]
+
+
+def risks(report: Contents, verbose: bool) -> list[Entry]:
+    """What may still give a NaN, or has. Inside libraries, only what `is_prominent` counts."""
+    kinds = ("Still at risk", "Loss not compiled", "NaN or inf born")
+    found = (entry for entry in entries(report) if _headline_for(entry) in kinds)
+    return [entry for entry in found if verbose or is_prominent(entry)]
+
+
+def fix_by_hand(entry: Rewrite, report: Contents) -> str:
+    """It holds all the repairs on the entry's line."""
+    place = (entry.file, entry.line)
+    rules = {each.rule for each in report.rewrites if (each.file, each.line) == place}
+    return "" if entry.effect == "exact" else fix_for(*place, rules)
 
 
 def totals(report: Contents) -> str:
@@ -115,7 +133,7 @@ def render(report: Contents, by_hand: bool = True, verbose: bool = False) -> str
         key = entry if stands_alone else (verdict(entry), explanation(entry), entry.ranks)
         (alike[key] if verbose or is_prominent(entry) else hidden).append(entry)
     blocks = ["\n".join(f"{title + ':':19}{places}" for title, places in headlines(report))]
-    blocks += [_entry(group, by_hand) for group in alike.values()]
+    blocks += [_entry(group, report if by_hand else None) for group in alike.values()]
     if hidden:
         packages = (short(x.file).replace("\\", "/").partition("/")[0] for x in hidden)
         libraries = ", ".join(dict.fromkeys(packages))
@@ -124,17 +142,18 @@ def render(report: Contents, by_hand: bool = True, verbose: bool = False) -> str
     return "\n\n".join([*blocks, totals(report)])
 
 
-def _entry(group: list[Entry], by_hand: bool) -> str:
+def _entry(group: list[Entry], report: Contents | None) -> str:
+    """With the report that it is from, it shows a fix by hand."""
     entry, *others = group
     lines = [source_line(entry)] if source_line(entry) else []
     lines += textwrap.wrap(explanation(entry), 96)
     if isinstance(entry, Origin) and entry.caller:
         lines.append(f"called from {short(entry.caller)}")
     if isinstance(entry, (Miss, Origin)) and entry.hint:
-        lines += _wrap_at_spaces(f"help: {entry.hint}", subsequent_indent=" " * 6)
-    if isinstance(entry, Rewrite) and by_hand and entry.after:
-        first, *rest = entry.after.split("\n")
-        lines += [f"by hand: {first}", *(" " * 9 + line for line in rest)]
+        advice, *fixes = entry.hint.split("\n")  # Code is not wrapped, so that it can be pasted.
+        lines += [*_wrap_at_spaces(f"help: {advice}", subsequent_indent=" " * 6), *fixes]
+    if isinstance(entry, Rewrite) and report and (fix := fix_by_hand(entry, report)):
+        lines.append(f"by hand: {fix}")
     if others:
         lines += _wrap_at_spaces(f"also at {', '.join(map(place, others))}")
     heading = f"{place(entry)}  {verdict(entry)}  {label(entry)}".rstrip()

@@ -1,4 +1,4 @@
-"""The long run, from tests/: python -m oracle [--rows KERNELS] [--inductor] [--deferred] FIRST N"""
+"""From tests/: python -m oracle [--rows KERNELS] [--inductor | --deferred | --watch] FIRST N"""
 
 import argparse
 import gc
@@ -11,7 +11,7 @@ from helpers import unfused
 
 from fusepass._torch import inductor
 from fusepass.kernels.rows import launching
-from oracle import losses, rows, sequences, shards, stock
+from oracle import losses, rows, scripts, sequences, shards, stock
 from oracle.programs import generate, in_one_graph
 
 BATCH = 25
@@ -52,6 +52,12 @@ def failures_of_sequences(seeds, options, fired):
             yield f"{sequence}\n{found}"
 
 
+def failures_of_scripts(seeds, options, fired):
+    for script in map(scripts.generate, seeds):
+        if found := scripts.breach(script):
+            yield f"{script}\n{found}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
@@ -60,6 +66,7 @@ def main():
     parser.add_argument("--inductor", action="store_true", help="through the real backend")
     parser.add_argument("--backend", help="with --rows: tests the judge on another backend")
     parser.add_argument("--deferred", action="store_true", help="sequences on deferred logits")
+    parser.add_argument("--watch", action="store_true", help="training scripts under the watch")
     options = parser.parse_args()
     if options.rows == "unfused":
         launching.built = unfused
@@ -72,6 +79,7 @@ def main():
 
     find = failures_of_losses if options.rows else failures_of_programs
     find = failures_of_sequences if options.deferred else find
+    find = failures_of_scripts if options.watch else find
     failures, fired, began = 0, Counter(), time.perf_counter()
     end = options.first + options.count
     for start in range(options.first, end, BATCH):

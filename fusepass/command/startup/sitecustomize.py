@@ -21,6 +21,7 @@ _SHORTEST_ROW = 256  # as in rules/rows.py, which cannot be imported yet
 _FIRST_USES = (
     ("torch", "compile"),
     ("torch.autograd", "backward"),  # its loss may not be compiled, which the report must say
+    ("torch.autograd", "grad"),
     ("torch._dynamo", "lookup_backend"),
     ("torch._dynamo.eval_frame", "get_compiler_fn"),
 )
@@ -139,6 +140,8 @@ def _start() -> None:
         finder.add(module, functools.partial(loader.stand_in_for, name))
     finder.add("torch.nn.modules.module", loader.stand_in_for_calls)
     finder.add("fusepass", loader.install)
+    if os.environ.get("FUSEPASS_JOB_WATCH"):  # The watch must see the first step from its start.
+        finder.add("torch", lambda _: loader.load())
     sys.meta_path.insert(0, finder)
     if os.environ.get("FUSEPASS_JOB_TARGETS"):
         importlib.import_module("fusepass_targets").arrange(finder.add)

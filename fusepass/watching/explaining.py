@@ -1,0 +1,159 @@
+"""Finds a suspect's origin by replaying it, and describes that in the user's own names."""
+
+import inspect
+import traceback
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusepass._torch import autograd, storages
+from fusepass.diagnostics import state
+from fusepass.graph import source
+from fusepass.log import headline, logger
+from fusepass.nonfinite import wording
+from fusepass.nonfinite.replay import CannotReplay
+from fusepass.nonfinite.search import BadInput, Cause, Element
+from fusepass.nonfinite.tape import Site, is_readable
+from fusepass.reporting.findings import Origin
+from fusepass.reporting.places import in_library, short
+from fusepass.watching import graphs, repairing, replaying
+from fusepass.watching.entries import Entry, Given, Stack, places_of
+from fusepass.watching.functions import MOVES
+from fusepass.watching.history import History
+from fusepass.watching.replaying import Replay
+from fusepass.watching.suspects import BadBackward, Suspect
+
+OTHER_RANK = "this rank's own step is finite, so it came from another rank"
+_DIFFERS = "the same calls now give finite numbers"
+_USE_LOCATE = "call fusepass.locate on the step"
+_USE_THE_OPTION = (
+    "set FUSEPASS_WATCH=raise too, so that compiled graphs draw eager's random numbers"
+)
+
+
+def names_in_scope() -> dict[str, Tensor]:
+    """The tensors that the running code can reach, the user's innermost variables first."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    frames = [frame for frame in frames if not source.is_machinery(frame.f_code.co_filename)]
+    frames.sort(key=lambda frame: bool(in_library(frame.f_code.co_filename)))
+    roots: dict[str, Any] = {}
+    for frame in frames:
+        roots |= {name: x for name, x in frame.f_locals.items() if name not in roots}
+    return {name: x for name, x in state.reachable(roots) if isinstance(x, Tensor)}
+
+
+def name_of(tensor: Tensor | None, otherwise: str) -> str:
+    return next((name for name, x in names_in_scope().items() if x is tensor), otherwise)
+
+
+def text_of(stack: Stack) -> str:
+    file, line = source.innermost(places_of(stack))
+    return f"{short(file)}:{line}"
+
+
+class Finding:
+    """What a replay of the suspect shows. `origin` is None if its infinities were intended."""
+
+    def __init__(self, suspect: Suspect, history: History) -> None:
+        self.suspect, self.history = suspect, history
+        self.given: Given | None = None  # if the cause was bad before the recording
+        self.is_from_nothing = False  # as torch.full makes it
+        self.dump: Any = None
+        self.entries: list[Entry] = []
+        try:
+            self.origin = self._search()
+        except Exception as error:
+            logger.debug("a replay failed", exc_info=True)
+            why = error if isinstance(error, CannotReplay) else f"that fails with {headline(error)}"
+            self.origin = self._unknown(str(why))
+
+    def _search(self) -> Origin | None:
+        # Deferred logits ran with repairs. Repairing all the calls between them may go too far.
+        for grouping in (repairing.around_deferred_logits, None):
+            with replaying.replayed(self.suspect.wanted, grouping) as replay:
+                self.entries = replay.entries
+                cause, is_repeated = self.suspect.cause(replay)
+                if is_repeated:
+                    return self._described(cause, replay) if cause else None
+            if not replay.rewrites:
+                break
+        raise CannotReplay(_DIFFERS)
+
+    def _described(self, cause: Cause, replay: Replay) -> Origin:
+        if isinstance(cause, BadInput):
+            return self._of_an_input(cause, replay)
+        self.is_from_nothing = not cause.record.operands
+        origin = wording.origin_of(cause, {}, Site("", []))
+        for entry in replay.entries:
+            graph = entry.function
+            if isinstance(graph, graphs.Compiled) and graph.holds((origin.file, origin.line)):
+                self.dump = graph.latest
+        return origin
+
+    def _of_an_input(self, cause: BadInput, replay: Replay) -> Origin:
+        memory = autograd.memory_of(cause.saved.view)
+        pairs = ((g, x) for g, x in replay.givens.items() if storages.address(x) == memory)
+        self.given, values = next(pairs, (None, cause.saved.elements))
+        tensor = self.given.get() if self.given else None
+        if isinstance(tensor, torch.nn.Parameter):
+            values = torch.nn.Parameter(values.detach(), requires_grad=False)
+        # A batch is often picked from the data first, and what matters is where it is then used.
+        reader = next((x for x in cause.readers if x.record.name not in MOVES), cause.reader)
+        used_at = Site("input", places_of(self.suspect.stack))
+        names = {name_of(tensor, "an input"): values}
+        origin = wording.origin_of(replace(cause, reader=reader), names, used_at)
+        notes = [origin.reason, _how_it_was_moved(cause, reader)]
+        hint = origin.hint
+        if tensor is not None and (writer := self.history.last_writer(tensor)):
+            notes.append(f"it was last written by {writer[0]} at {text_of(writer[1])}")
+            hint = "check that write, and what goes into it"
+        elif self.given and self.given.source:
+            notes.append(f"an earlier step computed it at {text_of(self.given.source.entry.stack)}")
+        elif isinstance(tensor, torch.nn.Parameter):
+            hint = "check how it was initialised or loaded, and any code that writes to it"
+        caller = origin.caller or (reader and _outermost_call(reader.record.site, origin)) or ""
+        return replace(origin, reason="; ".join(filter(None, notes)), hint=hint, caller=caller)
+
+    def _unknown(self, why: str) -> Origin:
+        suspect, hint = self.suspect, _USE_LOCATE
+        known = f"{suspect.what} is not finite at {text_of(suspect.stack)}"
+        if isinstance(suspect, BadBackward) and suspect.bad_leaves:
+            first = name_of(suspect.bad_leaves[0][0], "a tensor")
+            count = len(suspect.bad_leaves)
+            known += f" ({first} is one of {count} with such a gradient)" if count > 1 else ""
+            known += f" (that of {first})" if count == 1 else ""
+        reason = f"{known}, and the step cannot be replayed: {why}"
+        compiled = (e.function for e in self.entries if isinstance(e.function, graphs.Compiled))
+        if why == _DIFFERS and any(graph.program.is_random for graph in compiled):
+            hint = _USE_THE_OPTION
+        elif why == _DIFFERS and isinstance(suspect, BadBackward):
+            if not suspect.tensors and wording.has_other_ranks():
+                reason, hint = f"{known}, but {OTHER_RANK}", "see that rank's message"
+            else:
+                reason += ", so it was born in code that is not recorded, such as a module's hook"
+        return wording.origin_at(Site("the step", []), suspect.phase, reason, hint)
+
+    def with_advice(self) -> Origin | None:
+        """Says that fusepass repairs it only if that has been tried on this step."""
+        if self.origin and self.origin.line and self.given is None:
+            hint = repairing.advice(self.suspect, self.origin, self.entries)
+            return replace(self.origin, hint=hint or self.origin.hint)
+        return self.origin
+
+
+def _how_it_was_moved(cause: BadInput, reader: Element | None) -> str:
+    for move, user in pairwise(cause.readers):
+        if user is reader and is_readable(move.record.results[move.slot].view):
+            file, line = source.innermost(move.record.site.stack)
+            return f"{move.record.site.op} at {short(file)}:{line} put it at {list(move.index)}"
+    return ""
+
+
+def _outermost_call(site: Site, origin: Origin) -> str:
+    """Bad data is best looked for where the model is called."""
+    calls = (a for a, b in pairwise(site.stack) if b[0] == inspect.getfile(torch.nn.Module))
+    place = next((each for each in calls if not source.is_machinery(each[0])), None)
+    return "{}:{}".format(*place) if place and place != (origin.file, origin.line) else ""

@@ -1,0 +1,113 @@
+"""Runs a call of the user's, and adds it to the history."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusepass._torch import autograd, storages
+from fusepass.deferred.states import hollow_state
+from fusepass.watching.entries import Entry, Operand, current_stack
+from fusepass.watching.functions import Facts, found_in, replaced_in, written_by
+from fusepass.watching.history import History
+
+_DEVICES = ("cpu", "cuda")
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.history = History()
+        self.breaks = 0
+        # A reentrant checkpoint runs its forward without gradients, which a replay needs.
+        self.forces_gradients = False
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        facts: Facts,
+        args: Any,
+        kwargs: Any,
+        run: Callable[..., Any] | None = None,
+        overwrites: list[Any] | None = None,
+    ) -> Any:
+        """`function` is what a replay calls. If something else is to `run` now, the entry is
+        opaque, and it `overwrites` those arguments.
+        """
+        if not autograd.runs_for_real():
+            return (run or function)(*args, **kwargs)
+        with storages.without_functions():
+            operands = found_in((args, kwargs))
+            written = found_in(overwrites or written_by(facts, args, kwargs))
+            entry = self._entry(function, facts, args, kwargs, operands, written)
+        result = (run or function)(*args, **kwargs)
+        with storages.without_functions():
+            returned = found_in(result)
+            if entry is not None and (returned or written):
+                entry.returned, entry.is_a_tuple = len(returned), not isinstance(result, Tensor)
+                entry.is_opaque = run is not None
+                entry.is_deferred |= any(map(_is_deferred, returned))
+                if not operands and run is None:  # The defaults may have changed by a replay.
+                    entry.kwargs |= {"device": returned[0].device, "dtype": returned[0].dtype}
+                self.history.add(entry, operands, returned, written)
+        return result
+
+    def release(self, facts: Facts, args: Any, kwargs: Any) -> None:
+        """Before a call such as `numpy`, or an assignment to one of a tensor's attributes."""
+        history = self.history
+        if facts.name == "data":
+            history.preserve(args[0])
+            history.note_writer(args[1], "an assignment to .data", current_stack())
+        for x in () if facts.name == "grad" else found_in((args, kwargs)):
+            history.release(x)
+
+    def _entry(
+        self,
+        function: Callable[..., Any],
+        facts: Facts,
+        args: Any,
+        kwargs: Any,
+        operands: list[Tensor],
+        written: list[Tensor],
+    ) -> Entry | None:
+        """None if the call cannot be repeated. Its results are then kept by their values."""
+        if facts.name == "tensor" and not (args and isinstance(args[0], (int, float))):
+            return None
+        history, stack = self.history, current_stack()
+        grad_enabled = torch.is_grad_enabled() or self.forces_gradients
+        targets: dict[int, Operand | None] = {}
+        for x in written:
+            passes_gradient = grad_enabled and any(y.requires_grad for y in operands)
+            if facts.name == "register_hook":
+                targets[id(x)] = history.operand(x) if x.grad_fn else None
+            else:
+                targets[id(x)] = history.before_writing(x, passes_gradient)
+                history.note_writer(x, facts.name, stack)
+        if None in targets.values():
+            return None
+
+        def operand(x: Tensor) -> Operand:
+            return targets.get(id(x)) or history.operand(x)
+
+        args, kwargs = replaced_in((args, kwargs), Tensor, operand)
+        devices = _DEVICES if autograd.is_any_autocast_enabled() else ()
+        autocast = {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
+        overwritten = list(map(operand, written))
+        entry = Entry(
+            function, facts, args, kwargs, overwritten, stack, grad_enabled, autocast, self.breaks
+        )
+        entry.random = _random_states(kwargs.get("generator")) if facts.is_random else None
+        entry.is_deferred = any(map(_is_deferred, operands))
+        return entry
+
+
+def _is_deferred(x: Tensor) -> bool:
+    return type(x) is not Tensor and hollow_state(x) is not None
+
+
+def _random_states(generator: torch.Generator | None) -> dict[Any, Tensor]:
+    if generator is not None:
+        return {generator: generator.get_state()}
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with storages.without_subclass_dispatch():
+        return {-1: torch.get_rng_state(), **{gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}}

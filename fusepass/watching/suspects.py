@@ -1,0 +1,147 @@
+"""A NaN or inf that has been seen. It is a failure only if the script goes on to use it."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusepass._torch import autograd
+from fusepass.graph.walking import walk
+from fusepass.nonfinite import checks
+from fusepass.nonfinite.search import Cause, find_cause
+from fusepass.nonfinite.tape import has_nan_or_inf
+from fusepass.reporting.findings import Origin
+from fusepass.watching import replaying
+from fusepass.watching.entries import Given, Made, Operand, Stack, current_stack
+from fusepass.watching.history import History
+from fusepass.watching.replaying import Replay
+
+_UNSCALED = 2.0**-24  # Multiplying tangents by this undoes any GradScaler.
+
+
+@dataclass(eq=False)
+class Suspect:
+    """Tensors that are not finite, such as a model's outputs."""
+
+    what: str  # as in "the loss"
+    tensors: list[Tensor]
+    operands: list[Operand]
+    stack: Stack = field(default_factory=current_stack)
+    is_tested: bool = False  # the script has looked for NaN since
+    is_being_moved: bool = False  # by the call that is running, such as a view or a mask
+    step: int = 0
+    origin: Origin | None = None  # if it had to be found early
+    phase = "forward"
+
+    @classmethod
+    def of(cls, what: str, tensors: list[Tensor], history: History) -> "Suspect":
+        return cls(what, tensors, list(map(history.operand, tensors)))
+
+    @property
+    def wanted(self) -> list[Operand]:
+        return self.operands
+
+    def results(self, replay: Replay, is_searched: bool) -> list[Tensor]:
+        """The same tensors, as a replay gives them."""
+        return list(map(replay.value, self.operands))
+
+    def cause(self, replay: Replay) -> tuple[Cause | None, bool]:
+        """The cause, which is None for an infinity written on purpose, and whether the replay
+        gave a NaN or inf at all.
+        """
+        bad = list(filter(has_nan_or_inf, self.results(replay, is_searched=True)))
+        causes = (find_cause(replay.tape, x, self._is_a_loss(x)) for x in bad)
+        return next(filter(None, causes), None), bool(bad)
+
+    def _is_a_loss(self, x: Tensor) -> bool:
+        return False
+
+
+@dataclass(eq=False)
+class BadBackward(Suspect):
+    """A backward pass. `operands` are its roots, and `tensors` those of them that are bad."""
+
+    tangents: list[Operand | None] = field(default_factory=list)
+    leaves: list[Tensor] = field(default_factory=list)  # all that it gave a gradient
+    bad_leaves: list[tuple[Tensor, Operand]] = field(default_factory=list)
+    returned: list[Tensor] | None = None  # the bad results of autograd.grad
+    is_cleared: bool = False  # the script has dropped its gradients since
+    phase = "backward"
+
+    @property
+    def wanted(self) -> list[Operand]:
+        made = (operand for _, operand in self.bad_leaves if isinstance(operand, Made))
+        return [*self.operands, *filter(None, self.tangents), *made]
+
+    @property
+    def has_a_bad_loss(self) -> bool:
+        return bool(self.tensors) and not (self.is_tested or self.is_cleared)
+
+    def is_live(self) -> bool:
+        return self.has_a_bad_loss or self.has_bad_gradients()
+
+    def has_bad_gradients(self) -> bool:
+        now = [leaf.grad for leaf, _ in self.bad_leaves] if self.returned is None else self.returned
+        return bool(checks.not_finite(now))
+
+    def results(self, replay: Replay, is_searched: bool, factor: float = 1) -> list[Tensor]:
+        roots = super().results(replay, is_searched)
+        if self.tensors and factor == 1 and any(map(has_nan_or_inf, roots)):
+            return roots
+        tangents = [
+            torch.full_like(root, factor) if given is None else replay.value(given) * factor
+            for root, given in zip(roots, self.tangents, strict=True)
+        ]
+        leaves = [
+            x
+            for leaf, operand in self.bad_leaves
+            for x in (replay.leaves[id(leaf)] if isinstance(operand, Given) else ())
+            or [replay.value(operand)]
+        ]
+        tape = replay.tape if is_searched else nullcontext()
+        return replaying.gradients(replay, roots, tangents, leaves, tape)
+
+    def _is_a_loss(self, x: Tensor) -> bool:
+        return True
+
+    def is_only_too_large(self) -> bool:
+        """Whether a smaller loss scale cures it, as a GradScaler expects."""
+        with replaying.replayed(self.wanted, is_searched=False) as replay:
+            return not any(map(has_nan_or_inf, self.results(replay, False, _UNSCALED)))
+
+
+def leaves_behind(roots: Sequence[Tensor], history: History) -> list[Tensor]:
+    """A reentrant checkpoint hides its parameters from autograd's graph, but not from history."""
+    starts: list[Any] = [x.grad_fn for x in roots if x.grad_fn is not None]
+    nodes = walk(starts, lambda node: [n for n, _ in node.next_functions if n is not None], None)
+    found = [node.variable for node in nodes if autograd.is_a_leaf(node)]
+    givens = (each.get() for each in history.now.live_givens() if each.requires_grad)
+    found += (x for x in givens if x is not None and x.is_leaf)
+    return list({id(x): x for x in found}.values())
+
+
+def after_backward(
+    roots: list[Tensor],
+    tangents: Any,
+    leaves: list[Tensor],
+    gradients: Sequence[Tensor | None],
+    history: History,
+) -> BadBackward | None:
+    losses = [x for x in roots if x.numel() == 1]
+    bad = set(map(id, checks.not_finite([*losses, *gradients])))
+    if not bad:
+        return None
+    given = tangents if isinstance(tangents, (list, tuple)) else [tangents] * len(roots)
+    pairs = zip(leaves, gradients, strict=True)
+    bad_losses = [x.detach() for x in losses if id(x) in bad]
+    return BadBackward(
+        "the loss" if bad_losses else "a gradient",
+        bad_losses,
+        list(map(history.operand, roots)),
+        tangents=[None if x is None else history.operand(x) for x in given],
+        leaves=leaves,
+        bad_leaves=[(x, history.operand(x)) for x, gradient in pairs if id(gradient) in bad],
+    )

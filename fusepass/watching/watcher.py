@@ -1,0 +1,318 @@
+"""Looks for NaN and inf at a few points of a step, and decides when one is a failure.
+
+A script may test for NaN and skip its batch, and a GradScaler does so by design. So what is found
+is first only a suspect. It is replayed, and reported, when it is about to do harm.
+"""
+
+import time
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusepass._torch import autograd, storages
+from fusepass.deferred.states import hollow_state
+from fusepass.engine.settings import split_options
+from fusepass.listeners import listeners_for
+from fusepass.log import warn_once
+from fusepass.nonfinite import checks, optimizers, refusals, wording
+from fusepass.nonfinite.tape import Site
+from fusepass.nonfinite.watch import NonFiniteError, is_worth_replaying
+from fusepass.reporting.findings import Origin
+from fusepass.watching import explaining, suspects
+from fusepass.watching.entries import current_stack, places_of
+from fusepass.watching.explaining import Finding
+from fusepass.watching.functions import MOVES, NAN_TESTS, Facts, found_in, written_by
+from fusepass.watching.history import History
+from fusepass.watching.suspects import BadBackward, Suspect
+
+_SMALL_MODEL = 4 << 20  # bytes. Its weights are copied, so that a step can be replayed after it.
+_MOST_TEACHERS = 32  # calls without gradients that may come between a forward and its backward
+_WAIT_FOR_THE_RANK = 10  # seconds
+_SCALER_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+@dataclass
+class _Progress:
+    """Of one optimizer."""
+
+    already_bad: set[int]  # the parameters that were not finite at first, as a CRF's may be
+    steps: int = 0
+
+
+class Watcher:
+    """Call its methods with torch functions off."""
+
+    def __init__(self, mode: str, history: History) -> None:
+        self.mode, self.history = mode, history
+        self.backward: BadBackward | None = None
+        self.outputs: Suspect | None = None
+        self.failures = self._backwards = self._inferences = self._skipped = 0
+        self._calls_without_gradients = 0  # in this period
+        self._optimizers = weakref.WeakKeyDictionary[Any, _Progress]()
+        self._models: dict[int, weakref.ref[nn.Module]] = {}  # those called in this period
+        self._source_of_outputs: object = None
+        self._intended: set[object] = set()  # the outputs and buffers that are so on purpose
+
+    def _step(self) -> int:
+        """Counted from 1."""
+        steps = [each.steps + self._skipped for each in self._optimizers.values()]
+        return max(steps) + 1 if steps else self._backwards or self._inferences or 1
+
+    def _report(self, origin: Origin, dump: Any = None) -> None:
+        origin = replace(origin, step=origin.step or self._step())
+        self.failures += 1
+        for listener in listeners_for(split_options(None)[0], None):
+            listener.add_origin(origin, *dump or (None, {}))
+        if self.mode == "warn":
+            warn_once(f"origin {origin.file}:{origin.line}", str(NonFiniteError(origin)))
+            return
+        if explaining.OTHER_RANK in origin.reason:  # A launcher kills all ranks once one has ended.
+            time.sleep(_WAIT_FOR_THE_RANK)
+        raise NonFiniteError(origin)
+
+    def _fail(self, suspect: Suspect) -> bool:
+        """False if its infinities were written on purpose."""
+        self.backward = self.outputs = None
+        if suspect.origin:
+            self._report(replace(suspect.origin, step=suspect.step))
+        elif self.mode == "warn" and not is_worth_replaying(self.failures):
+            self.failures += 1
+        else:
+            finding = Finding(suspect, self.history)
+            is_an_echo = self.failures and finding.given and finding.given.requires_grad
+            if finding.origin is None:
+                return False
+            if is_an_echo and self.mode == "warn":  # That failure has spoiled the weights.
+                self.failures += 1
+            elif origin := finding.with_advice():
+                self._report(replace(origin, step=suspect.step), finding.dump)
+        return True
+
+    # Training
+
+    def after_backward(
+        self, roots: list[Tensor], tangents: Any, leaves: list[Tensor], returned: Any = None
+    ) -> None:
+        """`returned` are the gradients, if autograd.grad gave them."""
+        self._settle_outputs()
+        self._backwards += 1
+        gradients = [x.grad for x in leaves] if returned is None else list(returned)
+        found = suspects.after_backward(roots, tangents, leaves, gradients, self.history)
+        self.history.gradients = {
+            id(x): -1 if found else autograd.version_of(x) for x in gradients if x is not None
+        }
+        earlier = self.backward
+        if earlier and found and checks.not_finite(leaves):  # It was applied, unseen.
+            self._fail(earlier)
+        elif earlier and earlier.returned is None and earlier.is_live():  # Gradients accumulate.
+            return
+        elif found:
+            found.step = self._step()
+            found.returned = None if returned is None else checks.not_finite(gradients)
+            self.backward = found
+        else:
+            self.backward = None
+            self._end_period()
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._settle_outputs()
+        parameters = optimizers.parameters_of(optimizer)
+        if optimizer not in self._optimizers:
+            self._optimizers[optimizer] = _Progress(set(map(id, checks.not_finite(parameters))))
+        if (found_inf := getattr(optimizer, "found_inf", None)) is not None and found_inf:
+            return  # A fused optimizer skips the step itself.
+        gradients = [x.grad for x in parameters if x.grad is not None]
+        finite = self.history.gradients
+        bad = checks.not_finite(x for x in gradients if finite.get(id(x)) != autograd.version_of(x))
+        suspect = self.backward
+        if suspect and (bad or suspect.has_a_bad_loss):
+            suspect.step = self._optimizers[optimizer].steps + self._skipped + 1
+            self._fail(suspect)
+        elif bad:
+            self._fail(
+                Suspect.of("a gradient that was finite after the backward", bad, self.history)
+            )
+        elif suspect and suspect.origin is None and self._waits_for_another(suspect):
+            suspect.origin = Finding(suspect, self.history).with_advice()  # before weights move
+        if self.failures:
+            self._optimizers[optimizer].already_bad |= {id(x) for x in parameters if bad}
+        if sum(x.numel() * x.element_size() for x in parameters) <= _SMALL_MODEL:
+            for x in parameters:
+                self.history.preserve(x)
+
+    def _waits_for_another(self, suspect: BadBackward) -> bool:
+        """Whether another optimizer may yet apply its gradients. If not, it is dropped."""
+        is_a_weight = any(isinstance(x, nn.Parameter) for x, _ in suspect.bad_leaves)
+        if not (is_a_weight and suspect.has_bad_gradients()):
+            self.backward = None
+        return self.backward is not None
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        progress = self._optimizers.setdefault(optimizer, _Progress(set()))
+        progress.steps += 1
+        trained = [x for x in optimizers.parameters_of(optimizer) if x.grad is not None]
+        if bad := checks.not_finite(x for x in trained if id(x) not in progress.already_bad):
+            progress.already_bad.update(map(id, bad))
+            site = Site("step", places_of(current_stack()))
+            name = explaining.name_of(bad[0], "a parameter")
+            origin = optimizers.origin_in(optimizer, bad[0], name, site)
+            self._report(replace(origin, step=progress.steps + self._skipped))
+        self._end_period()
+
+    def before_call(self, facts: Facts, args: Any, kwargs: Any) -> None:
+        """For every call while there is a suspect."""
+        suspect, name = self.backward, facts.name
+        if self.outputs:
+            self._before_reading_outputs(self.outputs, facts, args, kwargs)
+        if suspect is None:
+            return
+        if name in NAN_TESTS:
+            suspect.is_tested = True
+        elif name == _SCALER_CHECK:
+            self._under_a_scaler(suspect)
+        elif name in ("zero_", "_foreach_zero_") or (name == "grad" and args[1:] == (None,)):
+            suspect.is_cleared = True
+        elif self._updates_a_weight(suspect, facts, args, kwargs):
+            if suspect.has_a_bad_loss or checks.not_finite(found_in((args, kwargs))):
+                self._fail(suspect)
+
+    def _updates_a_weight(self, suspect: BadBackward, facts: Facts, args: Any, kwargs: Any) -> bool:
+        """As a loop with no optimizer does: in place, through `.data`, or by making a new leaf."""
+        if facts.name == "requires_grad_":
+            return bool(checks.not_finite(args[:1]))
+        is_an_assignment = facts.name == "data" and len(args) == 2
+        written = found_in(args[:1] if is_an_assignment else written_by(facts, args, kwargs))
+        weights = {storages.address(x) for x in suspect.leaves} if written else set()
+        return any(storages.address(x) in weights for x in written)
+
+    def _under_a_scaler(self, suspect: BadBackward) -> None:
+        """If the step cannot be replayed, only a loss of NaN shows that no scale would help."""
+        self.backward, is_routine = None, not any(x.isnan() for x in suspect.tensors)
+        if self.mode == "raise" or is_worth_replaying(self.failures):
+            with suppress(Exception):
+                is_routine = suspect.is_only_too_large()
+        if not (is_routine or suspect.is_tested):
+            self._fail(suspect)
+        self._skipped += 1
+        self._end_period()
+
+    def _end_period(self) -> None:
+        if self.backward is None or self.backward.origin:
+            self._check_statistics()
+            self._models.clear()
+            self._calls_without_gradients = 0
+            self.history.cut()
+
+    def _check_statistics(self) -> None:
+        models = filter(None, (ref() for ref in self._models.values()))
+        changed = {
+            (id(model), name): x
+            for model in models
+            for name, x in model.named_buffers()
+            if self.history.has_changed(x) and (id(model), name) not in self._intended
+        }
+        bad = set(map(id, checks.not_finite(changed.values())))
+        for key, x in ((key, x) for key, x in changed.items() if id(x) in bad):
+            self._intended.add(key)  # It stays so, and one report is enough.
+            finding = Finding(Suspect.of(f"the buffer {key[1]}", [x], self.history), self.history)
+            was_bad = finding.given is not None and finding.given.get() is x
+            is_likely = finding.origin and (finding.origin.line or x.isnan().any())
+            if finding.origin and is_likely and not (was_bad or finding.is_from_nothing):
+                writer = self.history.last_writer(x)
+                stack = writer[1] if writer else self.history.now.results[id(x)].entry.stack
+                name = explaining.name_of(x, key[1])
+                self._report(wording.of_a_statistic(finding.origin, name, places_of(stack)))
+
+    # Inference
+
+    def before_model(self) -> None:
+        """Inference has no steps, so a period runs from one call of a model to the next."""
+        self._settle_outputs()
+        has_gradients = self.history.now.has_gradients
+        if self._calls_without_gradients > (_MOST_TEACHERS if has_gradients else 0):
+            self._end_period()
+
+    def after_model(self, model: nn.Module, result: Any) -> None:
+        """For an outermost module. One with no weights is a loss or a metric."""
+        if next(model.parameters(), None) is not None:
+            self._models[id(model)] = weakref.ref(model)
+            self.after_inference(type(model), result, not model.training)
+
+    def after_inference(self, source: object, result: Any, is_evaluated: bool = False) -> None:
+        outputs = found_in(result)
+        if not outputs or (not is_evaluated and any(x.requires_grad for x in outputs)):
+            return
+        self._inferences += 1
+        # Beside predictions, one number is a loss or a metric, which may have nothing to count.
+        outputs = [x for x in outputs if x.numel() > 1] or outputs
+        bad = [x for x in outputs if checks.not_finite(_readable(x))]
+        if source in self._intended:
+            bad = [x for x in bad if any(part.isnan().any() for part in _readable(x))]
+        if bad:
+            self.outputs = Suspect.of("an output of the model", bad, self.history)
+            self.outputs.step, self._source_of_outputs = self._step(), source
+        self._calls_without_gradients += 1
+
+    def _before_reading_outputs(
+        self, suspect: Suspect, facts: Facts, args: Any, kwargs: Any
+    ) -> None:
+        operands = found_in((args, kwargs))
+        if any(x is bad for x in operands for bad in suspect.tensors):
+            is_compared = facts.name in ("__eq__", "__ne__", "eq", "ne") and len(operands) == 2
+            if facts.name in NAN_TESTS or (is_compared and operands[0] is operands[1]):
+                self.outputs = None
+            elif facts.name in MOVES:
+                suspect.is_being_moved = True
+            else:
+                self._settle_outputs()
+
+    def after_call(self, args: Any, result: Any) -> None:
+        """Follows outputs through views and masks, since the script may yet discard the NaN."""
+        if (suspect := self.outputs) and suspect.is_being_moved:
+            moved = found_in(result) or found_in(args[:1])
+            bad = [x for x in moved if checks.not_finite(_readable(x))]
+            suspect.is_being_moved, suspect.is_tested = False, not bad
+            suspect.tensors += bad
+
+    def _settle_outputs(self) -> None:
+        suspect, self.outputs = self.outputs, None
+        if suspect and not suspect.is_tested:
+            backward = self.backward
+            if not self._fail(suspect):
+                self.backward = backward
+                self._intended.add(self._source_of_outputs)
+
+    # The end
+
+    def at_the_end(self) -> None:
+        self._settle_outputs()
+        suspect = self.backward
+        if suspect and not suspect.is_tested and suspect.is_live():
+            self._fail(suspect)
+        self.backward = None
+        self._check_statistics()
+
+    def after_an_error(self, error: BaseException) -> None:
+        """A library may refuse a NaN before we have seen it."""
+        if not refusals.may_be_about_nan(error):
+            return
+        if bad := refusals.refused_tensors(error):
+            suspect = Suspect.of(
+                f"the tensor behind this {type(error).__name__}", bad, self.history
+            )
+            suspect.stack = refusals.stack_of(error)
+            self._fail(self.backward or suspect)
+        elif self.backward and self.backward.is_live():
+            self._fail(self.backward)
+
+
+def _readable(x: Tensor) -> Iterable[Tensor]:
+    """Reading deferred logits would compute them. A NaN in them shows in their layer's input."""
+    if (state := hollow_state(x)) is None:
+        return [x]
+    return [layer.hidden for layer in state.recipe.expr.layers] if state.recipe else []
