@@ -73,6 +73,10 @@ class Term:
         whole_rows = ex.every(c for c in conditions if not c.is_wide)
         term = replace(self, wide=ONE, live=whole_rows, selected=TRUE)
         total = where(self.comes_from_nan, total, of_present)
+        # A select that was no guard sends a 0, which must still meet a NaN behind it.
+        guarded = ex.every(c for c in ex.parts(Fn.AND, self.selected) if c in conditions)
+        if guards and not self.selects_are_guarded:
+            term, guards = term.where(anywhere(guarded), guards), False
         return term.where(anywhere(self.selected), guards).times(total)
 
     @property

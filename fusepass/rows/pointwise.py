@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fusepass._torch import schemas, tracing
+from fusepass.graph.calls import call_of
 from fusepass.graph.editor import function_of
 from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import op_of, tensor_of
@@ -108,14 +109,17 @@ def applied(
     """The node's call on these operands, which sends a gradient back only where it is `live`."""
     wanted = [n for n, x in operands.items() if x.is_differentiable and has_gradient]
     given = [ex.as_boolean(x.expr) if _is_bool(n) else x.expr for n, x in operands.items()]
+    op = op_of(node)
+    if op is Op.SMOOTH_L1_LOSS and call_of(node).params["options"].get("beta") == 0:
+        op = Op.L1_LOSS
     try:
         graph = _traced(node, list(operands), wanted)
-        result, *slopes = _outputs(graph, [*given, ONE], op_of(node))
-        _, *gradients = _outputs(graph, [*given, _TANGENT], op_of(node))
+        result, *slopes = _outputs(graph, [*given, ONE], op)
+        _, *gradients = _outputs(graph, [*given, _TANGENT], op)
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:
         raise Unsupported from error
     sources = [operands[n] for n in wanted]
-    if op_of(node) in CHOICES or op_of(node) in (Op.AMAX, Op.AMIN):  # as in torch.max(a, b)
+    if op in (*CHOICES, Op.AMAX, Op.AMIN):  # as in torch.max(a, b)
         return calculus.choice(result, *zip(sources, slopes, strict=True), guards=guards)
     reads = map(_where_it_reads_the_tangent, gradients)
     return calculus.selective(result, *zip(sources, slopes, reads, strict=True), live=live)

@@ -228,6 +228,9 @@ class LossJudge:
             size = x.abs().nan_to_num(0, 0)
             size = _largest(size) if is_gradient(name) else size
             wrong = wrong & ~((ours - x).abs() <= slack * size + distance + 1e-6)
+        if wrong.any() and not is_gradient(name):  # Another term of a sum may be a rounded half.
+            x = self.tape.replay(_limit_in_halves, _near(1e-5))[name]
+            wrong = wrong & ~((ours - x).abs() <= 1e-4 * x.abs().nan_to_num(0, 0) + 1e-5)
         if is_gradient(name) and not is_required:  # an infinite slope counts as 0
             wrong = wrong & ~(near[2].abs() > 2 * near[1].abs())
         if self._exact[1].is_left and not is_required:
@@ -242,6 +245,11 @@ def _near(distance):
 def _narrow_limit(call, *args):
     result = arithmetics.limit(call, *args)
     return result.to(call.dtype) if isinstance(result, torch.Tensor) else result
+
+
+def _limit_in_halves(call, *args):
+    """Only what is a half in eager is rounded."""
+    return (_narrow_limit if call.dtype.itemsize == 2 else arithmetics.limit)(call, *args)
 
 
 def _largest(x):

@@ -744,6 +744,13 @@ def test_two_fills_that_cancel_leave_nothing(numerics):
         lambda z, t, y, a: F.smooth_l1_loss(
             t.log_softmax(-1), z.detach().log_softmax(-1), reduction="none"
         ).mean(-1),
+        lambda z, t, y, a: F.smooth_l1_loss(
+            t.log_softmax(-1), z.detach(), reduction="none", beta=0.0
+        ).mean(-1),
+        lambda z, t, y, a: F.nll_loss(z.log_softmax(-1).clamp(min=-100), y),
+        lambda z, t, y, a: z.softmax(-1).clamp(min=1e-7).log().gather(-1, y[:, None]).mean(),
+        lambda z, t, y, a: (z.log_softmax(-1) - t.log_softmax(-1)).clamp(-9, 9).square().mean(-1),
+        lambda z, t, y, a: (F.hardsigmoid(z.log_softmax(-1) + 6) * t.detach()).sum(-1),
         lambda z, t, y, a: F.cross_entropy(z.clamp(-5, 5), y),
         lambda z, t, y, a: F.cross_entropy(z.tanh().clamp(-0.5, 0.5), y),
     ],
