@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch import autograd, dynamo, fakes
+from fusepass._torch import autograd, dynamo, fakes, patching
 from fusepass._torch.patching import Original, Patch
 from fusepass.command.results import Results
 from fusepass.deferred.models import is_an_output_weight
@@ -39,7 +39,7 @@ _AFTER_A_HEAD = (
     "the loss over the vocabulary is fused, but the maths after it runs outside every compiled "
     "graph, and so is not repaired"
 )
-_DIFFERENTIATES_ITSELF = re.compile(r"(nonfinite|replaying|kernels|rows|deferred|_functorch)[./\\]")
+_DIFFERENTIATES_ITSELF = re.compile(r"(replay|replaying|kernels|rows|deferred|_functorch)[./\\]")
 _NO_FUNCTION = "move the model's call and the loss into one function, and name that with --compile"
 
 
@@ -95,9 +95,12 @@ class _Observer:
 
 
 def _is_ours(stack: list[Place]) -> bool:
-    """Whether fusepass or torch takes this gradient for itself, as in a check or a trace."""
-    inner = takewhile(source.is_machinery, (file for file, _ in reversed(stack)))
-    return not autograd.runs_for_real() or any(map(_DIFFERENTIATES_ITSELF.search, inner))
+    """Whether it is no new pass of the user's, but one in a check, a trace or a replay."""
+    inner = list(takewhile(source.is_machinery, (file for file, _ in reversed(stack))))
+    # A torch function mode, such as the watch's, makes the same call again.
+    is_repeated = inner.count(patching.__file__) > 1
+    is_internal = any(map(_DIFFERENTIATES_ITSELF.search, inner))
+    return is_repeated or is_internal or not autograd.runs_for_real()
 
 
 def _own_heads(roots: list[Any]) -> set[Any]:

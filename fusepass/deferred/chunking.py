@@ -33,7 +33,7 @@ class Loop:
 
     def _chunks(self, tensors: Sequence[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
         count = len(tensors[self.layers[0][0]])
-        for rows in slices(count, min(self.block_rows)) or [slice(0, 0)]:
+        for rows in _parts(count, min(self.block_rows)):
             pairs = zip(tensors, self.by_row, strict=True)
             inputs = [(x[rows] if by_row else x).detach() for x, by_row in pairs]
             for layer, block_rows in zip(self.layers, self.block_rows, strict=True):
@@ -44,7 +44,7 @@ class Loop:
     def _pieces(self, rows: slice, inputs: list[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
         """A graph keeps several temporaries as large as its input, so it gets part of a chunk."""
         step = math.ceil(min(self.block_rows) / _PIECES)
-        for own in slices(rows.stop - rows.start, step) or [slice(0, 0)]:
+        for own in _parts(rows.stop - rows.start, max(step, 3)):
             pairs = zip(inputs, self.by_row, strict=True)
             piece = [(x[own] if by_row else x).detach() for x, by_row in pairs]
             yield slice(rows.start + own.start, rows.start + own.stop), piece
@@ -96,6 +96,16 @@ class Loop:
             if graph is self.for_gradients[-1] or all(x.isfinite().all() for x in found):
                 break
         return dict(zip(wanted, found, strict=True))
+
+
+def _parts(count: int, most: int) -> list[slice]:
+    """No row is left alone, since ATen reduces a single one differently: the deviation of a
+    constant row is then not exactly 0.
+    """
+    *parts, last = slices(count, most) or [slice(0, 0)]
+    if parts and last.start == count - 1:
+        return [*parts[:-1], slice(parts[-1].start, count - 2), slice(count - 2, count)]
+    return [*parts, last]
 
 
 def _add_layers_gradients(

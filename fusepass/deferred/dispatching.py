@@ -130,6 +130,9 @@ def _views(operator: Any, args: Any, kwargs: Any, wrap: Wrap) -> Any:
     for like in () if is_detached else tree_leaves(found):
         if like.dtype != x.dtype or like.is_neg() or like.is_conj():
             raise NeedsWhole
+        # The meta kernel of as_strided does not check this.
+        if like.numel() and storages.last_position(like) >= state.memory.plain.numel():
+            raise NeedsWhole
     recipe, call = state.recipe, open_recording()
     has_gradient = call is not None and not is_detached and has_gradient_as_recorded(x, state)
 

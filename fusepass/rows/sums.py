@@ -32,7 +32,7 @@ class _Logs:
     wide: Expr = ZERO
     offset: Expr = ZERO  # per-row, such as the logarithm of a normaliser
     shift: Expr = ZERO  # what a rise of the maxima adds to `wide`
-    terms: tuple[Expr, ...] = ()  # of `wide`, without their signs and constant factors
+    terms: tuple[Expr, ...] = ()  # of both, without their signs and constant factors
 
     def __add__(self, other: "_Logs") -> "_Logs":
         sums = (self.wide + other.wide, self.offset + other.offset, self.shift + other.shift)
@@ -195,7 +195,7 @@ def _product(x: Expr, stage: int) -> _Product:
 
 def _logs(x: Expr, stage: int) -> _Logs:
     if not x.is_wide:
-        return _Logs(offset=x)
+        return _Logs(offset=x, terms=(x,))
     if x.stage < stage:
         return _Logs(x, terms=(x,))
     a, b = x.args[0], x.args[-1]
@@ -219,8 +219,8 @@ def _tests_for_nonzero(condition: Expr) -> bool:
 
 def _is_moderate(x: Expr) -> bool:
     """A finite logarithm is, whatever its operand."""
-    if x.fn is Fn.WHERE:
-        return all(map(_is_moderate, x.args[1:]))
+    if x.fn in (Fn.WHERE, Fn.NEG, Fn.ADD, Fn.SUB):
+        return all(map(_is_moderate, x.args[1:] if x.fn is Fn.WHERE else x.args))
     return x.fn in (Fn.LOG, Fn.LOG1P) or (x.number is not None and abs(x.number) < 1e3)
 
 

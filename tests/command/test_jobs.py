@@ -207,7 +207,7 @@ def test_sigterm_reaches_the_script_once_and_the_report_does_not_wait_for_it(to_
     with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as job:
         assert job.stdout.readline() == "ready\n"
         (os.killpg if to_all else os.kill)(job.pid, signal.SIGTERM)
-        assert any("repaired  xlogy.bare" in line for line in job.stderr)
+        assert any("guarded  xlogy.bare" in line for line in job.stderr)
         output, errors = job.communicate("\n")
     assert output == "handled\n" and job.returncode == -signal.SIGKILL
     assert "fusepass report" not in errors

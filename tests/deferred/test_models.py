@@ -239,6 +239,7 @@ class TestReports:
         report = fusepass.Report.from_json((tmp_path / "report.json").read_text())
         assert "cumsum needs them whole" in report.misses[0].reason
         assert "logits.cumsum(-1)  # here" in report.to_text()
+        assert "rows.defer" not in {each.rule for each in report.rewrites}  # it saved nothing
 
     @pytest.mark.parametrize(
         "pick",

@@ -192,6 +192,17 @@ def test_a_change_of_shape_that_would_break_a_view_s_gradient_is_not_silent(is_w
         earlier.unsqueeze_(0)
 
 
+def test_a_view_beyond_the_memory_is_eager_s_error():
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        (deferred(Model())(batch()[0]) * 2).as_strided((2,), (1 << 20,))
+
+
+@pytest.mark.parametrize("tokens", [16, 17])
+def test_a_constant_row_has_no_deviation(tokens):
+    logits = deferred(Model().double())(batch(tokens)[0])[0]
+    assert not (logits * 0 + 0.1).std(-1).any()
+
+
 def test_as_strided_warns_only_if_it_may_leave_a_view():
     logits = deferred(Model())(batch()[0])
     logits.as_strided((3, 9), (5, 1))

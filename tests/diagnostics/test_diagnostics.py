@@ -45,13 +45,14 @@ def test_the_text_of_a_report():
         placeless(fusepass.explain(losses)(*leaves())),
         """\
 Repaired:          losses:1
+Guarded:           nothing else
 Made faster:       nothing
 Still at risk:     losses:3
 
 losses:1  repaired  xlogy.guarded
     cross = p * torch.where(p == 0, 0, torch.log(q))  # <b>na?ve</b>
     The gradient through the logarithm is 0, not NaN, where the guard discards it.
-    by hand: p * torch.log(torch.where(p == 0, 1.0, q))
+    by hand: cross = p * torch.log(torch.where(p == 0, 1, q))
 
 losses:3  left alone  softmax.unshifted
     return cross + e / (e.sum(-1, keepdim=True) + 1e-6)
@@ -112,13 +113,13 @@ def test_missing_source_is_handled(tmp_path):
     if torch.__version__ < "2.12":  # it wraps such a function, so the calling line is named
         assert [rewrite.file for rewrite in report.rewrites] == [__file__]
         return
-    assert "\n<unknown>:0  repaired  logexp.log_sigmoid" in str(report)
+    assert "\n<unknown>:0  guarded  logexp.log_sigmoid" in str(report)
     assert "&lt;unknown&gt;" in (tmp_path / "index.html").read_text("utf-8")
 
 
 @uncompiled
 @pytest.mark.parametrize("name", ["xlogy.bare-ratio", "logexp.softplus-log", "where.branch-first"])
-def test_the_fix_by_hand_is_plain_pytorch_that_makes_the_same_repair(name):
+def test_the_code_after_a_rewrite_is_plain_pytorch_that_makes_the_same_repair(name):
     (idiom,) = [idiom for idiom in IDIOMS if str(idiom) == name]
     inputs = [x.clone().requires_grad_() for x in idiom.inputs]
     *statements, result = fusepass.explain(idiom.fn)(*inputs).rewrites[0].after.split("\n")
@@ -313,3 +314,25 @@ def test_explain_names_the_origin_of_a_nan_result():
     report = fusepass.explain(lambda x: ((x - x.mean()) / x.std()).sum())(torch.ones(3))
     assert [origin.op for origin in report.origins] == ["div"]
     assert "nothing found" not in str(report)
+
+
+@uncompiled
+def test_a_guard_counts_as_a_repair_only_where_a_nan_was_seen():
+    def loss(p, q):
+        cross = (p * q.log()).sum()
+        return cross + q.sigmoid().log().sum()
+
+    healthy = fusepass.explain(loss)(torch.ones(2), torch.ones(2, requires_grad=True))
+    assert len(healthy.rewrites) == 2 and "repaired" not in str(healthy).lower()
+    assert "was_needed" not in healthy.to_json()
+    report = fusepass.explain(loss)(torch.zeros(2), torch.zeros(2, requires_grad=True))
+    assert [each.was_needed for each in report.rewrites] == [True, False]
+    assert fusepass.Report.from_json(report.to_json()) == report
+
+
+@uncompiled
+def test_verify_says_when_a_result_is_really_nan():
+    result = fusepass.verify(lambda x: x.sqrt().sum())(torch.tensor([-1.0], requires_grad=True))
+    assert result.ok and "NaN or inf is really in output, gradient of x" in str(result)
+    masked = fusepass.verify(lambda x: x.masked_fill(x > 0, -torch.inf))(torch.tensor([-1.0, 1]))
+    assert "really" not in str(masked)

@@ -7,18 +7,20 @@ from fusepass.reporting.findings import Miss, Rewrite
 
 LIBRARY = "/env/site-packages/models/llama.py"
 REPAIR = Rewrite("xlogy.bare", "xlogy", "repair", "train.py", 7, "", "", "It was NaN.")
+SEEN = replace(REPAIR, line=11, summary="It is 0.", was_needed=True)
 REPORT = Report(
-    [replace(REPAIR, file=LIBRARY), REPAIR, replace(REPAIR, line=9)],
+    [replace(REPAIR, file=LIBRARY), REPAIR, replace(REPAIR, line=9), SEEN],
     [Miss("where.branch", "where", LIBRARY, 30, "a hook is in the way")],
     graphs=1,
-    origins=[Origin("z.py", 3, "div", "forward", "<b>0 / 0</b>", "<script>")],
+    origins=[Origin("z.py", 3, "div", "forward", "<b>0 / 0</b>", "<script>", step=4)],
 )
 
 
 def test_it_opens_with_how_things_stand():
-    assert str(REPORT).split("\n")[:4] == [
+    assert str(REPORT).split("\n")[:5] == [
         "NaN or inf born:   z.py:3",
-        "Repaired:          train.py:7, train.py:9, models/llama.py:7",
+        "Repaired:          train.py:11",
+        "Guarded:           train.py:7, train.py:9, models/llama.py:7",
         "Made faster:       nothing",
         "Still at risk:     models/llama.py:30",
     ]

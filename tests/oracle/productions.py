@@ -153,6 +153,7 @@ GRAMMAR = {
         4 differences {difference1} * {difference1}
         2 differences {difference} ** 2
         1 differences {difference}.abs()
+        1 differences {probability} * ({log} * 0.5 - {logits1} + {logits1}.detach().amax(-1, keepdim=True))
         1 differences F.smooth_l1_loss({log}, {log}, reduction="none")
         1 differences {logits}.masked_fill(~allowed, -1e30).log_softmax(-1) - {logits}.masked_fill(~allowed, -1e30).log_softmax(-1)
         1 differences {term} - {term}

@@ -738,6 +738,17 @@ def test_two_fills_that_cancel_leave_nothing(numerics):
     assert_matches(fused(loss, inputs, numerics=numerics), want, 1e-4, 1e-5)
 
 
+def test_a_fill_cancels_against_a_row_s_own_offset():
+    def loss(z, t, y, a):
+        return (z.softmax(-1) * (z.log_softmax(-1) * 0.5 - t.detach() + a.detach()[:, None])).sum(
+            -1
+        )
+
+    inputs = given()
+    inputs[1][2] = inputs[3][2] = LOWEST
+    assert_matches(fused(loss, inputs)[:1], evaluate(loss, inputs, torch.float64)[:1], 1e-4, 1e-5)
+
+
 @pytest.mark.parametrize(
     "loss",
     [
