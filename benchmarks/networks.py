@@ -61,6 +61,32 @@ def convolutional():
     return nn.Sequential(*stage(3, 32), *stage(32, 64), *stage(64, 128), *pooled)
 
 
+class Residual(nn.Module):
+    def __init__(self, before, after):
+        super().__init__()
+        stride = after // before
+
+        def normed(inputs, size, stride):
+            conv = nn.Conv2d(inputs, after, size, stride, size // 2, bias=False)
+            return conv, nn.BatchNorm2d(after)
+
+        self.body = nn.Sequential(*normed(before, 3, stride), nn.ReLU(True), *normed(after, 3, 1))
+        self.shortcut = nn.Sequential(*normed(before, 1, stride) if stride > 1 else ())
+
+    def forward(self, x):
+        out = self.body(x)
+        out += self.shortcut(x)
+        return F.relu(out, inplace=True)
+
+
+def resnet18():
+    stem = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(True)
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    blocks = map(Residual, widths, widths[1:])
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
+    return nn.Sequential(*stem, nn.MaxPool2d(3, 2, 1), *blocks, *head)
+
+
 @dataclass(frozen=True)
 class Network:
     model: nn.Module

@@ -298,6 +298,10 @@ def executed(line, scope):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             warnings.filterwarnings("error", "fusepass")
+            for name in re.findall(r"(x\d+)\.register_hook", line):
+                # Torch 2.14 crashes if a hook is the first to renew a view's node after a write.
+                with torch._C.DisableTorchFunction():
+                    scope[name].grad_fn  # noqa: B018
             exec(line, scope)
     except Exception as error:
         return error

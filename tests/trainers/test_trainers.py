@@ -100,3 +100,13 @@ def test_a_bare_run_follows_the_plain_curve_in_under_half_the_logits(job):
 def test_the_report_says_that_trl_chunks_the_head_itself():
     _, report = run("fusepass", "run", "language_models.py", "causal", "sft")
     assert "applies the output layer itself" in " ".join(report.split())
+
+
+@pytest.mark.parametrize("job", ["trainer", "lightning"])
+def test_the_watch_names_a_nan_at_step_50_with_nothing_compiled(job):
+    lines = (HERE / "train.py").read_text().split("\n")
+    line = 1 + next(i for i, text in enumerate(lines) if text.endswith("# planted"))
+    command = ["fusepass", "run", "--watch", "train.py", job, "planted"]
+    done = subprocess.run(command, cwd=HERE, env=ENVIRONMENT, capture_output=True, text=True)
+    wanted = f"train.py:{line}  NaN or inf born  sqrt, in the forward of step 50"
+    assert done.returncode and wanted in done.stderr and "curve" not in done.stdout, done.stderr

@@ -1,6 +1,7 @@
 """Training scripts as people write them, on tiny random models. Nothing here knows of fusepass.
 
-python train.py JOB [safe] prints the loss of each step. `safe` spells 0 * log(0) the long way.
+python train.py JOB [safe | planted] prints the loss of each step. `safe` spells 0 * log(0) the long
+way. `planted` does too, compiles nothing, and has a NaN in the model at step 50.
 """
 
 import json
@@ -18,7 +19,8 @@ from transformers import (
     TrainingArguments,
 )
 
-JOB, IS_SAFE, STEPS = sys.argv[1], "safe" in sys.argv[2:], 4
+JOB, IS_PLANTED = sys.argv[1], "planted" in sys.argv[2:]
+IS_SAFE, STEPS = IS_PLANTED or "safe" in sys.argv[2:], 60 if IS_PLANTED else 4
 WORDS, TOKENS = int(os.environ.get("WORDS", 512)), int(os.environ.get("TOKENS", 12))
 SETTINGS = {
     **{"max_steps": STEPS, "per_device_train_batch_size": 4, "learning_rate": 0.5, "optim": "sgd"},
@@ -36,7 +38,18 @@ def llama():
     config = LlamaConfig(
         vocab_size=WORDS, num_attention_heads=2, initializer_range=0.2, **sizes, **special
     )
-    return LlamaForCausalLM(config)
+    model = LlamaForCausalLM(config)
+    if IS_PLANTED:
+        model.model.layers[0].mlp = torch.nn.Sequential(model.model.layers[0].mlp, Gain())
+    return model
+
+
+class Gain(torch.nn.Module):
+    calls = 0
+
+    def forward(self, hidden):
+        self.calls += 1
+        return hidden * torch.full([16], -1.0 if self.calls == 50 else 1.0).sqrt()  # planted
 
 
 def tokenizer():
@@ -73,7 +86,7 @@ def trainer(folder):
     return losses_of(
         Trainer(
             llama(),
-            TrainingArguments(folder, torch_compile=True, **SETTINGS),
+            TrainingArguments(folder, torch_compile=not IS_PLANTED, **SETTINGS),
             train_dataset=EXAMPLES,
         )
     )
