@@ -51,7 +51,7 @@ MODELS["resnet18"] = lambda: classifier(resnet18(), (16, 3, 224, 224), 1000)
 
 
 def measured(name):
-    """Each turn is a few steps in one block. Its first step, which sets the watch up, is dropped."""
+    """Each turn is a few steps in one block. The first, which sets the watch up, is dropped."""
     model, loss = MODELS[name]()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 

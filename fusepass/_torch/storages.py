@@ -140,6 +140,12 @@ def has_lost_its_memory(x: Tensor) -> bool:
     return bool(address(x) and x.numel()) and not x.untyped_storage().nbytes()
 
 
+def is_shared_outside_torch(x: Tensor) -> bool:
+    """As with NumPy, whose memory torch cannot resize."""
+    is_plain = address(x) and x.numel() and has_no_dispatch(x) and not x.is_quantized
+    return bool(is_plain) and not x.untyped_storage().resizable()
+
+
 def unseen_copy(x: Tensor) -> Tensor | None:
     """One that no dispatch mode counts. None for a subclass, which may need its own dispatch."""
     if not has_no_dispatch(x) or torch.nn.parameter.is_lazy(x):

@@ -89,17 +89,23 @@ def _referenced(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 @contextmanager
+def random_state_preserved() -> Iterator[None]:
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(devices=list(devices)), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            undo.callback(numpy.random.set_state, numpy.random.get_state())
+        yield
+
+
+@contextmanager
 def preserved(function: Any, args: Any, kwargs: Any) -> Iterator[dict[str, Tensor]]:
     """Yields the leaf tensors that the function can reach and that need a gradient, by name.
 
     Inside, their `.grad` starts as None.
     """
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng(devices=list(devices)))
-        undo.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            undo.callback(numpy.random.set_state, numpy.random.get_state())
+        undo.enter_context(random_state_preserved())
         leaves = {}
         for name, item in list(reachable({"": function, "args": args, "kwargs": kwargs})):
             if isinstance(item, Tensor):

@@ -21,6 +21,8 @@ _LARGE = 1 << 16  # elements
 def local(x: Any) -> Tensor | None:
     """The floating elements that this rank holds."""
     x = x.to_local() if type(x) is not Tensor and hasattr(x, "to_local") else x
+    if isinstance(x, Tensor) and x.is_complex() and x.layout == torch.strided:
+        x = torch.view_as_real(x.detach().resolve_conj())
     if not isinstance(x, Tensor) or not x.is_floating_point() or x.is_meta or x.is_nested:
         return None
     x = x.detach() if x.requires_grad else x

@@ -25,6 +25,8 @@ from fusepass.nonfinite.tape import (
 )
 
 Index = tuple[int, ...]
+_LAYERS, _BIASED = ("mm", "bmm", "mv", "dot", "convolution"), ("addmm", "baddbmm", "addmv")
+_COPIES = ("_to_copy", "clone", "index", "index_select", "embedding", "cat", "stack")
 _ORDINARY = (0.5, 1.5)  # one of them is in the domain of every operation
 
 
@@ -95,7 +97,7 @@ def _back_from(
         if found is None:
             end = BadInput(saved, index, chain[-1] if chain else reader, tuple(chain[::-1]))
             number = number_in(saved.elements, index)
-            is_intended = number == -math.inf  # an additive mask
+            is_intended = number == -math.inf and not _is_a_factor(chain)  # as a mask is
             break
         chain.append(end := Element(*found))
         needed = list(_needed_operands(end))
@@ -115,6 +117,16 @@ def _back_from(
     if is_intended and nans:
         return nans[-1], False
     return flipped[-1] if is_intended and flipped else end, is_intended
+
+
+def _is_a_factor(chain: list[Element]) -> bool:
+    """Whether a layer is the first to compute with it, and not as its bias."""
+    for record in (link.record for link in reversed(chain)):
+        if record.name in _BIASED:
+            return not has_nan_or_inf(record.operands[0].elements)
+        if record.name not in _COPIES:
+            return record.name in _LAYERS or "norm" in record.name
+    return False
 
 
 def _writes_on_purpose(record: Record) -> bool:

@@ -21,6 +21,8 @@ from fusepass.reporting.findings import Origin, Rewrite
 from fusepass.reporting.places import in_library, short
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
+_MAY_OVERFLOW = ("prod", "cumprod", "_to_copy", "copy_")
+NO_LABELS = "0 / 0: a mean over no labels, as all are ignored or weigh 0"
 _OVERFLOW_HINT = "compute this in a wider dtype, or scale or clamp what goes into it"
 
 
@@ -150,7 +152,7 @@ def _describe_pointwise(
     texts, row = list(map(_as_text, numbers)), op_named(name).traits
     call = f" {_INFIX[name]} ".join(texts[:2]) if name in _INFIX else f"{name}({', '.join(texts)})"
     if any(map(math.isnan, numbers)):
-        return f"{call} writes NaN", ""
+        return f"{call} writes NaN", "that NaN is a Python number: see where it came from"
     if any(map(math.isinf, numbers)):
         hint = "an intended infinity is used as a number: mask the result with torch.where"
         return call, hint
@@ -167,13 +169,13 @@ def _describe_pointwise(
 
 
 def _is_finite_in_float64(record: Record) -> bool:
-    """True if we cannot tell. A long product may overflow float64 as well."""
+    """True if we cannot tell. A cast overflows from float64 too, and so may a long product."""
 
     def widened(saved: Snapshot) -> Tensor:
         x = saved.elements
         return x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
 
-    if getattr(record.operator, "namespace", None) != "aten" or "prod" in record.name:
+    if getattr(record.operator, "namespace", None) != "aten" or record.name in _MAY_OVERFLOW:
         return True
     args, kwargs = tree_map_only(Snapshot, widened, record.arguments)
     try:
@@ -202,7 +204,7 @@ def _describe_other(record: Record, name: str, result: float, dtype: str) -> tup
         return f"{op} meets a -inf that was written on purpose", hint
     if "nll_loss" in name and math.isnan(result):
         hint = "skip such batches, or sum and divide by a count that is at least 1"
-        return "0 / 0: a mean over no labels, as all are ignored or weigh 0", hint
+        return NO_LABELS, hint
     if math.isnan(result) and name in ("mean", "std", "var", "nanmean", "var_mean", "std_mean"):
         hint = "skip this case, or sum and divide by a count that is at least 1"
         return (

@@ -62,6 +62,9 @@ _FIXES: dict[str, dict[str, str]] = {
     "logexp.log1p": {"log(1 + X)": "X.log1p()"},
     "logexp.expm1": {"exp(X) - 1": "X.expm1()"},
 }
+# These assume that a name is a tensor, or a floating one. That is known only if the rule, which
+# has applied on the line, can have applied to nothing else.
+_ASSUMING = ("**", "P / Q", "P * where", "A / X", "exp(Z)", "exp(A)", "log(1 + exp", "log1p(exp")
 _TORCH = ("torch", "F", "torch.nn.functional", "nn.functional")
 _OTHER_MODULES = ("math", "np", "numpy")
 _STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
@@ -78,6 +81,7 @@ def fix_for(file: str, line: int, rules: Collection[str]) -> str:
         return ""
     for body, position in _statements_on(module, line):
         editor = _Editor(rules, _definitions(body[:position]), text)
+        editor.keep_what_is_sure(body[position])
         statement = editor.visit(copy.deepcopy(body[position]))
         fixed = ast.unparse(ast.fix_missing_locations(statement))
         return fixed if editor.has_edited and len(fixed) <= _LONGEST else ""
@@ -133,11 +137,23 @@ def _call_in(node: ast.AST) -> tuple[str, list[ast.expr], list[ast.keyword]] | N
 
 class _Editor(ast.NodeTransformer):
     def __init__(self, rules: Collection[str], definitions: dict[str, ast.expr], text: str) -> None:
-        self.fixes = [pair for rule, own in _FIXES.items() if rule in rules for pair in own.items()]
+        self.tables = [table for rule, table in _FIXES.items() if rule in rules]
+        self.fixes: list[tuple[str, str]] = []
         self.definitions, self.has_edited = definitions, False
         self.functional = "F" if "functional as F" in text else "torch.nn.functional"
         words = ("value", *(f"value{number}" for number, _ in zip(count(2), range(99))))
         self.unused_names = (word for word in words if word not in _names_in(ast.parse(text)))
+
+    def keep_what_is_sure(self, statement: ast.stmt) -> None:
+        parts = [node for node in ast.walk(statement) if not isinstance(node, ast.Name)]
+        for table in self.tables:
+            found = [n for n in parts if any(self._matches(_parsed(p), n, {}) for p in table)]
+            # A bare call, such as sqrt(d), may be that of the math module.
+            callees = (getattr(n, "func", None) for each in found for n in ast.walk(each))
+            is_bare = any(isinstance(callee, ast.Name) for callee in callees)
+            for pattern, replacement in table.items():
+                assumes = is_bare or any(words in pattern for words in _ASSUMING)
+                self.fixes += [] if assumes and len(found) > 1 else [(pattern, replacement)]
 
     def visit(self, node: ast.AST) -> Any:
         node = self.generic_visit(node)

@@ -314,7 +314,8 @@ class _Analysis:
         graph = tracing.traced_on(weights, [example_of(n) for n in sources])
         if graph.find_nodes(op="get_attr"):  # a tensor constant, which cannot be copied over
             raise _NotKnownEarly
-        detached = [n if tensor_of(n) is None else self.view.insert("detach", n) for n in sources]
+        steady = map(self.view.clone_if_overwritten_later, sources)  # The check saves some.
+        detached = [n if tensor_of(n) is None else self.view.insert("detach", n) for n in steady]
         copies = dict(zip(graph.find_nodes(op="placeholder"), detached, strict=True))
         for node in graph.nodes:
             if node.op == "call_function":

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd
+from fusepass._torch import autograd, storages
 from fusepass.graph.source import Place
 from fusepass.watching.functions import Facts, found_in
 
 # Innermost first, with the offset of each instruction. Finding its line would take far longer.
 Stack = list[tuple[CodeType, int]]
 _serials = itertools.count()
+_SAMPLED = 256  # elements
 
 
 def current_stack() -> Stack:
@@ -60,6 +61,10 @@ class Entry:
     serial: int = field(default_factory=lambda: next(_serials))
 
     @property
+    def runs_python(self) -> bool:
+        return self.is_opaque or self.facts.name == "register_hook"
+
+    @property
     def operands(self) -> list["Operand"]:
         return found_in((self.args, self.kwargs), (Made, Given))
 
@@ -78,21 +83,37 @@ class Given:
     If it has a `source`, a replay may follow a NaN or a gradient into that.
     """
 
-    __slots__ = "copy get identity is_leaf requires_grad source version __weakref__".split()
+    __slots__ = (
+        "argument copy get identity is_leaf requires_grad sample source version __weakref__".split()
+    )
 
     def __init__(self, tensor: Tensor, source: Made | None) -> None:
         self.get: Callable[[], Tensor | None] = lambda: tensor
         self.copy: Tensor | None = None  # made before the tensor was overwritten
+        self.argument: tuple[type, int | str] | None = None  # of a model: its class, and which
+        self.sample: Tensor | None = None
         self.version: int | None = autograd.version_of(tensor)  # None once it is overwritten
         self.identity, self.source = (id(tensor), self.version), source
         self.requires_grad = tensor.requires_grad
         self.is_leaf = not tensor.requires_grad or tensor.is_leaf
 
     def hold_weakly(self) -> None:
-        """A parameter stays, since torch cannot swap a tensor that has a weak reference."""
-        tensor = self.get()
-        if tensor is not None and not isinstance(tensor, torch.nn.Parameter):
+        if (tensor := self.get()) is not None:
             self.get, self.copy = weakref.ref(tensor), None
+
+    def take_a_sample(self, tensor: Tensor) -> None:
+        """NumPy may write to memory that it shares, and no version counter tells of it."""
+        self.sample = _sample_of(tensor)
+
+    def has_its_sample(self, tensor: Tensor) -> bool:
+        return self.sample is None or self.sample.equal(_sample_of(tensor))
+
+
+def _sample_of(x: Tensor) -> Tensor:
+    """Some of its bytes, from all over."""
+    with storages.without_subclass_dispatch():
+        flat = x.as_strided([storages.last_position(x) - x.storage_offset() + 1], [1])
+        return flat[:: len(flat) // _SAMPLED + 1].clone().view(torch.uint8)
 
 
 Operand = Made | Given

@@ -61,6 +61,7 @@ class Finding:
         self.suspect, self.history = suspect, history
         self.given: Given | None = None  # if the cause was bad before the recording
         self.is_from_nothing = False  # as torch.full makes it
+        self.is_a_mean_of_nothing = False
         self.dump: Any = None
         self.entries: list[Entry] = []
         try:
@@ -87,6 +88,8 @@ class Finding:
             return self._of_an_input(cause, replay)
         self.is_from_nothing = not cause.record.operands
         origin = wording.origin_of(cause, {}, Site("", []))
+        is_empty = any(not x.elements.numel() for x in cause.record.operands)
+        self.is_a_mean_of_nothing = is_empty or wording.NO_LABELS in origin.reason
         for entry in replay.entries:
             graph = entry.function
             if isinstance(graph, graphs.Compiled) and graph.holds((origin.file, origin.line)):
@@ -103,13 +106,20 @@ class Finding:
         # A batch is often picked from the data first, and what matters is where it is then used.
         reader = next((x for x in cause.readers if x.record.name not in MOVES), cause.reader)
         used_at = Site("input", places_of(self.suspect.stack))
-        names = {name_of(tensor, "an input"): values}
+        names = {name_of(tensor, _as_an_argument(self.given)): values}
         origin = wording.origin_of(replace(cause, reader=reader), names, used_at)
         notes = [origin.reason, _how_it_was_moved(cause, reader)]
         hint = origin.hint
         if tensor is not None and (writer := self.history.last_writer(tensor)):
             notes.append(f"it was last written by {writer[0]} at {text_of(writer[1])}")
             hint = "check that write, and what goes into it"
+            if tensor.requires_grad:  # An update by hand has spoiled it.
+                reason = f"this wrote {wording.bad_elements(values)} to {next(iter(names))}"
+                site = Site("the update", places_of(writer[1]))
+                origin = wording.origin_at(site, "optimizer", reason, "check what goes into it")
+                return replace(origin, step=self.suspect.step - 1)
+        elif self.given and not self.given.is_leaf and not self.given.source:
+            notes.append("it was computed by code that is not recorded, such as TorchScript")
         elif self.given and self.given.source:
             notes.append(f"an earlier step computed it at {text_of(self.given.source.entry.stack)}")
         elif isinstance(tensor, torch.nn.Parameter):
@@ -133,7 +143,7 @@ class Finding:
             if not suspect.tensors and wording.has_other_ranks():
                 reason, hint = f"{known}, but {OTHER_RANK}", "see that rank's message"
             else:
-                reason += ", so it was born in code that is not recorded, such as a module's hook"
+                reason += ", so it was born in code that is not recorded"
         return wording.origin_at(Site("the step", []), suspect.phase, reason, hint)
 
     def with_advice(self) -> Origin | None:
@@ -142,6 +152,16 @@ class Finding:
             hint = repairing.advice(self.suspect, self.origin, self.entries)
             return replace(self.origin, hint=hint or self.origin.hint)
         return self.origin
+
+
+def _as_an_argument(given: Given | None) -> str:
+    """For data whose variable is gone by now."""
+    if given is None or given.argument is None:
+        return "an input"
+    model, key = given.argument
+    names = list(inspect.signature(model.forward).parameters)[1:]  # type: ignore[attr-defined]
+    name = names[key] if isinstance(key, int) and key < len(names) else key
+    return f"the argument {name!r} of {model.__name__}"
 
 
 def _how_it_was_moved(cause: BadInput, reader: Element | None) -> str:

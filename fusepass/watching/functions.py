@@ -18,8 +18,8 @@ class Role(Enum):
 
 
 _TENSOR_ATTRIBUTES = {*"T mT H mH data real imag".split()}
-_IGNORED = {*"size dim numel stride element_size __len__ __deepcopy__ __reduce_ex__".split()}
-_IGNORED |= {*"as_tensor asarray frombuffer from_file record_stream retain_grad".split()}
+_IGNORED = {*"size dim numel stride element_size __len__ __reduce_ex__".split()}
+_IGNORED |= {*"frombuffer from_file record_stream retain_grad".split()}
 _INTO_PYTHON = {*"item tolist __bool__ __float__ __int__ __index__ __repr__ __format__".split()}
 _RELEASES = {*"numpy __array__ __dlpack__ requires_grad_ detach_ share_memory_ __set__".split()}
 _WRITES = {f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor".split()}
@@ -45,6 +45,7 @@ class Facts:
     is_random: bool = False
 
 
+OPAQUE = Facts("", is_random=True)  # of code whose own calls are not recorded
 _known: dict[Any, Facts] = {}
 
 

@@ -146,4 +146,5 @@ class _Builder:
 def can_be_in_a_graph(entry: Entry) -> bool:
     """Dynamo breaks a graph at these, or would not have given their random numbers again."""
     has_objects = found_in((entry.args, entry.kwargs), (torch.Generator, type(lambda: None)))
-    return not (entry.is_opaque or has_objects or entry.facts.name in ("grad", "register_hook"))
+    is_special = entry.facts.name in ("", "grad", "__deepcopy__")
+    return not (entry.runs_python or has_objects or is_special)

@@ -21,7 +21,7 @@ _PERIODS = 5  # A GAN's generator may be differentiated three periods after its 
 _SMALL = 1 << 20  # bytes. A tensor up to this size is copied before it is overwritten.
 _MOST_COPIED = 16 << 20  # bytes of those in one period
 # A period ends by itself beyond these, for code that has no steps.
-_MOST_ENTRIES, _MOST_KEPT = 50_000, 1 << 30
+_MOST_ENTRIES, _MOST_KEPT, _MOST_KEPT_WITHOUT_GRADIENTS = 50_000, 1 << 30, 32 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -77,6 +77,7 @@ class History:
         self._periods = deque([self.now])  # the latest first
         # The parameters' gradients by id, with their versions when they were last found finite.
         self.gradients: dict[int, int] = {}
+        self.arguments: dict[int, tuple[type, int | str]] = {}  # of the model that is running
 
     def cut(self) -> None:
         """Starts a new period. Earlier ones keep no large tensor alive."""
@@ -112,12 +113,20 @@ class History:
             return given
         results = (period.results[key] for period in self._periods if key in period.results)
         given = Given(x, result.operand if (result := next(results, None)) else None)
+        given.argument = self.arguments.get(key)
         now.givens[key] = ref = weakref.ref(given)
+        is_data = not (x.requires_grad or isinstance(x, torch.nn.Parameter))
+        if is_data and storages.is_shared_outside_torch(x):
+            del now.givens[key]  # It may have changed by the time that it is read again.
+            if is_small(x):
+                given.copy = storages.unseen_copy(x)
+            else:
+                given.take_a_sample(x)
         now.all_givens.append(ref)
         now.on_storage.setdefault(storages.address(x), []).append(ref)
         if key in self.gradients and not is_small(x):  # They must not outlive zero_grad.
             given.hold_weakly()
-        elif not (x.requires_grad or isinstance(x, torch.nn.Parameter)):
+        elif is_data:
             now.kept_bytes += x.numel() * x.element_size()
         return given
 
@@ -142,7 +151,8 @@ class History:
             if given is None or (tensor := given.get()) is None:
                 continue
             fits = is_small(tensor) and self.now.copied_bytes < _MOST_COPIED
-            if (fits or given is at_any_size) and given.version == autograd.version_of(tensor):
+            is_intact = given.copy is None and given.version == autograd.version_of(tensor)
+            if is_intact and (fits or given is at_any_size):
                 given.copy = storages.unseen_copy(tensor)
                 self.now.copied_bytes += tensor.numel() * tensor.element_size()
             given.version = None
@@ -150,6 +160,13 @@ class History:
     def note_writer(self, x: Tensor, name: str, stack: Stack) -> None:
         if address := storages.address(x):
             self.now.writers[address] = (weakref.ref(x.untyped_storage()), name, stack)
+
+    def forget_writers(self, tensors: list[Tensor]) -> None:
+        """Before a write that is not recorded."""
+        addresses = set(map(storages.address, tensors))
+        for writers in (period.writers for period in self._periods):
+            for address in addresses.intersection(writers):
+                del writers[address]
 
     def last_writer(self, x: Tensor) -> tuple[str, Stack] | None:
         """The call that last overwrote a tensor which was kept by its values."""
@@ -184,7 +201,8 @@ class History:
                 if result.counts_writes:
                     result.memory.version = autograd.version_of(x)
         now.entries += 1
-        if now.entries > _MOST_ENTRIES or now.kept_bytes > _MOST_KEPT:
+        most_kept = _MOST_KEPT if now.has_gradients else _MOST_KEPT_WITHOUT_GRADIENTS
+        if now.entries > _MOST_ENTRIES or now.kept_bytes > most_kept:
             self.cut()
 
     def _add_returned(self, entry: Entry, index: int, x: Tensor, operands: list[Tensor]) -> None:
@@ -203,8 +221,7 @@ class History:
 
     def _hold(self, x: Tensor, entry: Entry, index: int, memory: _Memory) -> _Result:
         results, key = self.now.results, id(x)
-        is_a_parameter = isinstance(x, torch.nn.Parameter)  # See Given.hold_weakly.
-        get = (lambda: x) if is_a_parameter else weakref.ref(x, lambda _: results.pop(key, None))
+        get = weakref.ref(x, lambda _: results.pop(key, None))
         result = results[key] = _Result(get, entry, index, memory)
         return result
 

@@ -18,7 +18,7 @@ from fusepass._torch.patching import Original, Patch
 from fusepass.engine.mask_capture import our_backend
 from fusepass.engine.settings import split_options
 from fusepass.watching import graphs, suspects
-from fusepass.watching.functions import Facts, Role, facts_about, found_in
+from fusepass.watching.functions import OPAQUE, Facts, Role, facts_about, found_in
 from fusepass.watching.recording import Recorder
 from fusepass.watching.watcher import Watcher
 
@@ -26,7 +26,6 @@ from fusepass.watching.watcher import Watcher
 _HAVE_A_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 # Their backward talks to the wrapper of the real model.
 _PASSED_BY = ("_DDPSink", "RegisterPostBackwardFunction", "BackwardHookFunction")
-_OPAQUE = Facts("", is_random=True)
 _sessions: dict[int, "Session"] = {}  # by thread
 
 
@@ -126,14 +125,16 @@ class Session(TorchFunctionMode):
     ) -> Any:
         """Records one entry for code whose own calls cannot be replayed."""
         if self.watcher.outputs:
-            self.look(self.watcher.before_call, _OPAQUE, args, kwargs)
+            self.look(self.watcher.before_call, OPAQUE, args, kwargs)
         unseen = partial(self.unseen, run)
-        return self.recorder.call(replayed, _OPAQUE, args, kwargs, unseen, overwrites)
+        return self.recorder.call(replayed, OPAQUE, args, kwargs, unseen, overwrites)
 
     def module_call(self, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
-        is_outermost = self._depth == 0
+        is_outermost, history = self._depth == 0, self.recorder.history
         if is_outermost:
             self.look(self.watcher.before_model)
+            given: Any = (*enumerate(args), *kwargs.items())
+            history.arguments = {id(x): (type(module), k) for k, v in given for x in found_in(v)}
         self._depth += 1
         try:
             if isinstance(module, _HAVE_A_FAST_PATH) and _may_take_its_fast_path(module):
@@ -142,6 +143,7 @@ class Session(TorchFunctionMode):
                 result = call(*args, **kwargs)
         finally:
             self._depth -= 1
+            history.arguments = {} if is_outermost else history.arguments
         if is_outermost:
             self.look(self.watcher.after_model, module, result)
         return result
@@ -156,8 +158,10 @@ class Session(TorchFunctionMode):
                 recorder.forces_gradients = outer
         if function.__module__.startswith("fusepass."):
             return self.unseen(apply, *args, **kwargs)
-        replayed = _views_of if function.__name__ in _PASSED_BY else apply
-        return self.opaque(replayed, apply, args, kwargs)
+        if function.__name__ in _PASSED_BY:
+            unseen = partial(self.unseen, apply)
+            return self.recorder.call(_views_of, Facts(""), args, kwargs, unseen)
+        return self.opaque(apply, apply, args, kwargs)
 
     def graph_call(self, graph: graphs.Compiled, run: Any, is_last: bool, *inputs: Any) -> Any:
         if self._depth == 0 and is_last:
@@ -253,6 +257,13 @@ def _loading(original: Original, self: Any) -> Any:
     return session.unseen(original, self) if session else original(self)
 
 
+def _swap_tensors(original: Original, t1: Tensor, t2: Tensor) -> None:
+    """Torch refuses to swap a tensor that has a weak reference."""
+    if session := Session.current():
+        session.recorder.history.clear()
+    original(t1, t2)
+
+
 def _call_user_compiler(
     original: Original, self: Any, gm: GraphModule, example_inputs: Sequence[Any]
 ) -> Any:
@@ -279,6 +290,7 @@ HOOKS = Patch(
     "the watch",
     {
         "torch._dynamo.output_graph:OutputGraph._call_user_compiler": _call_user_compiler,
+        "torch.utils:swap_tensors": _swap_tensors,
         "torch.utils.data.dataloader:DataLoader.__iter__": _loading,
         "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__": _loading,
     },

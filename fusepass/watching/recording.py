@@ -1,5 +1,6 @@
 """Runs a call of the user's, and adds it to the history."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import Tensor
 from fusepass._torch import autograd, storages
 from fusepass.deferred.states import hollow_state
 from fusepass.watching.entries import Entry, Operand, current_stack
-from fusepass.watching.functions import Facts, found_in, replaced_in, written_by
+from fusepass.watching.functions import OPAQUE, Facts, found_in, replaced_in, written_by
 from fusepass.watching.history import History
 
 _DEVICES = ("cpu", "cuda")
+_TAKE_DATA = ("tensor", "as_tensor", "asarray")
 
 
 class Recorder:
@@ -31,13 +33,13 @@ class Recorder:
         run: Callable[..., Any] | None = None,
         overwrites: list[Any] | None = None,
     ) -> Any:
-        """`function` is what a replay calls. If something else is to `run` now, the entry is
-        opaque, and it `overwrites` those arguments.
+        """`function` is what a replay calls. Something else may be to `run` now, which
+        `overwrites` those arguments.
         """
         if not autograd.runs_for_real():
             return (run or function)(*args, **kwargs)
         with storages.without_functions():
-            operands = found_in((args, kwargs))
+            operands = found_in(args[:1] if facts.name == "__deepcopy__" else (args, kwargs))
             written = found_in(overwrites or written_by(facts, args, kwargs))
             entry = self._entry(function, facts, args, kwargs, operands, written)
         result = (run or function)(*args, **kwargs)
@@ -45,7 +47,7 @@ class Recorder:
             returned = found_in(result)
             if entry is not None and (returned or written):
                 entry.returned, entry.is_a_tuple = len(returned), not isinstance(result, Tensor)
-                entry.is_opaque = run is not None
+                entry.is_opaque = facts is OPAQUE
                 entry.is_deferred |= any(map(_is_deferred, returned))
                 if not operands and run is None:  # The defaults may have changed by a replay.
                     entry.kwargs |= {"device": returned[0].device, "dtype": returned[0].dtype}
@@ -71,8 +73,11 @@ class Recorder:
         written: list[Tensor],
     ) -> Entry | None:
         """None if the call cannot be repeated. Its results are then kept by their values."""
-        if facts.name == "tensor" and not (args and isinstance(args[0], (int, float))):
+        is_a_number = bool(args) and isinstance(args[0], (int, float))
+        if facts.name in _TAKE_DATA and not (operands or is_a_number):
             return None
+        if facts.name == "__deepcopy__":  # Its memo would give the first copy again.
+            function, args = _copy_of, args[:1]
         history, stack = self.history, current_stack()
         grad_enabled = torch.is_grad_enabled() or self.forces_gradients
         targets: dict[int, Operand | None] = {}
@@ -89,7 +94,12 @@ class Recorder:
         def operand(x: Tensor) -> Operand:
             return targets.get(id(x)) or history.operand(x)
 
-        args, kwargs = replaced_in((args, kwargs), Tensor, operand)
+        def kept(x: Any) -> Any:
+            return operand(x) if isinstance(x, Tensor) else x.copy()
+
+        numpy = sys.modules.get("numpy")
+        kinds = (Tensor, numpy.ndarray) if numpy else Tensor
+        args, kwargs = replaced_in((args, kwargs), kinds, kept)
         devices = _DEVICES if autograd.is_any_autocast_enabled() else ()
         autocast = {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
         overwritten = list(map(operand, written))
@@ -99,6 +109,10 @@ class Recorder:
         entry.random = _random_states(kwargs.get("generator")) if facts.is_random else None
         entry.is_deferred = any(map(_is_deferred, operands))
         return entry
+
+
+def _copy_of(x: Tensor) -> Tensor:
+    return x.detach().clone().requires_grad_(x.requires_grad)
 
 
 def _is_deferred(x: Tensor) -> bool:

@@ -1,5 +1,5 @@
-"""Computes recorded tensors again. None of the user's tensors is written, and none of their Python
-runs, but for hooks and autograd.Functions.
+"""Computes recorded tensors again. The user's tensors are left as they were. Of their Python, only
+hooks and autograd.Functions run.
 """
 
 from collections import defaultdict
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch import autograd, storages
+from fusepass._torch import autograd, dynamo, storages
+from fusepass.diagnostics import state
 from fusepass.graph.walking import walk
 from fusepass.log import headline
 from fusepass.nonfinite.replay import CannotReplay
@@ -28,26 +29,31 @@ Grouping = Callable[[list[Entry]], list[list[Entry]]]
 
 
 class _Guard(autograd.DispatchMode):
-    """Refuses what would reach beyond the replay."""
+    """Keeps a replay from reaching other ranks, and undoes its writes to the user's tensors."""
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, undo: ExitStack) -> None:
         super().__init__()
-        self.shared: set[int] = set()  # the storages that are the user's own
+        self.undo = undo
+        self.own: set[int] = set()  # the storages that the replay has made
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in getattr(func, "namespace", ""):
             raise CannotReplay("it talks to other ranks")
-        written = filter(is_readable, tree_leaves(autograd.written_by(func, args, kwargs or {})))
-        if not self.shared.isdisjoint(map(autograd.memory_of, written)):
-            raise CannotReplay("it overwrites a large input")
-        return func(*args, **kwargs or {})
+        for x in filter(is_readable, tree_leaves(autograd.written_by(func, args, kwargs or {}))):
+            if storages.address(x) not in self.own:
+                self.undo.enter_context(dynamo.version_preserved(x))
+                self.undo.callback(storages.plain_alias(x).copy_, x.detach().clone())
+        result = func(*args, **kwargs or {})
+        given = set(map(storages.address, found_in((args, kwargs))))
+        self.own |= set(map(storages.address, found_in(result))) - given
+        return result
 
 
 class Replay:
-    def __init__(self) -> None:
-        self.tape, self._guard = Tape(), _Guard()
+    def __init__(self, undo: ExitStack) -> None:
+        self.tape, self.guard = Tape(), _Guard(undo)
         self.entries: list[Entry] = []
         self.rewrites: list[Rewrite] = []
         self.givens: dict[Given, Tensor] = {}
@@ -66,8 +72,7 @@ class Replay:
             found = kept.detach()
             if kept is given.copy or is_small(kept) or kept.is_inference():
                 found = found.clone()
-            else:
-                self._guard.shared.add(storages.address(found))
+                self.guard.own.add(storages.address(found))
         leaf = found.detach().requires_grad_(given.requires_grad)
         self.leaves[given.identity[0]].append(leaf)
         return leaf if given.is_leaf else leaf.clone()
@@ -95,8 +100,7 @@ class Replay:
         return self._results[operand.entry, operand.index]
 
     def run(self, wanted: Sequence[Operand], grouping: Grouping | None) -> None:
-        found = walk([e for x in wanted for e in _entries_for(x)], _sources_of, None)
-        self.entries = sorted(found, key=lambda entry: entry.serial)
+        self.entries = entries_behind(wanted)
         groups = {group[0]: group for group in (grouping(self.entries) if grouping else ())}
         grouped = {entry for group in groups.values() for entry in group}
         for entry in self.entries:
@@ -141,16 +145,20 @@ def replayed(
     wanted: Sequence[Operand], grouping: Grouping | None = None, is_searched: bool = True
 ) -> Iterator[Replay]:
     """If it `is_searched`, its tape records each NaN, until the block ends."""
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with autograd.inside_an_operator(), torch.random.fork_rng(list(gpus)):
-        replay = Replay()
-        with replay._guard, ExitStack() as stack:
+    with autograd.inside_an_operator(), state.random_state_preserved(), ExitStack() as undo:
+        replay = Replay(undo)
+        with replay.guard, ExitStack() as stack:
             if is_searched:
                 stack.enter_context(replay.tape)
             replay.run(wanted, grouping)
             for operand in wanted:
                 replay.value(operand)
         yield replay
+
+
+def entries_behind(wanted: Sequence[Operand]) -> list[Entry]:
+    found = walk([e for x in wanted for e in _entries_for(x)], _sources_of, None)
+    return sorted(found, key=lambda entry: entry.serial)
 
 
 def gradients(
@@ -161,7 +169,7 @@ def gradients(
     if not (pairs and leaves):
         return []
     outputs, weights = zip(*pairs, strict=True)
-    with replay._guard, tape:
+    with replay.guard, tape:
         found = torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
     return [gradient for gradient in found if gradient is not None]
 
@@ -173,7 +181,7 @@ def _kept_values(given: Given) -> Tensor | None:
         return given.copy
     if x is None:
         raise CannotReplay("an input has been freed since")
-    if given.version != autograd.version_of(x):
+    if given.version != autograd.version_of(x) or not given.has_its_sample(x):
         raise CannotReplay("an input has been overwritten since")
     if not storages.has_no_dispatch(x):
         return None
@@ -198,13 +206,13 @@ def _sources_of(entry: Entry) -> list[Entry]:
 
 @contextmanager
 def _as_recorded(entry: Entry, kwargs: dict[str, Any]) -> Iterator[None]:
-    for source, state in (entry.random or {}).items():
+    for source, saved in (entry.random or {}).items():
         if isinstance(source, torch.Generator):
-            kwargs["generator"] = torch.Generator(source.device).set_state(state)
+            kwargs["generator"] = torch.Generator(source.device).set_state(saved)
         elif source < 0:
-            torch.set_rng_state(state)
+            torch.set_rng_state(saved)
         else:
-            torch.cuda.set_rng_state(state, source)
+            torch.cuda.set_rng_state(saved, source)
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
         for device, dtype in entry.autocast.items():

@@ -1,7 +1,7 @@
 """A NaN or inf that has been seen. It is a failure only if the script goes on to use it."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,7 @@ class Suspect:
     what: str  # as in "the loss"
     tensors: list[Tensor]
     operands: list[Operand]
-    stack: Stack = field(default_factory=current_stack)
+    stack: Stack
     is_tested: bool = False  # the script has looked for NaN since
     is_being_moved: bool = False  # by the call that is running, such as a view or a mask
     step: int = 0
@@ -38,11 +38,15 @@ class Suspect:
 
     @classmethod
     def of(cls, what: str, tensors: list[Tensor], history: History) -> "Suspect":
-        return cls(what, tensors, list(map(history.operand, tensors)))
+        return cls(what, tensors, list(map(history.operand, tensors)), current_stack())
 
     @property
     def wanted(self) -> list[Operand]:
         return self.operands
+
+    def can_be_replayed_unnoticed(self) -> bool:
+        """Whether none of the user's Python would run, as it must not in a healthy run."""
+        return not any(each.runs_python for each in replaying.entries_behind(self.wanted))
 
     def results(self, replay: Replay, is_searched: bool) -> list[Tensor]:
         """The same tensors, as a replay gives them."""
@@ -107,10 +111,18 @@ class BadBackward(Suspect):
     def _is_a_loss(self, x: Tensor) -> bool:
         return True
 
-    def is_only_too_large(self) -> bool:
-        """Whether a smaller loss scale cures it, as a GradScaler expects."""
-        with replaying.replayed(self.wanted, is_searched=False) as replay:
-            return not any(map(has_nan_or_inf, self.results(replay, False, _UNSCALED)))
+    def needs_no_smaller_scale(self) -> bool:
+        """Whether we know that a GradScaler's backing off would not cure it."""
+        entries = replaying.entries_behind(self.wanted)
+        if any(entry.facts.name == "grad" for entry in entries):  # That gradient is scaled too.
+            return False
+        if any(x.isnan() for x in self.tensors):
+            return True
+        if not self.can_be_replayed_unnoticed():
+            return False
+        with suppress(Exception), replaying.replayed(self.wanted, is_searched=False) as replay:
+            return any(map(has_nan_or_inf, self.results(replay, False, _UNSCALED)))
+        return False
 
 
 def leaves_behind(roots: Sequence[Tensor], history: History) -> list[Tensor]:
@@ -141,6 +153,7 @@ def after_backward(
         "the loss" if bad_losses else "a gradient",
         bad_losses,
         list(map(history.operand, roots)),
+        current_stack(),
         tangents=[None if x is None else history.operand(x) for x in given],
         leaves=leaves,
         bad_leaves=[(x, history.operand(x)) for x, gradient in pairs if id(gradient) in bad],

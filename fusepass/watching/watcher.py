@@ -6,9 +6,8 @@ is first only a suspect. It is replayed, and reported, when it is about to do ha
 
 import time
 import weakref
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -75,8 +74,8 @@ class Watcher:
             time.sleep(_WAIT_FOR_THE_RANK)
         raise NonFiniteError(origin)
 
-    def _fail(self, suspect: Suspect) -> bool:
-        """False if its infinities were written on purpose."""
+    def _fail(self, suspect: Suspect, is_harmless: Callable[[Finding], bool] | None = None) -> bool:
+        """False if the replay clears it, as it does an infinity that was written on purpose."""
         self.backward = self.outputs = None
         if suspect.origin:
             self._report(replace(suspect.origin, step=suspect.step))
@@ -84,13 +83,13 @@ class Watcher:
             self.failures += 1
         else:
             finding = Finding(suspect, self.history)
-            is_an_echo = self.failures and finding.given and finding.given.requires_grad
-            if finding.origin is None:
+            if finding.origin is None or (is_harmless and is_harmless(finding)):
                 return False
+            is_an_echo = self.failures and finding.given and finding.given.requires_grad
             if is_an_echo and self.mode == "warn":  # That failure has spoiled the weights.
                 self.failures += 1
             elif origin := finding.with_advice():
-                self._report(replace(origin, step=suspect.step), finding.dump)
+                self._report(replace(origin, step=origin.step or suspect.step), finding.dump)
         return True
 
     # Training
@@ -109,7 +108,9 @@ class Watcher:
         earlier = self.backward
         if earlier and found and checks.not_finite(leaves):  # It was applied, unseen.
             self._fail(earlier)
-        elif earlier and earlier.returned is None and earlier.is_live():  # Gradients accumulate.
+        elif (
+            earlier and earlier.returned is None and earlier.has_bad_gradients()
+        ):  # They accumulate.
             return
         elif found:
             found.step = self._step()
@@ -130,17 +131,22 @@ class Watcher:
         finite = self.history.gradients
         bad = checks.not_finite(x for x in gradients if finite.get(id(x)) != autograd.version_of(x))
         suspect = self.backward
-        if suspect and (bad or suspect.has_a_bad_loss):
+        if suspect:
             suspect.step = self._optimizers[optimizer].steps + self._skipped + 1
+        if suspect and bad:
             self._fail(suspect)
+        elif suspect and not suspect.bad_leaves:
+            self._judge_a_loss_alone(suspect)
         elif bad:
             self._fail(
                 Suspect.of("a gradient that was finite after the backward", bad, self.history)
             )
         elif suspect and suspect.origin is None and self._waits_for_another(suspect):
-            suspect.origin = Finding(suspect, self.history).with_advice()  # before weights move
+            if suspect.can_be_replayed_unnoticed():  # before weights move
+                suspect.origin = Finding(suspect, self.history).with_advice()
         if self.failures:
             self._optimizers[optimizer].already_bad |= {id(x) for x in parameters if bad}
+        self.history.forget_writers(parameters)
         if sum(x.numel() * x.element_size() for x in parameters) <= _SMALL_MODEL:
             for x in parameters:
                 self.history.preserve(x)
@@ -174,12 +180,20 @@ class Watcher:
         if name in NAN_TESTS:
             suspect.is_tested = True
         elif name == _SCALER_CHECK:
-            self._under_a_scaler(suspect)
+            self._under_a_scaler(suspect, args[2])
         elif name in ("zero_", "_foreach_zero_") or (name == "grad" and args[1:] == (None,)):
             suspect.is_cleared = True
         elif self._updates_a_weight(suspect, facts, args, kwargs):
-            if suspect.has_a_bad_loss or checks.not_finite(found_in((args, kwargs))):
+            if checks.not_finite(found_in((args, kwargs))):
                 self._fail(suspect)
+            elif not suspect.bad_leaves:
+                self._judge_a_loss_alone(suspect)
+
+    def _judge_a_loss_alone(self, suspect: BadBackward) -> None:
+        """Its gradients are finite. A batch with no targets gives that, and is no failure."""
+        self.backward = None
+        if suspect.has_a_bad_loss and suspect.can_be_replayed_unnoticed():
+            self._fail(suspect, lambda finding: finding.is_a_mean_of_nothing)
 
     def _updates_a_weight(self, suspect: BadBackward, facts: Facts, args: Any, kwargs: Any) -> bool:
         """As a loop with no optimizer does: in place, through `.data`, or by making a new leaf."""
@@ -190,15 +204,14 @@ class Watcher:
         weights = {storages.address(x) for x in suspect.leaves} if written else set()
         return any(storages.address(x) in weights for x in written)
 
-    def _under_a_scaler(self, suspect: BadBackward) -> None:
-        """If the step cannot be replayed, only a loss of NaN shows that no scale would help."""
-        self.backward, is_routine = None, not any(x.isnan() for x in suspect.tensors)
-        if self.mode == "raise" or is_worth_replaying(self.failures):
-            with suppress(Exception):
-                is_routine = suspect.is_only_too_large()
-        if not (is_routine or suspect.is_tested):
-            self._fail(suspect)
-        self._skipped += 1
+    def _under_a_scaler(self, suspect: BadBackward, inverse_scale: Tensor) -> None:
+        """The scaler skips this step, so it is a failure only if no scale would help."""
+        self.backward = None
+        is_worth_a_look = self.mode == "raise" or is_worth_replaying(self.failures)
+        if not suspect.is_tested and suspect.bad_leaves:
+            if inverse_scale > 1 or (is_worth_a_look and suspect.needs_no_smaller_scale()):
+                self._fail(suspect)
+        self._skipped += bool(suspect.bad_leaves)
         self._end_period()
 
     def _end_period(self) -> None:
@@ -241,16 +254,17 @@ class Watcher:
         """For an outermost module. One with no weights is a loss or a metric."""
         if next(model.parameters(), None) is not None:
             self._models[id(model)] = weakref.ref(model)
-            self.after_inference(type(model), result, not model.training)
+            fields = vars(result) if is_dataclass(result) and hasattr(result, "__dict__") else None
+            # A number with no dims is a loss or a metric, which may have nothing to count.
+            outputs = [x for x in found_in(fields or result) if x.ndim]
+            self.after_inference(type(model), outputs, not model.training)
 
     def after_inference(self, source: object, result: Any, is_evaluated: bool = False) -> None:
         outputs = found_in(result)
         if not outputs or (not is_evaluated and any(x.requires_grad for x in outputs)):
             return
         self._inferences += 1
-        # Beside predictions, one number is a loss or a metric, which may have nothing to count.
-        outputs = [x for x in outputs if x.numel() > 1] or outputs
-        bad = [x for x in outputs if checks.not_finite(_readable(x))]
+        bad = list(filter(_is_a_bad_output, [x for x in outputs if x.ndim] or outputs))
         if source in self._intended:
             bad = [x for x in bad if any(part.isnan().any() for part in _readable(x))]
         if bad:
@@ -275,7 +289,7 @@ class Watcher:
         """Follows outputs through views and masks, since the script may yet discard the NaN."""
         if (suspect := self.outputs) and suspect.is_being_moved:
             moved = found_in(result) or found_in(args[:1])
-            bad = [x for x in moved if checks.not_finite(_readable(x))]
+            bad = [x for x in moved if _is_a_bad_output(x)]
             suspect.is_being_moved, suspect.is_tested = False, not bad
             suspect.tensors += bad
 
@@ -292,8 +306,12 @@ class Watcher:
     def at_the_end(self) -> None:
         self._settle_outputs()
         suspect = self.backward
-        if suspect and not suspect.is_tested and suspect.is_live():
-            self._fail(suspect)
+        # With an optimizer, a gradient that was never applied is a batch that was skipped.
+        if suspect and not suspect.is_tested and not self._optimizers:
+            if suspect.has_bad_gradients():
+                self._fail(suspect)
+            elif not suspect.bad_leaves:
+                self._judge_a_loss_alone(suspect)
         self.backward = None
         self._check_statistics()
 
@@ -309,6 +327,12 @@ class Watcher:
             self._fail(self.backward or suspect)
         elif self.backward and self.backward.is_live():
             self._fail(self.backward)
+
+
+def _is_a_bad_output(x: Tensor) -> bool:
+    """A -inf among several elements is a mask's, or the logarithm of a probability of 0."""
+    parts = (checks.local(each) for each in checks.not_finite(_readable(x)))
+    return any(part is not None and not (x.ndim and part.max() < torch.inf) for part in parts)
 
 
 def _readable(x: Tensor) -> Iterable[Tensor]:

@@ -39,6 +39,8 @@ with torch.no_grad(): t = second(v.nan_to_num(0, 0, 0))|v = v + t
 with torch.autocast("cpu", torch.bfloat16): t = second(v)|v = t.float()
 v = sum(part.sin() for part in v.unbind(0)) + v
 out = torch.empty(6, 4); out[:3] = v[:3]; out[3:] = v[3:]; v = out
+values = torch.rand(6, 4).numpy(); v = v + torch.from_numpy(values).sqrt(); values[:] = -1
+v = torch.as_tensor(v, dtype=torch.float64).float()
 metric = v.detach()[:0].mean()
 """.strip().split("\n")
 # `one` is 0 everywhere, but for one element in one step.

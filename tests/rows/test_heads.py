@@ -382,3 +382,17 @@ def test_the_twin_of_a_divergence_has_the_gradient_of_a_trained_target():
     fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS)
     assert_matches(evaluate(fn, given()), evaluate(headed(loss), given(), torch.float64), atol=2e-5)
     assert "rows.program" in record.rules
+
+
+@pytest.mark.usefixtures("no_row_kernels")
+def test_a_baseline_may_be_overwritten_after_the_loss():
+    def loss(hidden, weight, labels, baseline):
+        each = F.cross_entropy(F.linear(hidden, weight), labels, reduction="none")
+        result = (each - baseline.detach()).square().mean()
+        baseline.detach().mul_(0.5)
+        return result
+
+    inputs = [torch.randn(24, 8), torch.randn(300, 8), torch.randint(300, (24,)), torch.rand(24)]
+    fused, record = rewritten(loss, chunk_mb=0.004)
+    assert_matches(evaluate(fused, inputs), evaluate(loss, inputs, torch.float64), 1e-4, 1e-4)
+    assert "rows.head" in record.rules

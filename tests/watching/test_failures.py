@@ -1,6 +1,8 @@
 """`fusepass.watch()` stops a step before it is applied, and names the line marked `# origin`."""
 
+import copy
 import inspect
+import random
 import warnings
 
 import pytest
@@ -197,6 +199,38 @@ def in_a_batch_that_is_picked_by_hand(model):
     train(model, loss)
 
 
+@case("the argument 'input' of Linear came in with -inf")
+def minus_infinity_in_the_data(model):
+    def loss(step):
+        x = torch.from_numpy(torch.rand(8, 4).mul(step != 3).log().numpy())
+        return model(x).square().sum()  # origin
+
+    train(model, loss)
+
+
+@case("log(0)", step=2)
+def from_memory_that_numpy_refills(model):
+    values, rows = torch.ones(8, 4).numpy(), torch.arange(4).numpy()
+
+    def loss(step):
+        values[:], rows[:] = 2, range(4)
+        values[3, 0] = step != 2
+        x = torch.from_numpy(values)
+        logs = torch.as_tensor(x[rows].log(), dtype=torch.float64)  # origin
+        found = model(copy.deepcopy(logs).float() * x[:4].sqrt()).square().sum()
+        values[:], rows[:] = -1, 7
+        return found
+
+    train(model, loss)
+
+
+@case("this wrote", "model.weight", phase="optimizer", step=2)
+def in_an_update_by_hand(model):
+    for step in range(1, 5):
+        model(torch.rand(8, 4)).square().sum().backward()
+        model.weight.data -= model.weight.grad / (step - 2)  # origin
+
+
 class Binarise(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -368,8 +402,8 @@ def test_it_warns_once_and_not_of_the_weights_that_were_then_spoiled():
     with warnings.catch_warnings(record=True) as caught, fusepass.watch("warn"):
         warnings.simplefilter("always")
         equal_rewards(nn.Linear(4, 3))
-    (message,) = (str(w.message) for w in caught)
-    assert f":{marked(equal_rewards)}" in message
+    messages = [str(w.message) for w in caught]
+    assert len(messages) == 1 and f":{marked(equal_rewards)}" in messages[0], "".join(messages)
 
 
 def test_a_step_that_cannot_be_replayed_says_what_is_known():
@@ -377,10 +411,30 @@ def test_a_step_that_cannot_be_replayed_says_what_is_known():
     with pytest.raises(fusepass.NonFiniteError) as caught, fusepass.watch():
         given = torch.from_numpy(x)
         loss = model(given / given).sum()
-        given.add_(1)
+        x += 1
         loss.backward()
     assert caught.value.origin.line == 0
     assert "the loss is not finite at" in str(caught.value) and "overwritten" in str(caught.value)
+
+
+def test_a_replay_leaves_the_user_s_tensors_and_random_numbers_alone():
+    calls = torch.zeros(())
+
+    class Counting(Binarise):
+        @staticmethod
+        def forward(ctx, x):
+            calls.add_(random.random())
+            return Binarise.forward(ctx, x)
+
+    def run():
+        random.seed(0), calls.zero_()
+        model = nn.Linear(4, 3)
+        train(model, lambda step: Counting.apply(model(torch.rand(8, 4)) * (step != 3)).sum(), 3)
+        return calls.item(), random.random()
+
+    with pytest.warns(RuntimeWarning, match="0 / 0"), fusepass.watch("warn"):
+        got = run()
+    assert got == run()
 
 
 def test_another_error_is_left_as_it_is():

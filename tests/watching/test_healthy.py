@@ -79,6 +79,19 @@ def returns_a_mask_s_infinity(model, optimizer, step):
         model.bias += Masked(model)(torch.rand(8, 4)).softmax(-1).mean(0)
 
 
+def has_a_batch_with_no_targets(model, optimizer, step):
+    F.cross_entropy(model(torch.rand(8, 4)), torch.full([8], step % 3 or -100)).backward()
+    optimizer.step()
+
+
+def skips_unseen_and_clamps(model, optimizer, step):
+    loss = model(torch.rand(8, 4) / (step % 3)).sum()
+    loss.backward()
+    if loss.item() < INF and loss.item() > -INF:
+        optimizer.step()
+    model.weight.data.clamp_(-0.1, 0.1)
+
+
 def run(step):
     torch.manual_seed(0)
     model = nn.Linear(4, 3)
@@ -100,6 +113,8 @@ def run(step):
         has_a_bad_gradient_that_nobody_applies,
         takes_the_fast_path_of_attention,
         returns_a_mask_s_infinity,
+        has_a_batch_with_no_targets,
+        skips_unseen_and_clamps,
     ],
 )
 def test_no_alarm_and_the_same_bits(step):
@@ -108,19 +123,26 @@ def test_no_alarm_and_the_same_bits(step):
     torch.testing.assert_close(got[:2], run(step)[:2], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_grad_scaler_backs_off(fused):
+@pytest.mark.parametrize("kind", ["plain", "fused", "hook", "penalty"])
+def test_a_grad_scaler_backs_off(kind):
+    seen = []
     model, scaler = nn.Linear(4, 3), torch.amp.GradScaler("cpu", 2.0**24)
-    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    optimizer = torch.optim.Adam(model.parameters(), fused=kind == "fused")
     with fusepass.watch():
         for _ in range(14):
             with torch.autocast("cpu", torch.float16):
-                loss = F.dropout(model(torch.rand(8, 4))).square().mean()
+                x = torch.rand(8, 4, requires_grad=True)
+                loss = F.dropout(model(x)).square().mean()
+            if kind == "hook":
+                loss.register_hook(seen.append)
+            if kind == "penalty":
+                (slope,) = torch.autograd.grad(scaler.scale(loss), x, create_graph=True)
+                loss = loss + (slope / scaler.get_scale()).square().sum()
             optimizer.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
-    assert 2**10 < scaler.get_scale() < 2**20
+    assert 2**10 < scaler.get_scale() < 2**20 and len(seen) == 14 * (kind == "hook")
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -152,6 +174,7 @@ def test_torch_is_as_it_was_after_the_block(monkeypatch):
     with torch.device("cpu"), fusepass.watch(), fusepass.watch("warn"), torch.device("cpu"):
         model = nn.Linear(2, 2)
         model(torch.ones(2))
+        torch.utils.swap_tensors(torch.ones(2), torch.zeros(2))
     assert not torch.overrides.has_torch_function((model.weight,))
     assert vars(torch.autograd.Function)["apply"] is apply and nn.Module._compiled_call_impl is None
     torch.utils.swap_tensors(model.bias, nn.Parameter(torch.ones(2)))
