@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, rewritten, warm_python
+from helpers import COMMAND, ROOT, python, rewritten, warm_python
 
 import fusepass
 from fusepass.cli import rules_table
@@ -68,3 +68,10 @@ def test_the_pattern_in_the_table_is_one_that_the_rule_takes(rule, no_row_kernel
     if rule.name == "rows.defer":  # The backend applies it, before the graph is rewritten.
         record.rewrites += fusepass.explain(names["fn"], {"fusepass.chunk_mb": 1})(*inputs).rewrites
     assert rule.name in record.rules | {m.rule for m in record.misses if m.rule == "where.returned"}
+
+
+def test_the_readme_shows_what_the_watch_prints():
+    shown = re.search(
+        r"(?s)```console\n\$ fusepass (.*?)\n...\n(.*?)```", PAGES[0].read_text("utf-8")
+    )
+    assert shown[2] in python(COMMAND, *shown[1].split(), cwd=ROOT, status=1).stderr

@@ -32,16 +32,10 @@ def run(tmp_path):
     return lambda line, **more: python(COMMAND, "run", *line.split(), cwd=tmp_path, **more)
 
 
-def test_the_watch_stops_a_script_and_the_report_names_the_line(run):
-    done = run("--watch train.py nan", status=1)
-    report = done.stderr.partition("fusepass report")[2]
-    assert "train.py:9  NaN or inf born  sqrt, in the forward of step 3" in report
-    assert not done.stdout and "Loss not compiled" not in report
-
-
 def test_fail_on_nan_lets_the_script_finish_and_sets_the_status(run):
     done = run("--fail-on nan train.py nan", status=1)
     assert done.stdout == "finished\n" and "failed by --fail-on nan: train.py:9\n" in done.stderr
+    assert "sqrt, in the forward of step 3" in done.stderr and "not compiled:" not in done.stderr
 
 
 def test_a_loss_that_was_never_examined_is_a_risk(run):
