@@ -53,11 +53,11 @@ class _JobWriter(Recorder):
     def __init__(self, folder: Path) -> None:
         super().__init__(wants_code=False)
         self.folder = folder
-        self.results: Results | None = None  # The watch makes this needless.
+        self.results = Results(self)
 
     def add(self, record: GraphRecord, boundary: Boundary, compiled: Compiled) -> Compiled:
         run = super().add(record, boundary, compiled)
-        return self.results.around(run) if self.results and not record.graph_break else run
+        return self.results.around(run) if not record.graph_break else run
 
     def changed(self) -> None:
         try:
@@ -77,9 +77,8 @@ def install() -> None:
         if folder := os.environ.get(job.FOLDER):
             writer = _JobWriter(Path(folder))
             subscriptions.append(lambda options: None if dynamo.is_side_compile() else writer)
-            if os.environ.get(job.WATCH) is None:
-                writer.results = Results(writer)
-            outside.report_to(writer, writer.results)
+            # The watch looks at every loss, and knows which ones the script skips.
+            outside.report_to(writer, None if os.environ.get(job.WATCH) else writer.results)
             defer_everywhere(split_options(None)[0])
             if mode := os.environ.get(job.WATCH):
                 watch_this_process(mode, partial(job.note, folder, job.FAILED_AT_EXIT))

@@ -49,7 +49,8 @@ def attribute_to_caller(graph: Graph, frame: tuple[str, int, str] | None) -> Non
     caller = next((f for f in callers if not f.f_code.co_filename.startswith(skipped)), None)
     file, line = (caller.f_code.co_filename, caller.f_lineno) if caller else frame[:2]
     for node in graph.nodes:
-        if node.op != "output" and not node.meta.get("stack_trace"):
+        files = (file for file, _ in places_in(node.meta.get("stack_trace") or ""))
+        if node.op != "output" and all(map(is_machinery, files)):
             node.meta["stack_trace"] = f'  File "{file}", line {line}, in {frame[2]}\n'
 
 
@@ -67,6 +68,8 @@ def function_at(place: Place) -> str | None:
         inside = (n for n in ast.iter_child_nodes(scope) if _first_line(n, line + 1) <= line)
         scope = next((n for n in inside if line <= getattr(n, "end_lineno", 0)), None)
         if scope is None:
+            return None
+        if any("property" in ast.unparse(each) for each in getattr(scope, "decorator_list", ())):
             return None
         path += [scope.name] if isinstance(scope, (ast.ClassDef, ast.FunctionDef)) else []
     return f"{name}:{'.'.join(path)}"

@@ -149,15 +149,17 @@ class Replay:
 class AtSites(Interpreter):
     """Runs a graph so that the tape has each operation at its node's line."""
 
-    def __init__(self, module: GraphModule, tape: Tape) -> None:
+    def __init__(
+        self, module: GraphModule, tape: Tape, callers: Sequence[source.Place] = ()
+    ) -> None:
         super().__init__(module)
-        self.tape, self.extra_traceback = tape, False
+        self.tape, self.callers, self.extra_traceback = tape, callers, False
 
     def run_node(self, n: Node) -> Any:
-        places = source.places_in(n.meta.get("stack_trace") or "")
+        places = [*self.callers, *source.places_in(n.meta.get("stack_trace") or "")]
         spelled = "" if is_ours(n) else name_of(n) or ""
         with self.tape.at(Site({"truediv": "div"}.get(spelled, spelled), places)):
             if getattr(n.target, "__name__", None) in _INLINED:
                 (_, *args), _ = self.fetch_args_kwargs_from_env(n)
-                return AtSites(next(subgraphs(n)), self.tape).run(*args)
+                return AtSites(next(subgraphs(n)), self.tape, self.callers).run(*args)
             return super().run_node(n)

@@ -41,15 +41,15 @@ def has_other_ranks() -> bool:
 def advice(repairs: list[Rewrite], origin: Origin, how: str) -> str:
     """For repairs that have been tried on the step, and have made it finite."""
     own = [each for each in repairs if (each.file, each.line) == (origin.file, origin.line)]
-    repairs = own or repairs
-    rules = list(dict.fromkeys(each.rule for each in repairs))
+    rules = list(dict.fromkeys(each.rule for each in own or repairs))
     lines = [f"{how} repairs this, by {' and '.join(rules[:3])}"]
-    if any(CONVENTION in each.summary for each in repairs):
+    if any(CONVENTION in each.summary for each in own or repairs):
         lines[0] += f". The slope at the edge then counts as 0. {CONVENTION}"
-    for file, line in list(dict.fromkeys((each.file, each.line) for each in repairs))[:2]:
-        if fix := by_hand.fix_for(file, line, rules):
-            place = "" if own else f", at {short(file)}:{line}"
-            lines.append(f"by hand{place}: {fix}")
+    for file, line in list(dict.fromkeys((x.file, x.line) for x in (*own, *repairs)))[:3]:
+        here = {each.rule for each in repairs if (each.file, each.line) == (file, line)}
+        if fix := by_hand.fix_for(file, line, here):
+            is_its_own = (file, line) == (origin.file, origin.line)
+            lines.append(f"by hand{'' if is_its_own else f', at {short(file)}:{line}'}: {fix}")
     return "\n".join(lines)
 
 

@@ -33,7 +33,7 @@ _GUARDS["where(C, A / X, B)"] = "torch.where(C, A / torch.where(C, X, 1), B)"
 # capital is any expression, and REST the other arguments.
 _FIXES: dict[str, dict[str, str]] = {
     "xlogy.bare": {
-        "P * log(P / Q)": "P * torch.log(torch.where(P == 0, 1, P) / torch.where(P == 0, 1, Q))",
+        "P * log(P / Q)": "P * torch.log((P + (P == 0)) / (Q + (P == 0)))",
         "P * log(Q)": f"P * {_LOG_OF}",
     },
     "xlogy.guarded": {
@@ -64,7 +64,10 @@ _FIXES: dict[str, dict[str, str]] = {
 }
 # These assume that a name is a tensor, or a floating one. That is known only if the rule, which
 # has applied on the line, can have applied to nothing else.
-_ASSUMING = ("**", "P / Q", "P * where", "A / X", "exp(Z)", "exp(A)", "log(1 + exp", "log1p(exp")
+_ASSUMING = ("P * where", "exp(Z)", "exp(A)", "log(1 + exp", "log1p(exp")
+# In these, X may well be a Python number, and the rule may have applied to some other spelling.
+_NEED_A_SURE_TENSOR = ("X ** 0.5", "where(C, A / X, B)")
+_GIVE_NUMBERS = {*"size numel dim item count len".split()}
 _TORCH = ("torch", "F", "torch.nn.functional", "nn.functional")
 _OTHER_MODULES = ("math", "np", "numpy")
 _STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
@@ -80,11 +83,12 @@ def fix_for(file: str, line: int, rules: Collection[str]) -> str:
     except (SyntaxError, ValueError):
         return ""
     for body, position in _statements_on(module, line):
-        editor = _Editor(rules, _definitions(body[:position]), text)
+        editor = _Editor(rules, body[:position], module)
         editor.keep_what_is_sure(body[position])
         statement = editor.visit(copy.deepcopy(body[position]))
         fixed = ast.unparse(ast.fix_missing_locations(statement))
-        return fixed if editor.has_edited and len(fixed) <= _LONGEST else ""
+        can_run = "torch." not in fixed or _is_imported("torch", module)
+        return fixed if editor.has_edited and can_run and len(fixed) <= _LONGEST else ""
     return ""
 
 
@@ -96,21 +100,43 @@ def _statements_on(module: ast.Module, line: int) -> Iterator[tuple[list[ast.stm
                     yield body, position  # type: ignore[misc]
 
 
+def _is_imported(name: str, module: ast.Module) -> bool:
+    """And is never given another meaning."""
+    nodes = list(ast.walk(module))
+    aliases = (
+        x for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) for x in node.names
+    )
+    bound = {each.asname or each.name.partition(".")[0] for each in aliases}
+    stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    return name in bound - stored - {n.arg for n in nodes if isinstance(n, ast.arg)}
+
+
+def _gives_a_tensor(value: ast.AST, earlier: list[ast.stmt]) -> bool:
+    """Whether it is arithmetic on the result of one of torch's functions or methods."""
+    if isinstance(value, ast.BinOp):
+        return _gives_a_tensor(value.left, earlier) or _gives_a_tensor(value.right, earlier)
+    if isinstance(value, ast.Name):
+        last = next((s for s in reversed(earlier) if value.id in _names_in(s)), None)
+        is_set = isinstance(last, ast.Assign) and ast.unparse(last.targets[0]) == value.id
+        return is_set and _gives_a_tensor(last.value, earlier[: earlier.index(last)])  # type: ignore[union-attr,arg-type]
+    call = _call_in(value) if isinstance(getattr(value, "func", None), ast.Attribute) else None
+    return call is not None and call[0] not in _GIVE_NUMBERS
+
+
 def _names_in(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
 def _definitions(earlier: list[ast.stmt]) -> dict[str, ast.expr]:
     """The variables that still equal the expression that they were given. Any statement but a plain
-    assignment may change whatever it names.
+    assignment may change any tensor, through an alias.
     """
     found: dict[str, ast.expr] = {}
     for statement in earlier:
         target: Any = statement.targets[0] if isinstance(statement, ast.Assign) else None
         attributes = (n.attr for n in ast.walk(statement) if isinstance(n, ast.Attribute))
         is_plain = isinstance(target, ast.Name) and not any(a.endswith("_") for a in attributes)
-        changed = {target.id} if is_plain else _names_in(statement)
-        found = {n: x for n, x in found.items() if changed.isdisjoint({n, *_names_in(x)})}
+        found = {n: x for n, x in found.items() if is_plain and target.id not in {n, *_names_in(x)}}
         value: Any = getattr(statement, "value", None)
         if is_plain and target.id not in _names_in(value) and _is_repeatable(value):
             found[target.id] = value
@@ -136,13 +162,13 @@ def _call_in(node: ast.AST) -> tuple[str, list[ast.expr], list[ast.keyword]] | N
 
 
 class _Editor(ast.NodeTransformer):
-    def __init__(self, rules: Collection[str], definitions: dict[str, ast.expr], text: str) -> None:
+    def __init__(self, rules: Collection[str], earlier: list[ast.stmt], module: ast.Module) -> None:
         self.tables = [table for rule, table in _FIXES.items() if rule in rules]
         self.fixes: list[tuple[str, str]] = []
-        self.definitions, self.has_edited = definitions, False
-        self.functional = "F" if "functional as F" in text else "torch.nn.functional"
+        self.earlier, self.definitions, self.has_edited = earlier, _definitions(earlier), False
+        self.functional = "F" if _is_imported("F", module) else "torch.nn.functional"
         words = ("value", *(f"value{number}" for number, _ in zip(count(2), range(99))))
-        self.unused_names = (word for word in words if word not in _names_in(ast.parse(text)))
+        self.unused_names = (word for word in words if word not in _names_in(module))
 
     def keep_what_is_sure(self, statement: ast.stmt) -> None:
         parts = [node for node in ast.walk(statement) if not isinstance(node, ast.Name)]
@@ -160,6 +186,8 @@ class _Editor(ast.NodeTransformer):
         for pattern, replacement in self.fixes:
             bound: Bound = {}
             if not isinstance(node, ast.Name) and self._matches(_parsed(pattern), node, bound):
+                if pattern in _NEED_A_SURE_TENSOR and not _gives_a_tensor(bound["X"], self.earlier):
+                    continue
                 self.has_edited = True
                 return self._filled(
                     _parsed(replacement.replace("F.", f"{self.functional}.")), bound

@@ -28,6 +28,7 @@ from fusepass.watching.suspects import BadBackward, Suspect
 
 OTHER_RANK = "this rank's own step is finite, so it came from another rank"
 _DIFFERS = "the same calls now give finite numbers"
+_DYNAMO_S_NAMES = ("tmp_", "___", "graph_out_")
 _USE_LOCATE = "call fusepass.locate on the step"
 _USE_THE_OPTION = (
     "set FUSEPASS_WATCH=raise too, so that compiled graphs draw eager's random numbers"
@@ -42,6 +43,7 @@ def names_in_scope() -> dict[str, Tensor]:
     roots: dict[str, Any] = {}
     for frame in frames:
         roots |= {name: x for name, x in frame.f_locals.items() if name not in roots}
+    roots = {name: x for name, x in roots.items() if not name.startswith(_DYNAMO_S_NAMES)}
     return {name: x for name, x in state.reachable(roots) if isinstance(x, Tensor)}
 
 

@@ -14,6 +14,7 @@ from fusepass._torch.modules import copy_graphs
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.engine.settings import split_options
 from fusepass.graph import source
+from fusepass.graph.effects import Effects
 from fusepass.nonfinite.replay import AtSites, Call, Program, Tangents
 from fusepass.nonfinite.tape import Tape
 from fusepass.options import Options
@@ -31,6 +32,10 @@ class Compiled:
 
     def __init__(self, traced: GraphModule, options: Options | None) -> None:
         self.program, self.options = Program(traced), options
+        # A compiled optimizer has the parameters as attributes of its graph, and not as inputs.
+        effects, attributes = Effects(traced.graph), traced.graph.find_nodes(op="get_attr")
+        written = (node.target for node in attributes if effects.is_ever_written(node))
+        self.written_attributes = [operator.attrgetter(name)(traced) for name in written]
         # The latest replay, which a dump can save.
         self.latest: tuple[Call, Tangents] | None = None
 
@@ -48,9 +53,9 @@ class Compiled:
     def holds(self, place: source.Place) -> bool:
         return place in map(source.location, self.program.module.graph.nodes)
 
-    def replayed(self, tape: Tape, inputs: Sequence[Any]) -> Any:
+    def replayed(self, tape: Tape, callers: list[source.Place], inputs: Sequence[Any]) -> Any:
         call, tangents = Call(self.program, inputs), Tangents()
-        outputs = AtSites(self._module, tape).run(*inputs)
+        outputs = AtSites(self._module, tape, callers).run(*inputs)
         if self.options and self.options.dump_dir:
             self.latest = (call, tangents)
             for i, x in enumerate(outputs):

@@ -1,9 +1,13 @@
 """Puts the watch between the user's code and torch, for one thread."""
 
+import inspect
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -37,6 +41,7 @@ class Session(TorchFunctionMode):
         self.is_paused = False
         self._depth = 0  # of module calls
         self._stepping: torch.optim.Optimizer | None = None
+        self._stepping_frame: FrameType | None = None
 
     @staticmethod
     def current() -> "Session | None":
@@ -164,15 +169,21 @@ class Session(TorchFunctionMode):
         return self.opaque(apply, apply, args, kwargs)
 
     def graph_call(self, graph: graphs.Compiled, run: Any, is_last: bool, *inputs: Any) -> Any:
-        if self._depth == 0 and is_last:
+        # After a graph break, later code may mask the results.
+        is_a_model = is_last and not self._depth and any(type(x) is nn.Parameter for x in inputs)
+        if is_a_model:
             self.look(self.watcher.before_model)
         overwrites = [inputs[i] for i in graph.program.overwritten]
+        if self.watcher.backward:
+            self.look(self.watcher.before_overwriting, overwrites + graph.written_attributes)
         result = self.opaque(graph, run, inputs, {}, overwrites)
-        if is_last and self._depth == 0:  # After a graph break, later code may mask the results.
+        if is_a_model:
             self.look(self.watcher.after_inference, graph, result)
         return result
 
-    def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    def before_step(
+        self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any, step: FrameType
+    ) -> Any:
         """The gradients of a step with a closure exist only once that has run."""
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
 
@@ -189,23 +200,31 @@ class Session(TorchFunctionMode):
             kwargs = kwargs | {"closure": watched_closure}
         else:
             args = (args[0], watched_closure, *args[2:])
-        self.is_paused, self._stepping = True, optimizer
+        self.is_paused, self._stepping, self._stepping_frame = True, optimizer, step
         return args, kwargs
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer is self._stepping:
-            self.recover()
+            self.is_paused, self._stepping, self._stepping_frame = False, None, None
             self.look(self.watcher.after_step, optimizer)
 
     def recover(self) -> None:
-        """Also for an optimizer's step that raised, and so never ended."""
+        """An optimizer's step that raised has never ended."""
         if self._stepping is not None and autograd.running_node() is None:
-            self.is_paused, self._stepping = False, None
+            frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+            if not any(frame is self._stepping_frame for frame in frames):
+                self.is_paused, self._stepping = False, None
 
 
 def _active() -> Session | None:
     session = Session.current()
     return None if session is None or session.is_paused or fakes.is_tracing() else session
+
+
+def _recovered() -> Session | None:
+    if session := Session.current():
+        session.recover()
+    return _active()
 
 
 @dynamo.untraced
@@ -223,9 +242,7 @@ def _may_take_its_fast_path(module: nn.Module) -> bool:
 
 
 def _module_call(call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if session := Session.current():
-        session.recover()
-    session = _active()
+    session = _recovered()
     return session.module_call(module, call, args, kwargs) if session else call(*args, **kwargs)
 
 
@@ -239,9 +256,10 @@ def _function_call(apply: Any, function: Any, /, *args: Any, **kwargs: Any) -> A
 
 @dynamo.never_compiled
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or dynamo.frame_callback() or not (session := _active()):
+    if torch.compiler.is_compiling() or dynamo.frame_callback():
         return None
-    return session.before_step(optimizer, args, kwargs)
+    session = _recovered()
+    return session.before_step(optimizer, args, kwargs, sys._getframe(1)) if session else None
 
 
 @dynamo.never_compiled

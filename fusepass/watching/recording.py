@@ -9,7 +9,9 @@ from torch import Tensor
 
 from fusepass._torch import autograd, storages
 from fusepass.deferred.states import hollow_state
-from fusepass.watching.entries import Entry, Operand, current_stack
+from fusepass.graph import source
+from fusepass.reporting.places import in_library
+from fusepass.watching.entries import Entry, Operand, current_stack, places_of
 from fusepass.watching.functions import OPAQUE, Facts, found_in, replaced_in, written_by
 from fusepass.watching.history import History
 
@@ -84,7 +86,9 @@ class Recorder:
         for x in written:
             passes_gradient = grad_enabled and any(y.requires_grad for y in operands)
             if facts.name == "register_hook":
-                targets[id(x)] = history.operand(x) if x.grad_fn else None
+                # A library's hook may depend on that library's own backward.
+                is_the_user_s = not in_library(source.innermost(places_of(stack))[0])
+                targets[id(x)] = history.operand(x) if x.grad_fn and is_the_user_s else None
             else:
                 targets[id(x)] = history.before_writing(x, passes_gradient)
                 history.note_writer(x, facts.name, stack)

@@ -1,5 +1,6 @@
 """Tries fusepass's repairs on a step that failed, to say which function should be compiled."""
 
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import groupby
@@ -15,6 +16,7 @@ from fusepass.watching import graphs, replaying
 from fusepass.watching.entries import Entry, places_of
 from fusepass.watching.suspects import Suspect
 
+_BREAK_GRAPHS = {*"print item tolist numpy debug info warning warn logging logger".split()}
 _MOST_TRIALS = 4  # functions, from the innermost outwards
 
 
@@ -45,10 +47,9 @@ def advice(suspect: Suspect, origin: Origin, entries: list[Entry]) -> str | None
 
     @cache
     def target_of(code: CodeType) -> str | None:
-        is_a_function = code.co_name != "<module>"
-        return (
-            source.function_at((code.co_filename, code.co_firstlineno)) if is_a_function else None
-        )
+        """A nested function has no name for --compile. The one around it may not be running."""
+        target = source.function_at((code.co_filename, code.co_firstlineno))
+        return target if target and re.split("[:.]", target)[-1] == code.co_name else None
 
     # A function that was still running at the failure holds the loop, or the backward.
     running = {target_of(code) for code, _ in suspect.stack}
@@ -59,13 +60,27 @@ def advice(suspect: Suspect, origin: Origin, entries: list[Entry]) -> str | None
             return any(target_of(code) == target for code, _ in entry.stack)
 
         if repairs := _tried(suspect, is_inside):
-            return wording.advice(repairs, origin, f"fusepass run --compile {target}")
+            inside = [entry for entry in entries if is_inside(entry)]
+            how = f"fusepass run --compile {target}"
+            return wording.advice(repairs, origin, _with_a_doubt(how, inside, suspect))
     if repairs := _tried(suspect, lambda _: True):
         how = (
             "moving the model's call and the loss into a function, and naming that with --compile,"
         )
-        return wording.advice(repairs, origin, how)
+        return wording.advice(repairs, origin, _with_a_doubt(how, [entry], suspect))
     return None
+
+
+def _with_a_doubt(how: str, entries: list[Entry], suspect: Suspect) -> str:
+    """The trial knows only the calls of torch, and Dynamo may break a graph at any other."""
+    codes = {code for entry in entries for code, _ in entry.stack}
+    codes -= {code for code, _ in suspect.stack}
+    names = {
+        n for code in codes if not source.is_machinery(code.co_filename) for n in code.co_names
+    }
+    if found := sorted(names & _BREAK_GRAPHS):
+        return f"once `{found[0]}` no longer breaks its graph, {how}"
+    return how
 
 
 def _tried(suspect: Suspect, is_inside: Callable[[Entry], bool]) -> list[Rewrite]:

@@ -119,7 +119,7 @@ class Replay:
         name, function = entry.facts.name, entry.function
         with _as_recorded(entry, kwargs):
             if isinstance(function, graphs.Compiled):
-                result = function.replayed(self.tape, args)
+                result = function.replayed(self.tape, places_of(entry.stack), args)
             else:
                 with self.tape.at(Site(name.strip("_"), places_of(entry.stack))):
                     result = function(*args, **kwargs)

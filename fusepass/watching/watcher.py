@@ -23,7 +23,7 @@ from fusepass.nonfinite.tape import Site
 from fusepass.nonfinite.watch import NonFiniteError, is_worth_replaying
 from fusepass.reporting.findings import Origin
 from fusepass.watching import explaining, suspects
-from fusepass.watching.entries import current_stack, places_of
+from fusepass.watching.entries import Given, current_stack, places_of
 from fusepass.watching.explaining import Finding
 from fusepass.watching.functions import MOVES, NAN_TESTS, Facts, found_in, written_by
 from fusepass.watching.history import History
@@ -32,6 +32,7 @@ from fusepass.watching.suspects import BadBackward, Suspect
 _SMALL_MODEL = 4 << 20  # bytes. Its weights are copied, so that a step can be replayed after it.
 _MOST_TEACHERS = 32  # calls without gradients that may come between a forward and its backward
 _WAIT_FOR_THE_RANK = 10  # seconds
+_WAS_BAD = -1  # in the place of a gradient's version
 _SCALER_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
 
 
@@ -85,12 +86,15 @@ class Watcher:
             finding = Finding(suspect, self.history)
             if finding.origin is None or (is_harmless and is_harmless(finding)):
                 return False
-            is_an_echo = self.failures and finding.given and finding.given.requires_grad
-            if is_an_echo and self.mode == "warn":  # That failure has spoiled the weights.
+            if self.mode == "warn" and self.failures and self._is_an_echo(finding.given):
                 self.failures += 1
             elif origin := finding.with_advice():
                 self._report(replace(origin, step=origin.step or suspect.step), finding.dump)
         return True
+
+    def _is_an_echo(self, given: Given | None) -> bool:
+        """Whether it is a weight or a gradient, which an earlier failure will have spoiled."""
+        return bool(given and (given.requires_grad or given.identity[0] in self.history.gradients))
 
     # Training
 
@@ -103,7 +107,7 @@ class Watcher:
         gradients = [x.grad for x in leaves] if returned is None else list(returned)
         found = suspects.after_backward(roots, tangents, leaves, gradients, self.history)
         self.history.gradients = {
-            id(x): -1 if found else autograd.version_of(x) for x in gradients if x is not None
+            id(x): _WAS_BAD if found else autograd.version_of(x) for x in gradients if x is not None
         }
         earlier = self.backward
         if earlier and found and checks.not_finite(leaves):  # It was applied, unseen.
@@ -137,7 +141,7 @@ class Watcher:
             self._fail(suspect)
         elif suspect and not suspect.bad_leaves:
             self._judge_a_loss_alone(suspect)
-        elif bad:
+        elif bad and not (self.failures and _WAS_BAD in map(finite.get, map(id, bad))):
             self._fail(
                 Suspect.of("a gradient that was finite after the backward", bad, self.history)
             )
@@ -195,6 +199,12 @@ class Watcher:
         if suspect.has_a_bad_loss and suspect.can_be_replayed_unnoticed():
             self._fail(suspect, lambda finding: finding.is_a_mean_of_nothing)
 
+    def before_overwriting(self, written: list[Tensor]) -> None:
+        """For a compiled graph, which may hold an optimizer's step."""
+        if (suspect := self.backward) and suspect.has_bad_gradients():
+            if any(x is leaf for x in written for leaf, _ in suspect.bad_leaves):
+                self._fail(suspect)
+
     def _updates_a_weight(self, suspect: BadBackward, facts: Facts, args: Any, kwargs: Any) -> bool:
         """As a loop with no optimizer does: in place, through `.data`, or by making a new leaf."""
         if facts.name == "requires_grad_":
@@ -222,7 +232,7 @@ class Watcher:
             self.history.cut()
 
     def _check_statistics(self) -> None:
-        models = filter(None, (ref() for ref in self._models.values()))
+        models = [model for ref in self._models.values() if (model := ref()) is not None]
         changed = {
             (id(model), name): x
             for model in models
@@ -255,16 +265,15 @@ class Watcher:
         if next(model.parameters(), None) is not None:
             self._models[id(model)] = weakref.ref(model)
             fields = vars(result) if is_dataclass(result) and hasattr(result, "__dict__") else None
-            # A number with no dims is a loss or a metric, which may have nothing to count.
-            outputs = [x for x in found_in(fields or result) if x.ndim]
-            self.after_inference(type(model), outputs, not model.training)
+            self.after_inference(type(model), fields or result, not model.training)
 
     def after_inference(self, source: object, result: Any, is_evaluated: bool = False) -> None:
-        outputs = found_in(result)
+        # A number with no dims is a loss or a metric, which may have nothing to count.
+        outputs = [x for x in found_in(result) if x.ndim]
         if not outputs or (not is_evaluated and any(x.requires_grad for x in outputs)):
             return
         self._inferences += 1
-        bad = list(filter(_is_a_bad_output, [x for x in outputs if x.ndim] or outputs))
+        bad = list(filter(_is_a_bad_output, outputs))
         if source in self._intended:
             bad = [x for x in bad if any(part.isnan().any() for part in _readable(x))]
         if bad:

@@ -22,7 +22,7 @@ LINES = [
             "probs * (probs / other).log()",
             "probs * torch.where(probs == 0, 0, other.log())",
             "(probs * other).square().sum(0, keepdim=True).mul(other).sqrt()",
-            "probs ** 0.5",
+            "squares = probs.square(); squares ** 0.5 / other.size(0) ** 0.5",
             "torch.sqrt(probs) / probs.size(-1) ** 0.5",
             "b = 0.5; probs * probs.log() + b * torch.log(b / (other + 1))",
             "b = 0.1; torch.where(probs > 0, probs.log(), 0) + torch.where(other>0, other / b, 0)",
@@ -30,7 +30,7 @@ LINES = [
             *(f"torch.{f}(probs)" for f in ("acos", "asin", "arccos", "arcsin")),
             *(f"torch.where(probs > 0, probs.{f}(), 0)" for f in ROOTS),
             *(f"torch.where(probs > 0, other * torch.{f}(probs), 0)" for f in ROOTS),
-            "torch.where(probs > 0, other / probs, 0)",
+            "torch.where(probs > 0, other / probs.abs(), 0)",
             "torch.log(1 + probs)",
             "probs.exp() - 1",
         ]
@@ -46,7 +46,7 @@ LINES = [
             "torch.log(F.softmax(probs, dim=-1))",
             "s = torch.sigmoid(probs); s.log() + torch.log(1 - s)",
             "torch.log1p(-probs.sigmoid())",
-            "torch.log(probs.exp() + 1)",
+            "F = 2; torch.log(probs.exp() + 1) * F",
             "probs.exp().log1p()",
             "probs.exp() / (1 + probs.exp())",
             "1 / (1 + torch.exp(-probs))",
@@ -85,6 +85,8 @@ def test_a_fix_can_be_pasted(x, line, tmp_path):
     [
         ["s = probs.sigmoid()", "probs = probs + 1", "return s.log()"],
         ["s = probs.sigmoid()", "s.add_(1)", "return s.log()"],
+        ["alias = probs", "s = probs.sigmoid()", "alias -= 1", "return s.log()"],
+        ["n = 3", "return probs.pow(1 / 2) / n ** 0.5"],
         ["s = model(probs).sigmoid()", "return s.log()"],
         ["return math.log(probs.sigmoid())"],
     ],
@@ -92,4 +94,6 @@ def test_a_fix_can_be_pasted(x, line, tmp_path):
 def test_no_fix_is_offered_that_might_mean_something_else(statements, tmp_path):
     function_of(statements, tmp_path / "old.py")
     line = 3 + len(statements)
-    assert by_hand.fix_for(str(tmp_path / "old.py"), line, ["logexp.log_sigmoid"]) == ""
+    assert (
+        by_hand.fix_for(str(tmp_path / "old.py"), line, ["logexp.log_sigmoid", "where.edge"]) == ""
+    )

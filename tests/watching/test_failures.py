@@ -324,13 +324,41 @@ def in_a_closure(model):
 
 @case("0 / 0", step=2)
 def beside_a_compiled_model(model):
-    compiled = torch.compile(nn.Sequential(model, nn.Dropout(0.1)), backend="aot_eager")
+    compiled = torch.compile(model, backend="aot_eager")
 
     def loss(step):
         y = compiled(torch.rand(8, 4)) * (step != 2)
         return (y / y.abs().sum()).sum()  # origin
 
     train(model, loss)
+
+
+@case("x came in with NaN")
+def in_the_data_of_a_compiled_model(model):
+    x = torch.from_numpy(torch.full((8, 4), NAN).numpy())
+    torch.compile(model, backend="aot_eager")(x).sum().backward()  # origin
+    torch.optim.SGD(model.parameters()).step()
+
+
+@case("log(-", step=2)
+def before_a_compiled_optimizer(model):
+    update = torch.compile(torch.optim.SGD(model.parameters()).step, backend="aot_eager")
+    for step in range(1, 4):
+        model((torch.rand(8, 4) + 1 - step).log()).square().sum().backward()  # origin
+        update()
+
+
+@case("log(-")
+def after_a_step_that_raised(model):
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(ZeroDivisionError):
+        optimizer.register_step_pre_hook(lambda *_: (1 / len(calls), None)[1])
+        calls = []
+        optimizer.step()
+    calls.append(1)
+    train(
+        model, lambda step: (model.weight * torch.tensor(2.5 - step).log()).sum(), 4, optimizer
+    )  # origin
 
 
 @case("sqrt(-", step=3)
@@ -396,6 +424,17 @@ def test_it_advises_compiling_only_if_that_cures_the_step():
     with pytest.raises(fusepass.NonFiniteError) as caught, fusepass.watch():
         both(torch.tensor([0.0, 1.0], requires_grad=True)).backward()
     assert "repairs" not in str(caught.value)
+
+
+def noisy_entropy(p):
+    print(end="")
+    return (p * p.log()).sum()
+
+
+def test_advice_names_what_would_break_the_graph():
+    with pytest.raises(fusepass.NonFiniteError) as caught, fusepass.watch():
+        noisy_entropy(torch.zeros(2, requires_grad=True)).backward()
+    assert "once `print` no longer breaks its graph, fusepass run --compile" in str(caught.value)
 
 
 def test_it_warns_once_and_not_of_the_weights_that_were_then_spoiled():

@@ -92,6 +92,15 @@ def skips_unseen_and_clamps(model, optimizer, step):
     model.weight.data.clamp_(-0.1, 0.1)
 
 
+precision = torch.compile(lambda hits: hits / hits.sum(), backend="eager")
+
+
+def has_a_compiled_metric(model, optimizer, step):
+    precision(torch.zeros(2)).sum()
+    model(torch.rand(8, 4)).sum().backward()
+    optimizer.step()
+
+
 def run(step):
     torch.manual_seed(0)
     model = nn.Linear(4, 3)
@@ -115,6 +124,7 @@ def run(step):
         returns_a_mask_s_infinity,
         has_a_batch_with_no_targets,
         skips_unseen_and_clamps,
+        has_a_compiled_metric,
     ],
 )
 def test_no_alarm_and_the_same_bits(step):
