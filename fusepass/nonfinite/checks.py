@@ -26,7 +26,7 @@ def local(x: Any) -> Tensor | None:
     if not isinstance(x, Tensor) or not x.is_floating_point() or x.is_meta or x.is_nested:
         return None
     x = x.detach() if x.requires_grad else x
-    x = x.coalesce().values() if x.is_sparse else x
+    x = x._values() if x.is_sparse else x
     return x if x.numel() and x.element_size() > 1 and x.layout == torch.strided else None
 
 

@@ -123,7 +123,10 @@ def _is_a_factor(chain: list[Element]) -> bool:
     """Whether a layer is the first to compute with it, and not as its bias."""
     for record in (link.record for link in reversed(chain)):
         if record.name in _BIASED:
-            return not has_nan_or_inf(record.operands[0].elements)
+            bias = record.operands[0].elements
+            # A layer's own bias is a mask only for as long as its -inf stays that.
+            is_spoiled = bias.ndim == 1 and chain[0].number != -math.inf
+            return is_spoiled or not has_nan_or_inf(bias)
         if record.name not in _COPIES:
             return record.name in _LAYERS or "norm" in record.name
     return False

@@ -192,6 +192,8 @@ def _describe_other(record: Record, name: str, result: float, dtype: str) -> tup
         return f"{op} leaves memory uninitialised", "use torch.zeros, or write every element"
     if not operands:
         return f"{op} writes {_as_text(result)}", ""
+    if name == "div" and not operands[-1].all():  # of a sparse tensor
+        return f"{op} divides by 0", "add an epsilon to the divisor"
     if "ctc_loss" in name and result == math.inf:
         what = f"{op} is inf by definition, as no alignment of a target to its input is possible"
         hint = "a target needs a frame for each label, and one between repeats: drop such samples, "

@@ -95,7 +95,7 @@ class Given:
         self.version: int | None = autograd.version_of(tensor)  # None once it is overwritten
         self.identity, self.source = (id(tensor), self.version), source
         self.requires_grad = tensor.requires_grad
-        self.is_leaf = not tensor.requires_grad or tensor.is_leaf
+        self.is_leaf = not tensor.requires_grad or _is_a_leaf(tensor)
 
     def hold_weakly(self) -> None:
         if (tensor := self.get()) is not None:
@@ -107,6 +107,14 @@ class Given:
 
     def has_its_sample(self, tensor: Tensor) -> bool:
         return self.sample is None or self.sample.equal(_sample_of(tensor))
+
+
+def _is_a_leaf(x: Tensor) -> bool:
+    """Autograd refuses to say for a view that was made under no_grad, once its base is written."""
+    try:
+        return x.is_leaf
+    except RuntimeError:
+        return True
 
 
 def _sample_of(x: Tensor) -> Tensor:

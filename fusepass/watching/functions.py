@@ -35,6 +35,8 @@ MOVES = {*"__getitem__ index index_select gather take masked_select where masked
 MOVES |= {*"masked_fill_ __setitem__ view reshape flatten squeeze unsqueeze permute".split()}
 MOVES |= {*"transpose t T mT expand cat stack clone contiguous detach data to cpu cuda".split()}
 MOVES |= {*"float double half bfloat16 _to_copy copy unbind split chunk narrow select".split()}
+# A mask after these still removes a row's NaN, as one does from a target network's maximum.
+KEEP_ROWS = {*MOVES, *"max min amax amin softmax log_softmax sigmoid tanh".split()}
 
 
 @dataclass(frozen=True)

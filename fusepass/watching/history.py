@@ -178,6 +178,11 @@ class History:
         """Whether this period computed the tensor, or wrote to it."""
         return id(x) in self.now.results or storages.address(x) in self.now.writers
 
+    def note_assigned(self, x: Tensor, value: Tensor) -> None:
+        """For `x.data = value`."""
+        if result := self.now.results.get(id(value)):
+            self._hold(x, result.entry, result.index, result.memory)
+
     def release(self, x: Tensor) -> None:
         """From here on the tensor is kept by its values."""
         self.now.givens.pop(id(x), None)

@@ -23,7 +23,7 @@ from fusepass.engine.mask_capture import our_backend
 from fusepass.engine.settings import split_options
 from fusepass.watching import graphs, suspects
 from fusepass.watching.functions import OPAQUE, Facts, Role, facts_about, found_in
-from fusepass.watching.recording import Recorder
+from fusepass.watching.recording import NEVER_FATAL, Recorder
 from fusepass.watching.watcher import Watcher
 
 # These leave their fast path, and so round differently, when they see a torch function mode.
@@ -75,7 +75,7 @@ class Session(TorchFunctionMode):
     def look(self, method: Callable[..., None], *args: Any) -> None:
         """Calls one of the watcher's methods."""
         if autograd.runs_for_real():
-            with storages.without_functions():
+            with storages.without_functions(), NEVER_FATAL:
                 self._paused(method, *args)
 
     @dynamo.never_compiled
@@ -115,11 +115,10 @@ class Session(TorchFunctionMode):
             if is_plain and len(leaves) == len(result) == len(args[1]):
                 self.look(watcher.after_backward, roots, kwargs.get("grad_outputs"), leaves, result)
             return result
-        with storages.without_functions():
-            leaves = found_in(kwargs.get("inputs")) or suspects.leaves_behind(
-                roots, watcher.history
-            )
-            leaves = [x for x in leaves if x.is_leaf]
+        leaves = []
+        with storages.without_functions(), NEVER_FATAL:
+            given = found_in(kwargs.get("inputs")) or suspects.leaves_behind(roots, watcher.history)
+            leaves = [x for x in given if x.is_leaf]
         self._paused(function, *args, **kwargs)
         tangents = kwargs.get("gradient", kwargs.get("grad_tensors"))
         self.look(watcher.after_backward, roots, tangents, leaves)

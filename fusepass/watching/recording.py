@@ -10,13 +10,32 @@ from torch import Tensor
 from fusepass._torch import autograd, storages
 from fusepass.deferred.states import hollow_state
 from fusepass.graph import source
+from fusepass.log import headline, logger, warn_once
+from fusepass.nonfinite.watch import NonFiniteError
 from fusepass.reporting.places import in_library
-from fusepass.watching.entries import Entry, Operand, current_stack, places_of
+from fusepass.watching.entries import Entry, Given, Operand, current_stack, places_of
 from fusepass.watching.functions import OPAQUE, Facts, found_in, replaced_in, written_by
 from fusepass.watching.history import History
 
 _DEVICES = ("cpu", "cuda")
 _TAKE_DATA = ("tensor", "as_tensor", "asarray")
+
+
+class _NeverFatal:
+    """A fault in the watch's own work must not end the run that it watches."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, NonFiniteError | Warning):
+            return False
+        logger.debug("the watch failed", exc_info=error)
+        warn_once("watch", f"the watch may miss a NaN, as it failed with {headline(error)}")
+        return True
+
+
+NEVER_FATAL = _NeverFatal()
 
 
 class Recorder:
@@ -40,19 +59,21 @@ class Recorder:
         """
         if not autograd.runs_for_real():
             return (run or function)(*args, **kwargs)
-        with storages.without_functions():
+        entry, operands, written = None, list[Tensor](), list[Tensor]()
+        with storages.without_functions(), NEVER_FATAL:
             operands = found_in(args[:1] if facts.name == "__deepcopy__" else (args, kwargs))
             written = found_in(overwrites or written_by(facts, args, kwargs))
             entry = self._entry(function, facts, args, kwargs, operands, written)
         result = (run or function)(*args, **kwargs)
-        with storages.without_functions():
-            returned = found_in(result)
-            if entry is not None and (returned or written):
+        with storages.without_functions(), NEVER_FATAL:
+            if entry is not None and ((returned := found_in(result)) or written):
                 entry.returned, entry.is_a_tuple = len(returned), not isinstance(result, Tensor)
-                entry.is_opaque = facts is OPAQUE
                 entry.is_deferred |= any(map(_is_deferred, returned))
                 if not operands and run is None:  # The defaults may have changed by a replay.
                     entry.kwargs |= {"device": returned[0].device, "dtype": returned[0].dtype}
+                if kwargs.get("max_norm") is not None and isinstance(entry.args[1], Given):
+                    # The embedding has rescaled its table, which would change nothing again.
+                    entry.args[1].version = autograd.version_of(args[1])
                 self.history.add(entry, operands, returned, written)
         return result
 
@@ -62,6 +83,7 @@ class Recorder:
         if facts.name == "data":
             history.preserve(args[0])
             history.note_writer(args[1], "an assignment to .data", current_stack())
+            history.note_assigned(args[0], args[1])
         for x in () if facts.name == "grad" else found_in((args, kwargs)):
             history.release(x)
 
@@ -111,6 +133,7 @@ class Recorder:
             function, facts, args, kwargs, overwritten, stack, grad_enabled, autocast, self.breaks
         )
         entry.random = _random_states(kwargs.get("generator")) if facts.is_random else None
+        entry.is_opaque = facts is OPAQUE
         entry.is_deferred = any(map(_is_deferred, operands))
         return entry
 

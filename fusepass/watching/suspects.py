@@ -131,7 +131,7 @@ def leaves_behind(roots: Sequence[Tensor], history: History) -> list[Tensor]:
     nodes = walk(starts, lambda node: [n for n, _ in node.next_functions if n is not None], None)
     found = [node.variable for node in nodes if autograd.is_a_leaf(node)]
     givens = (each.get() for each in history.now.live_givens() if each.requires_grad)
-    found += (x for x in givens if x is not None and x.is_leaf)
+    found += (x for x in givens if isinstance(x, torch.nn.Parameter))
     return list({id(x): x for x in found}.values())
 
 

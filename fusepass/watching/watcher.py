@@ -25,7 +25,7 @@ from fusepass.reporting.findings import Origin
 from fusepass.watching import explaining, suspects
 from fusepass.watching.entries import Given, current_stack, places_of
 from fusepass.watching.explaining import Finding
-from fusepass.watching.functions import MOVES, NAN_TESTS, Facts, found_in, written_by
+from fusepass.watching.functions import KEEP_ROWS, NAN_TESTS, Facts, found_in, written_by
 from fusepass.watching.history import History
 from fusepass.watching.suspects import BadBackward, Suspect
 
@@ -249,7 +249,10 @@ class Watcher:
                 writer = self.history.last_writer(x)
                 stack = writer[1] if writer else self.history.now.results[id(x)].entry.stack
                 name = explaining.name_of(x, key[1])
-                self._report(wording.of_a_statistic(finding.origin, name, places_of(stack)))
+                is_in_a_graph = writer is not None and not writer[0]
+                origin = finding.origin
+                places = [(origin.file, origin.line)] if is_in_a_graph else places_of(stack)
+                self._report(wording.of_a_statistic(origin, name, places))
 
     # Inference
 
@@ -289,7 +292,7 @@ class Watcher:
             is_compared = facts.name in ("__eq__", "__ne__", "eq", "ne") and len(operands) == 2
             if facts.name in NAN_TESTS or (is_compared and operands[0] is operands[1]):
                 self.outputs = None
-            elif facts.name in MOVES:
+            elif facts.name in KEEP_ROWS:
                 suspect.is_being_moved = True
             else:
                 self._settle_outputs()

@@ -41,6 +41,7 @@ v = sum(part.sin() for part in v.unbind(0)) + v
 out = torch.empty(6, 4); out[:3] = v[:3]; out[3:] = v[3:]; v = out
 values = torch.rand(6, 4).numpy(); v = v + torch.from_numpy(values).sqrt(); values[:] = -1
 v = torch.as_tensor(v, dtype=torch.float64).float()
+with torch.no_grad(): unused.weight[0].zero_(); unused.bias.view(2, 2).mul_(0.5)
 metric = v.detach()[:0].mean()
 """.strip().split("\n")
 # `one` is 0 everywhere, but for one element in one step.
@@ -104,6 +105,7 @@ def _run(script, scope):
     scope |= modules | {"weights": weights, "optimizer": torch.optim.Adam(weights, 0.01)}
     scope |= {"state": {"h": torch.zeros(6, 4)}, "buffer": torch.zeros(6, 4), "random": random}
     scope |= {"generator": torch.Generator().manual_seed(1), "Reversing": Reversing}
+    scope |= {"unused": nn.Linear(4, 4)}
     scope |= {"torch": torch, "F": F, "nn": nn, "checkpoint": checkpoint}
     exec(compile("\n".join(script.lines), f"script{script.seed}.py", "exec"), scope)
     return [*weights, *modules["norm"].buffers(), scope["buffer"], torch.rand(2)]

@@ -231,6 +231,35 @@ def in_an_update_by_hand(model):
         model.weight.data -= model.weight.grad / (step - 2)  # origin
 
 
+@case("log(-", step=3)
+def behind_an_embedding_that_rescales_itself(_):
+    table = nn.Embedding(9, 4, padding_idx=0, max_norm=1)
+
+    def loss(step):
+        return (table(torch.arange(9)) + 8.5 - 3 * step + 1).sum().sub(30).log()  # origin
+
+    train(table, loss)
+
+
+@case("bias came in with -inf", "last written by div_")
+def in_the_bias_of_a_target_network(model):
+    target = nn.Linear(4, 3).requires_grad_(False)
+    target.bias.data.abs_().neg_().div_(0)
+    train(model, lambda _: (model(x := torch.rand(8, 4)) - target(x)).square().mean())  # origin
+
+
+@case("running statistic", "0 / 0")
+def in_a_buffer_that_is_assigned(model):
+    model.register_buffer("mean", torch.zeros(3))
+
+    def loss(step):
+        y = model(torch.rand(8, 4))
+        model.mean.data = y.detach().sum(0) * (step != 6) / (step != 6)  # origin
+        return y.sum()
+
+    train(model, loss)
+
+
 class Binarise(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -356,9 +385,11 @@ def after_a_step_that_raised(model):
         calls = []
         optimizer.step()
     calls.append(1)
-    train(
-        model, lambda step: (model.weight * torch.tensor(2.5 - step).log()).sum(), 4, optimizer
-    )  # origin
+
+    def loss(step):
+        return (model.weight * torch.tensor(2.5 - step).log()).sum()  # origin
+
+    train(model, loss, 4, optimizer)
 
 
 @case("sqrt(-", step=3)

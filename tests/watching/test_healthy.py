@@ -13,6 +13,7 @@ from torch import nn
 
 import fusepass
 from fusepass._torch import modules
+from fusepass.watching.history import History
 
 
 @pytest.mark.parametrize("first", range(0, 60, 20))
@@ -101,6 +102,23 @@ def has_a_compiled_metric(model, optimizer, step):
     optimizer.step()
 
 
+def writes_through_views_of_weights(model, optimizer, step):
+    table = nn.utils.parametrizations.spectral_norm(nn.Embedding(5, 4, padding_idx=0))
+    with torch.no_grad():
+        row = model.weight[0]
+        model.weight.mul_(0.9), row.zero_()
+    model(table(torch.arange(5))).sum().backward()
+    optimizer.step()
+
+
+def masks_the_maximum_of_a_target_network(model, optimizer, step):
+    x, is_done = torch.rand(8, 4), torch.arange(8) == 0
+    with torch.no_grad():
+        target = torch.where(is_done, 0, model(x * ~is_done[:, None] / ~is_done[:, None]).amax(1))
+    (model(x)[:, 0] - target).square().mean().backward()
+    optimizer.step()
+
+
 def run(step):
     torch.manual_seed(0)
     model = nn.Linear(4, 3)
@@ -125,6 +143,8 @@ def run(step):
         has_a_batch_with_no_targets,
         skips_unseen_and_clamps,
         has_a_compiled_metric,
+        writes_through_views_of_weights,
+        masks_the_maximum_of_a_target_network,
     ],
 )
 def test_no_alarm_and_the_same_bits(step):
@@ -215,3 +235,10 @@ def test_compiled_code_has_the_same_graphs():
     with fusepass.watch():
         got = graphs_and_gradient()
     assert got == graphs_and_gradient()
+
+
+def test_a_fault_of_the_watch_is_one_warning(monkeypatch):
+    monkeypatch.setattr(History, "add", lambda *_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="the watch may miss a NaN"), fusepass.watch():
+        got = run(cleans_the_gradient)
+    torch.testing.assert_close(got[:2], run(cleans_the_gradient)[:2], rtol=0, atol=0)
