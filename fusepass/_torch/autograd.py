@@ -162,3 +162,8 @@ def runs_for_real() -> bool:
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
+
+
+def step_hooks_of(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """Those that run before its step."""
+    return list(optimizer._optimizer_step_pre_hooks.values())

@@ -190,7 +190,7 @@ def _describe_other(record: Record, name: str, result: float, dtype: str) -> tup
     op, sizes = record.site.op, [x.nan_to_num(0, 0, 0).abs().max() for x in operands if x.numel()]
     if "empty" in name:
         return f"{op} leaves memory uninitialised", "use torch.zeros, or write every element"
-    if not operands:
+    if not operands or any(x.numel() == 1 and x.isnan() for x in operands):
         return f"{op} writes {_as_text(result)}", ""
     if name == "div" and not operands[-1].all():  # of a sparse tensor
         return f"{op} divides by 0", "add an epsilon to the divisor"
@@ -202,7 +202,7 @@ def _describe_other(record: Record, name: str, result: float, dtype: str) -> tup
         if "softmax" in name:
             hint = "leave one entry of each row unmasked, or discard such rows"
             return f"{op} of a row that is all -inf", hint
-        hint = "a masked entry is used, perhaps as the label"
+        hint = "a masked entry or an infinite constant is used as a number, perhaps as the label"
         return f"{op} meets a -inf that was written on purpose", hint
     if "nll_loss" in name and math.isnan(result):
         hint = "skip such batches, or sum and divide by a count that is at least 1"

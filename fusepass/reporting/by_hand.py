@@ -7,6 +7,7 @@ is finite. If none fits the statement, no fix is shown.
 import ast
 import copy
 import linecache
+import re
 from collections.abc import Collection, Iterator
 from itertools import count
 from typing import Any
@@ -68,6 +69,8 @@ _ASSUMING = ("P * where", "exp(Z)", "exp(A)", "log(1 + exp", "log1p(exp")
 # In these, X may well be a Python number, and the rule may have applied to some other spelling.
 _NEED_A_SURE_TENSOR = ("X ** 0.5", "where(C, A / X, B)")
 _GIVE_NUMBERS = {*"size numel dim item count len".split()}
+_HARMLESS = {*"exp log sigmoid softmax log_softmax sum mean".split()}
+_DIMS = ("dim", "keepdim")
 _TORCH = ("torch", "F", "torch.nn.functional", "nn.functional")
 _OTHER_MODULES = ("math", "np", "numpy")
 _STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
@@ -128,25 +131,30 @@ def _names_in(node: ast.AST) -> set[str]:
 
 
 def _definitions(earlier: list[ast.stmt]) -> dict[str, ast.expr]:
-    """The variables that still equal the expression that they were given. Any statement but a plain
-    assignment may change any tensor, through an alias.
+    """The variables that still equal the expression that they were given. Any statement but an
+    assignment of harmless calls may change any tensor, through an alias.
     """
     found: dict[str, ast.expr] = {}
     for statement in earlier:
         target: Any = statement.targets[0] if isinstance(statement, ast.Assign) else None
-        attributes = (n.attr for n in ast.walk(statement) if isinstance(n, ast.Attribute))
-        is_plain = isinstance(target, ast.Name) and not any(a.endswith("_") for a in attributes)
-        found = {n: x for n, x in found.items() if is_plain and target.id not in {n, *_names_in(x)}}
         value: Any = getattr(statement, "value", None)
-        if is_plain and target.id not in _names_in(value) and _is_repeatable(value):
+        is_plain = isinstance(target, ast.Name) and _is_repeatable(value)
+        found = {n: x for n, x in found.items() if is_plain and target.id not in {n, *_names_in(x)}}
+        if is_plain and target.id not in _names_in(value):
             found[target.id] = value
     return found
 
 
 def _is_repeatable(value: ast.expr) -> bool:
-    """A model's call, or a random one, must not be made again."""
+    """Any other call may be a model's, or be random, or work in place."""
     calls = (_call_in(node) for node in ast.walk(value) if isinstance(node, ast.Call))
-    return all(call and call[0] in ("exp", "sigmoid", "softmax", "log_softmax") for call in calls)
+    return all(call and call[0] in _HARMLESS for call in calls)
+
+
+def _only_gives_dims(args: list[ast.expr], keywords: list[ast.keyword]) -> bool:
+    """In `head.softmax(z)`, what looks like a dim is a module's input."""
+    are_literals = all(re.fullmatch(r"[-\d, ()]+|True|False", ast.unparse(x)) for x in args)
+    return bool(args or keywords) and are_literals and all(k.arg in _DIMS for k in keywords)
 
 
 def _call_in(node: ast.AST) -> tuple[str, list[ast.expr], list[ast.keyword]] | None:
@@ -164,6 +172,10 @@ def _call_in(node: ast.AST) -> tuple[str, list[ast.expr], list[ast.keyword]] | N
 class _Editor(ast.NodeTransformer):
     def __init__(self, rules: Collection[str], earlier: list[ast.stmt], module: ast.Module) -> None:
         self.tables = [table for rule, table in _FIXES.items() if rule in rules]
+        imports = (
+            n for n in ast.walk(module) if isinstance(n, ast.ImportFrom) and n.module in _TORCH
+        )
+        self.imported_from_torch = {x.name for each in imports for x in each.names if not x.asname}
         self.fixes: list[tuple[str, str]] = []
         self.earlier, self.definitions, self.has_edited = earlier, _definitions(earlier), False
         self.functional = "F" if _is_imported("F", module) else "torch.nn.functional"
@@ -174,11 +186,8 @@ class _Editor(ast.NodeTransformer):
         parts = [node for node in ast.walk(statement) if not isinstance(node, ast.Name)]
         for table in self.tables:
             found = [n for n in parts if any(self._matches(_parsed(p), n, {}) for p in table)]
-            # A bare call, such as sqrt(d), may be that of the math module.
-            callees = (getattr(n, "func", None) for each in found for n in ast.walk(each))
-            is_bare = any(isinstance(callee, ast.Name) for callee in callees)
             for pattern, replacement in table.items():
-                assumes = is_bare or any(words in pattern for words in _ASSUMING)
+                assumes = any(words in pattern for words in _ASSUMING)
                 self.fixes += [] if assumes and len(found) > 1 else [(pattern, replacement)]
 
     def visit(self, node: ast.AST) -> Any:
@@ -221,11 +230,14 @@ class _Editor(ast.NodeTransformer):
         wanted, call = _call_in(pattern), _call_in(node)
         if wanted is None or call is None or wanted[0] != call[0]:
             return False
+        if isinstance(callee := getattr(node, "func", None), ast.Name):
+            if callee.id not in self.imported_from_torch:
+                return False
         (_, positions, keywords), (_, args, given) = wanted, call
         if ast.unparse(positions[-1]) == "REST":
             positions = positions[:-1]
             args, bound["REST"], given = args[: len(positions)], (args[len(positions) :], given), []
-            if not any(bound["REST"]) or "dtype" in (each.arg for each in bound["REST"][1]):
+            if not _only_gives_dims(*bound["REST"]):
                 return False
         if len(positions) != len(args) or [k.arg for k in keywords] != [k.arg for k in given]:
             return False

@@ -108,18 +108,21 @@ class Finding:
         # A batch is often picked from the data first, and what matters is where it is then used.
         reader = next((x for x in cause.readers if x.record.name not in MOVES), cause.reader)
         used_at = Site("input", places_of(self.suspect.stack))
-        names = {name_of(tensor, _as_an_argument(self.given)): values}
+        is_a_gradient = id(tensor) in self.history.gradients
+        otherwise = "a gradient" if is_a_gradient else _as_an_argument(self.given)
+        names = {name_of(tensor, otherwise): values}
         origin = wording.origin_of(replace(cause, reader=reader), names, used_at)
         notes = [origin.reason, _how_it_was_moved(cause, reader)]
         hint = origin.hint
         if tensor is not None and (writer := self.history.last_writer(tensor)):
             notes.append(f"it was last written by {writer[0]} at {text_of(writer[1])}")
             hint = "check that write, and what goes into it"
-            if tensor.requires_grad:  # An update by hand has spoiled it.
+            if tensor.requires_grad or reader is None:  # as in an update by hand
                 reason = f"this wrote {wording.bad_elements(values)} to {next(iter(names))}"
                 site = Site("the update", places_of(writer[1]))
                 origin = wording.origin_at(site, "optimizer", reason, "check what goes into it")
-                return replace(origin, step=self.suspect.step - 1)
+                is_after_a_step = isinstance(self.suspect, BadBackward)
+                return replace(origin, step=self.suspect.step - (1 if is_after_a_step else 0))
         elif self.given and not self.given.is_leaf and not self.given.source:
             notes.append("it was computed by code that is not recorded, such as TorchScript")
         elif self.given and self.given.source:

@@ -1,6 +1,7 @@
 """Puts the watch between the user's code and torch, for one thread."""
 
 import inspect
+import itertools
 import sys
 import threading
 import traceback
@@ -186,10 +187,12 @@ class Session(TorchFunctionMode):
         """The gradients of a step with a closure exist only once that has run."""
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
 
+        calls = itertools.count()
+
         def watched_closure(*args: Any, **kwargs: Any) -> Any:
             self.is_paused, self._stepping = False, None
             loss = closure(*args, **kwargs)
-            self.look(self.watcher.before_step, optimizer)
+            self.look(self.watcher.before_step, optimizer, next(calls) > 0)
             self.is_paused, self._stepping = True, optimizer
             return loss
 

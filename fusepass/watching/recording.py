@@ -100,6 +100,10 @@ class Recorder:
         is_a_number = bool(args) and isinstance(args[0], (int, float))
         if facts.name in _TAKE_DATA and not (operands or is_a_number):
             return None
+        if facts.name in _TAKE_DATA and args and isinstance(args[0], list | tuple):
+            if len(operands) != len(args[0]) or any(x.ndim for x in operands):
+                return None
+            function, facts = _stacked, Facts("")  # Torch would read them as Python numbers.
         if facts.name == "__deepcopy__":  # Its memo would give the first copy again.
             function, args = _copy_of, args[:1]
         history, stack = self.history, current_stack()
@@ -136,6 +140,10 @@ class Recorder:
         entry.is_opaque = facts is OPAQUE
         entry.is_deferred = any(map(_is_deferred, operands))
         return entry
+
+
+def _stacked(numbers: list[Tensor], requires_grad: bool = False, **where: Any) -> Tensor:
+    return torch.stack(numbers).detach().to(**where).requires_grad_(requires_grad)
 
 
 def _copy_of(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusepass._torch import autograd
 from fusepass.graph.walking import walk
 from fusepass.nonfinite import checks
-from fusepass.nonfinite.search import Cause, find_cause
+from fusepass.nonfinite.search import Cause, Element, find_cause
 from fusepass.nonfinite.tape import has_nan_or_inf
 from fusepass.reporting.findings import Origin
 from fusepass.watching import replaying
@@ -93,8 +93,30 @@ class BadBackward(Suspect):
 
     def results(self, replay: Replay, is_searched: bool, factor: float = 1) -> list[Tensor]:
         roots = super().results(replay, is_searched)
-        if self.tensors and factor == 1 and any(map(has_nan_or_inf, roots)):
-            return roots
+        return (
+            roots
+            if self._repeats_the_loss(roots) and factor == 1
+            else self._gradients(replay, roots, is_searched, factor)
+        )
+
+    def _repeats_the_loss(self, roots: list[Tensor]) -> bool:
+        return bool(self.tensors) and any(map(has_nan_or_inf, roots))
+
+    def cause(self, replay: Replay) -> tuple[Cause | None, bool]:
+        """A loss may hold a harmless NaN beside the one that spoils its gradients."""
+        cause, is_repeated = super().cause(replay)
+        roots = list(map(replay.value, self.operands))
+        if isinstance(cause, Element) and self.bad_leaves and self._repeats_the_loss(roots):
+            gradients = self._gradients(replay, roots, True, 1)
+            causes = list(filter(None, (find_cause(replay.tape, x, True) for x in gradients[:8])))
+            lines = [x.record.site.stack if isinstance(x, Element) else None for x in causes]
+            if causes and cause.record.site.stack not in lines:
+                return causes[0], True
+        return cause, is_repeated
+
+    def _gradients(
+        self, replay: Replay, roots: list[Tensor], is_searched: bool, factor: float
+    ) -> list[Tensor]:
         tangents = [
             torch.full_like(root, factor) if given is None else replay.value(given) * factor
             for root, given in zip(roots, self.tangents, strict=True)

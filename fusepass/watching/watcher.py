@@ -4,6 +4,7 @@ A script may test for NaN and skip its batch, and a GradScaler does so by design
 is first only a suspect. It is replayed, and reported, when it is about to do harm.
 """
 
+import inspect
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -124,20 +125,29 @@ class Watcher:
             self.backward = None
             self._end_period()
 
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer, has_moved: bool = False) -> None:
+        """An optimizer that runs its closure several times `has_moved` after the first."""
         self._settle_outputs()
         parameters = optimizers.parameters_of(optimizer)
         if optimizer not in self._optimizers:
             self._optimizers[optimizer] = _Progress(set(map(id, checks.not_finite(parameters))))
         if (found_inf := getattr(optimizer, "found_inf", None)) is not None and found_inf:
             return  # A fused optimizer skips the step itself.
-        gradients = [x.grad for x in parameters if x.grad is not None]
-        finite = self.history.gradients
-        bad = checks.not_finite(x for x in gradients if finite.get(id(x)) != autograd.version_of(x))
+        self._check_weights(optimizer, has_moved)
+        finite, has_changed = self.history.gradients, self.history.has_changed
+        bad = checks.not_finite(
+            x
+            for x in (parameter.grad for parameter in parameters)
+            if x is not None and (finite.get(id(x)) != autograd.version_of(x) or has_changed(x))
+        )
         suspect = self.backward
         if suspect:
             suspect.step = self._optimizers[optimizer].steps + self._skipped + 1
-        if suspect and bad:
+        if bad and _looks_for_nan(optimizer):  # It may skip the step, so the weights will tell.
+            if suspect and suspect.can_be_replayed_unnoticed():
+                suspect.origin = Finding(suspect, self.history).with_advice()
+            bad = []
+        elif suspect and bad:
             self._fail(suspect)
         elif suspect and not suspect.bad_leaves:
             self._judge_a_loss_alone(suspect)
@@ -155,6 +165,31 @@ class Watcher:
             for x in parameters:
                 self.history.preserve(x)
 
+    def _check_weights(self, optimizer: torch.optim.Optimizer, has_moved: bool) -> None:
+        """Those that were written since the backward, so that the step is not blamed for them."""
+        progress = self._optimizers[optimizer]
+        weights = [
+            x for x in optimizers.parameters_of(optimizer) if id(x) not in progress.already_bad
+        ]
+        if has_moved:
+            self._check_what_it_wrote(optimizer, weights, progress.steps + 1)
+        elif bad := checks.not_finite(filter(self.history.has_changed, weights)):
+            progress.already_bad.update(map(id, bad))
+            suspect = Suspect.of("a weight", bad[:1], self.history)
+            suspect.step = self._step()
+            self._fail(self.backward or suspect)
+
+    def _check_what_it_wrote(self, optimizer: Any, weights: list[Tensor], step: int) -> None:
+        if bad := checks.not_finite(weights):
+            self._optimizers[optimizer].already_bad.update(map(id, bad))
+            if self.backward and self.backward.origin:
+                self._fail(self.backward)
+                return
+            site = Site("step", places_of(current_stack()))
+            name = explaining.name_of(bad[0], "a parameter")
+            origin = optimizers.origin_in(optimizer, bad[0], name, site)
+            self._report(replace(origin, step=step + self._skipped))
+
     def _waits_for_another(self, suspect: BadBackward) -> bool:
         """Whether another optimizer may yet apply its gradients. If not, it is dropped."""
         is_a_weight = any(isinstance(x, nn.Parameter) for x, _ in suspect.bad_leaves)
@@ -166,12 +201,10 @@ class Watcher:
         progress = self._optimizers.setdefault(optimizer, _Progress(set()))
         progress.steps += 1
         trained = [x for x in optimizers.parameters_of(optimizer) if x.grad is not None]
-        if bad := checks.not_finite(x for x in trained if id(x) not in progress.already_bad):
-            progress.already_bad.update(map(id, bad))
-            site = Site("step", places_of(current_stack()))
-            name = explaining.name_of(bad[0], "a parameter")
-            origin = optimizers.origin_in(optimizer, bad[0], name, site)
-            self._report(replace(origin, step=progress.steps + self._skipped))
+        weights = [x for x in trained if id(x) not in progress.already_bad]
+        self._check_what_it_wrote(optimizer, weights, progress.steps)
+        if self.backward and _looks_for_nan(optimizer):
+            self.backward = None
         self._end_period()
 
     def before_call(self, facts: Facts, args: Any, kwargs: Any) -> None:
@@ -339,6 +372,15 @@ class Watcher:
             self._fail(self.backward or suspect)
         elif self.backward and self.backward.is_live():
             self._fail(self.backward)
+
+
+def _looks_for_nan(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its own `step`, or a hook of it, has a test for NaN."""
+    functions = (inspect.unwrap(type(optimizer).step), *autograd.step_hooks_of(optimizer))
+    codes = [f.__code__ for f in functions if hasattr(f, "__code__")]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    return any(not NAN_TESTS.isdisjoint(code.co_names) for code in codes)
 
 
 def _is_a_bad_output(x: Tensor) -> bool:

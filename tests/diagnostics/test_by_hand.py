@@ -86,6 +86,9 @@ def test_a_fix_can_be_pasted(x, line, tmp_path):
         ["s = probs.sigmoid()", "probs = probs + 1", "return s.log()"],
         ["s = probs.sigmoid()", "s.add_(1)", "return s.log()"],
         ["alias = probs", "s = probs.sigmoid()", "alias -= 1", "return s.log()"],
+        ["s = probs.sigmoid()", "r = F.relu(probs, inplace=True)", "return s.log()"],
+        ["return torch.log(other.softmax(probs))"],
+        ["return torch.log(softmax(probs, 2))"],
         ["n = 3", "return probs.pow(1 / 2) / n ** 0.5"],
         ["s = model(probs).sigmoid()", "return s.log()"],
         ["return math.log(probs.sigmoid())"],
@@ -95,5 +98,10 @@ def test_no_fix_is_offered_that_might_mean_something_else(statements, tmp_path):
     function_of(statements, tmp_path / "old.py")
     line = 3 + len(statements)
     assert (
-        by_hand.fix_for(str(tmp_path / "old.py"), line, ["logexp.log_sigmoid", "where.edge"]) == ""
+        by_hand.fix_for(
+            str(tmp_path / "old.py"),
+            line,
+            ["logexp.log_sigmoid", "where.edge", "softmax.log_of_softmax"],
+        )
+        == ""
     )

@@ -177,6 +177,9 @@ class LossJudge:
                 # The logarithm of a tiny negative number is -inf once that has rounded to 0.
                 for moved in (_near(0), _near(1e-3)):
                     changed &= ~same_kind(ours, self.tape.replay(_narrow_limit, moved)[name])
+            # An infinity whose sign rounding decides is a quotient by 0 of what cancels to 0.
+            for seed in range(SHAKES[-1] if changed.any() else 0):
+                changed &= ~(exact.isinf() & (self.shaken(seed, False)[name] == -exact))
             yield "is another of NaN, inf and -inf", changed
 
     def _repairs(self, name, ours, repaired, strict, is_moot):

@@ -50,6 +50,7 @@ v = v + (v * 0 + 1 - 2 * one).sqrt()
 v = v * (1 - one) / (1 - one)
 v = v + (v * 0 + one * 200).exp().sin()
 v = v + (v.square() * (1 - one) + 1 - one).sqrt()
+v = v + torch.tensor([(1 - 2 * x).log() for x in one.flatten()]).view(6, 4)
 v = v.clone(); v.add_((1 - 2 * one).log_())
 """.strip().split("\n")
 UPDATES = [

@@ -260,6 +260,39 @@ def in_a_buffer_that_is_assigned(model):
     train(model, loss)
 
 
+@case("0 / 0", step=2)
+def in_a_list_of_returns(model):
+    def loss(step):
+        returns = [torch.zeros(()) / (step - 2) for _ in range(3)]  # origin
+        return (model(torch.rand(8, 4)) * torch.tensor(returns)).sum()
+
+    train(model, loss)
+
+
+@case("sqrt", phase="backward")
+def beside_a_harmless_nan(model):
+    def loss(step):
+        y = model(torch.rand(8, 4))
+        empty = y[:0].mean()
+        return empty + (y * 0).sqrt().sum()  # origin
+
+    train(model, loss)
+
+
+def after_the_backward(model, spoiled):
+    optimizer = torch.optim.SGD(model.parameters())
+    model(torch.rand(8, 4)).sum().backward()
+    spoiled(model).data.div_(0)  # origin
+    optimizer.step()
+
+
+def test_a_write_between_the_backward_and_the_step_is_not_put_down_to_the_optimizer():
+    for spoiled in (lambda model: model.bias.grad, lambda model: model.bias):
+        with pytest.raises(fusepass.NonFiniteError) as caught, fusepass.watch():
+            after_the_backward(nn.Linear(4, 3), spoiled)
+        assert caught.value.origin.line == marked(after_the_backward), caught.value
+
+
 class Binarise(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -119,6 +119,16 @@ def masks_the_maximum_of_a_target_network(model, optimizer, step):
     optimizer.step()
 
 
+def cleans_in_a_hook(model, optimizer, step):
+    def clean(*_):
+        for p in model.parameters():
+            p.grad.nan_to_num_(0, 0, 0)
+
+    with optimizer.register_step_pre_hook(clean):
+        (model(torch.rand(8, 4)).square() * (step % 3)).sqrt().sum().backward()
+        optimizer.step()
+
+
 def run(step):
     torch.manual_seed(0)
     model = nn.Linear(4, 3)
@@ -143,6 +153,7 @@ def run(step):
         has_a_batch_with_no_targets,
         skips_unseen_and_clamps,
         has_a_compiled_metric,
+        cleans_in_a_hook,
         writes_through_views_of_weights,
         masks_the_maximum_of_a_target_network,
     ],
