@@ -1,14 +1,19 @@
 """Says why an optimizer made a NaN or inf of finite gradients."""
 
+import inspect
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusepass._torch import autograd
+from fusepass.graph.walking import walk
 from fusepass.nonfinite import checks, wording
 from fusepass.nonfinite.tape import Site
 from fusepass.reporting.findings import Origin
+
+_TESTS = {*"isnan isinf isfinite nan_to_num nan_to_num_".split()}
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -51,3 +56,25 @@ def _cause(
         return f"its state {name} is not finite in {dtype}{sizes}", hint
     hint = "lower the learning rate, clip the gradients, or keep the parameters in a wider dtype"
     return f"the update is not finite in {dtype}{sizes}", hint
+
+
+def looks_for_nan(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its class, a hook of it, or an optimizer that it wraps has a test for NaN."""
+
+    def parts(x: Any) -> list[Any]:
+        if isinstance(x, torch.optim.Optimizer):
+            inner = (each for each in vars(x).values() if isinstance(each, torch.optim.Optimizer))
+            classes = (each for each in type(x).__mro__ if not each.__module__.startswith("torch."))
+            methods = (m for each in classes for m in vars(each).values() if inspect.isfunction(m))
+            return [*inner, *methods, *autograd.step_hooks_of(x)]
+        if inspect.iscode(x):
+            return list(filter(inspect.iscode, x.co_consts))
+        if not inspect.isfunction(x):  # a partial, a bound method or a callable object
+            inside = (getattr(x, name, None) for name in ("func", "__func__"))
+            return list(filter(inspect.isfunction, (*inside, type(x).__call__)))
+        called = (x.__globals__.get(name) for name in x.__code__.co_names)
+        helpers = (f for f in called if inspect.isfunction(f) and f.__module__ == x.__module__)
+        return [x.__code__, inspect.unwrap(x), *helpers]
+
+    codes = filter(inspect.iscode, walk([optimizer], parts, None))
+    return any(not _TESTS.isdisjoint(code.co_names) for code in codes)

@@ -50,6 +50,8 @@ def advice(repairs: list[Rewrite], origin: Origin, how: str) -> str:
         if fix := by_hand.fix_for(file, line, here):
             is_its_own = (file, line) == (origin.file, origin.line)
             lines.append(f"by hand{'' if is_its_own else f', at {short(file)}:{line}'}: {fix}")
+        elif own and len(lines) == 1:  # The other lines alone would not cure it.
+            break
     return "\n".join(lines)
 
 

@@ -148,7 +148,10 @@ def _definitions(earlier: list[ast.stmt]) -> dict[str, ast.expr]:
 def _is_repeatable(value: ast.expr) -> bool:
     """Any other call may be a model's, or be random, or work in place."""
     calls = (_call_in(node) for node in ast.walk(value) if isinstance(node, ast.Call))
-    return all(call and call[0] in _HARMLESS for call in calls)
+    return all(
+        call and call[0] in _HARMLESS and (not call[1][1:] or _only_gives_dims(call[1][1:], []))
+        for call in calls
+    )
 
 
 def _only_gives_dims(args: list[ast.expr], keywords: list[ast.keyword]) -> bool:
@@ -183,6 +186,12 @@ class _Editor(ast.NodeTransformer):
         self.unused_names = (word for word in words if word not in _names_in(module))
 
     def keep_what_is_sure(self, statement: ast.stmt) -> None:
+        # A comprehension or a lambda may give one of a definition's names another meaning.
+        inside = list(ast.walk(getattr(statement, "value", None) or statement))
+        own = {n.arg for n in inside if isinstance(n, ast.arg)}
+        own |= {n.id for n in inside if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        known = self.definitions.items()
+        self.definitions = {name: x for name, x in known if own.isdisjoint({name, *_names_in(x)})}
         parts = [node for node in ast.walk(statement) if not isinstance(node, ast.Name)]
         for table in self.tables:
             found = [n for n in parts if any(self._matches(_parsed(p), n, {}) for p in table)]

@@ -101,7 +101,8 @@ class Recorder:
         if facts.name in _TAKE_DATA and not (operands or is_a_number):
             return None
         if facts.name in _TAKE_DATA and args and isinstance(args[0], list | tuple):
-            if len(operands) != len(args[0]) or any(x.ndim for x in operands):
+            is_flat = all(isinstance(x, Tensor | int | float) for x in args[0])
+            if not is_flat or any(x.numel() != 1 for x in operands):
                 return None
             function, facts = _stacked, Facts("")  # Torch would read them as Python numbers.
         if facts.name == "__deepcopy__":  # Its memo would give the first copy again.
@@ -142,8 +143,10 @@ class Recorder:
         return entry
 
 
-def _stacked(numbers: list[Tensor], requires_grad: bool = False, **where: Any) -> Tensor:
-    return torch.stack(numbers).detach().to(**where).requires_grad_(requires_grad)
+def _stacked(numbers: list[Any], requires_grad: bool = False, **given: Any) -> Tensor:
+    like = torch.tensor(numbers, dtype=given.get("dtype"), device=given.get("device"))
+    each = [torch.as_tensor(x).detach().reshape(()).to(like) for x in numbers]
+    return torch.stack(each).requires_grad_(requires_grad)
 
 
 def _copy_of(x: Tensor) -> Tensor:

@@ -4,11 +4,10 @@ A script may test for NaN and skip its batch, and a GradScaler does so by design
 is first only a suspect. It is replayed, and reported, when it is about to do harm.
 """
 
-import inspect
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -41,7 +40,9 @@ _SCALER_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
 class _Progress:
     """Of one optimizer."""
 
-    already_bad: set[int]  # the parameters that were not finite at first, as a CRF's may be
+    known: set[int] = field(default_factory=set)  # its parameters, by id
+    # Those that it has not spoiled itself, such as a CRF's with a -inf.
+    already_bad: set[int] = field(default_factory=set)
     steps: int = 0
 
 
@@ -129,8 +130,7 @@ class Watcher:
         """An optimizer that runs its closure several times `has_moved` after the first."""
         self._settle_outputs()
         parameters = optimizers.parameters_of(optimizer)
-        if optimizer not in self._optimizers:
-            self._optimizers[optimizer] = _Progress(set(map(id, checks.not_finite(parameters))))
+        self._optimizers.setdefault(optimizer, _Progress())
         if (found_inf := getattr(optimizer, "found_inf", None)) is not None and found_inf:
             return  # A fused optimizer skips the step itself.
         self._check_weights(optimizer, has_moved)
@@ -143,7 +143,9 @@ class Watcher:
         suspect = self.backward
         if suspect:
             suspect.step = self._optimizers[optimizer].steps + self._skipped + 1
-        if bad and _looks_for_nan(optimizer):  # It may skip the step, so the weights will tell.
+        if bad and optimizers.looks_for_nan(
+            optimizer
+        ):  # It may skip the step, so the weights will tell.
             if suspect and suspect.can_be_replayed_unnoticed():
                 suspect.origin = Finding(suspect, self.history).with_advice()
             bad = []
@@ -166,18 +168,24 @@ class Watcher:
                 self.history.preserve(x)
 
     def _check_weights(self, optimizer: torch.optim.Optimizer, has_moved: bool) -> None:
-        """Those that were written since the backward, so that the step is not blamed for them."""
+        """Those that were written since its last step, so that the step is not blamed for them."""
         progress = self._optimizers[optimizer]
         weights = [
             x for x in optimizers.parameters_of(optimizer) if id(x) not in progress.already_bad
         ]
         if has_moved:
             self._check_what_it_wrote(optimizer, weights, progress.steps + 1)
-        elif bad := checks.not_finite(filter(self.history.has_changed, weights)):
-            progress.already_bad.update(map(id, bad))
-            suspect = Suspect.of("a weight", bad[:1], self.history)
+            return
+        written = {id(x) for x in weights if self.history.last_writer(x)}
+        bad = checks.not_finite(
+            x for x in weights if id(x) in written or id(x) not in progress.known
+        )
+        progress.known.update(map(id, weights))
+        progress.already_bad.update(map(id, bad))
+        if spoiled := [x for x in bad if id(x) in written and _is_bad(x)]:
+            suspect = Suspect.of("a weight", spoiled[:1], self.history)
             suspect.step = self._step()
-            self._fail(self.backward or suspect)
+            self._fail(self.backward or suspect, lambda finding: finding.is_from_nothing)
 
     def _check_what_it_wrote(self, optimizer: Any, weights: list[Tensor], step: int) -> None:
         if bad := checks.not_finite(weights):
@@ -198,12 +206,12 @@ class Watcher:
         return self.backward is not None
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        progress = self._optimizers.setdefault(optimizer, _Progress(set()))
+        progress = self._optimizers.setdefault(optimizer, _Progress())
         progress.steps += 1
         trained = [x for x in optimizers.parameters_of(optimizer) if x.grad is not None]
         weights = [x for x in trained if id(x) not in progress.already_bad]
         self._check_what_it_wrote(optimizer, weights, progress.steps)
-        if self.backward and _looks_for_nan(optimizer):
+        if self.backward and optimizers.looks_for_nan(optimizer):
             self.backward = None
         self._end_period()
 
@@ -309,7 +317,7 @@ class Watcher:
         if not outputs or (not is_evaluated and any(x.requires_grad for x in outputs)):
             return
         self._inferences += 1
-        bad = list(filter(_is_a_bad_output, outputs))
+        bad = list(filter(_is_bad, outputs))
         if source in self._intended:
             bad = [x for x in bad if any(part.isnan().any() for part in _readable(x))]
         if bad:
@@ -334,7 +342,7 @@ class Watcher:
         """Follows outputs through views and masks, since the script may yet discard the NaN."""
         if (suspect := self.outputs) and suspect.is_being_moved:
             moved = found_in(result) or found_in(args[:1])
-            bad = [x for x in moved if _is_a_bad_output(x)]
+            bad = [x for x in moved if _is_bad(x)]
             suspect.is_being_moved, suspect.is_tested = False, not bad
             suspect.tensors += bad
 
@@ -374,16 +382,7 @@ class Watcher:
             self._fail(self.backward)
 
 
-def _looks_for_nan(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether its own `step`, or a hook of it, has a test for NaN."""
-    functions = (inspect.unwrap(type(optimizer).step), *autograd.step_hooks_of(optimizer))
-    codes = [f.__code__ for f in functions if hasattr(f, "__code__")]
-    for code in codes:
-        codes += filter(inspect.iscode, code.co_consts)
-    return any(not NAN_TESTS.isdisjoint(code.co_names) for code in codes)
-
-
-def _is_a_bad_output(x: Tensor) -> bool:
+def _is_bad(x: Tensor) -> bool:
     """A -inf among several elements is a mask's, or the logarithm of a probability of 0."""
     parts = (checks.local(each) for each in checks.not_finite(_readable(x)))
     return any(part is not None and not (x.ndim and part.max() < torch.inf) for part in parts)

@@ -89,6 +89,8 @@ def test_a_fix_can_be_pasted(x, line, tmp_path):
         ["s = probs.sigmoid()", "r = F.relu(probs, inplace=True)", "return s.log()"],
         ["return torch.log(other.softmax(probs))"],
         ["return torch.log(softmax(probs, 2))"],
+        ["s = probs.sigmoid()", "return [s.log() for probs in other]"],
+        ["s = net.mean(probs).sigmoid()", "return s.log()"],
         ["n = 3", "return probs.pow(1 / 2) / n ** 0.5"],
         ["s = model(probs).sigmoid()", "return s.log()"],
         ["return math.log(probs.sigmoid())"],

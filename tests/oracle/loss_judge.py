@@ -108,7 +108,7 @@ class LossJudge:
         """Whether an output divides by, or takes the largest of, what is only rounding error."""
         for name in (name for name in got if name.startswith("output") and got[name].requires_grad):
             ours, eager = got[name].detach(), self.eager[name].detach()
-            if (eager.isfinite() & ~ours.isfinite()).any():
+            if ((eager.isfinite() & ~ours.isfinite()) | (eager.isinf() & ours.isnan())).any():
                 return True  # the output's own judgement says whether rounding explains that
             is_noise = (eager - self.exact[name]).abs() > 1e3 * self.exact[name].abs()
             if re.search(r"\.a?(max|min)\(", self.program.source) and is_noise.any():

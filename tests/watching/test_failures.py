@@ -282,7 +282,7 @@ def beside_a_harmless_nan(model):
 def after_the_backward(model, spoiled):
     optimizer = torch.optim.SGD(model.parameters())
     model(torch.rand(8, 4)).sum().backward()
-    spoiled(model).data.div_(0)  # origin
+    spoiled(model).data.abs_().div_(0)  # origin
     optimizer.step()
 
 
@@ -291,6 +291,16 @@ def test_a_write_between_the_backward_and_the_step_is_not_put_down_to_the_optimi
         with pytest.raises(fusepass.NonFiniteError) as caught, fusepass.watch():
             after_the_backward(nn.Linear(4, 3), spoiled)
         assert caught.value.origin.line == marked(after_the_backward), caught.value
+
+
+@case("this wrote NaN", phase="optimizer")
+def in_a_row_that_is_normalised_after_the_step(_):
+    table = nn.Embedding(9, 4, padding_idx=0)
+    optimizer = torch.optim.SGD(table.parameters())
+    for _ in range(3):
+        table(torch.arange(1, 9)).sum().backward()
+        optimizer.step()
+        table.weight.data.div_(table.weight.data.norm(dim=1, keepdim=True))  # origin
 
 
 class Binarise(torch.autograd.Function):

@@ -3,6 +3,7 @@
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -124,9 +125,15 @@ def cleans_in_a_hook(model, optimizer, step):
         for p in model.parameters():
             p.grad.nan_to_num_(0, 0, 0)
 
-    with optimizer.register_step_pre_hook(clean):
+    with optimizer.register_step_pre_hook(partial(clean)):
         (model(torch.rand(8, 4)).square() * (step % 3)).sqrt().sum().backward()
         optimizer.step()
+
+
+def constrains_a_weight_after_the_step(model, optimizer, step):
+    model(torch.rand(8, 4)).logsumexp(-1).sum().backward()
+    optimizer.step()
+    model.bias.data[0] = -INF
 
 
 def run(step):
@@ -153,6 +160,7 @@ def run(step):
         has_a_batch_with_no_targets,
         skips_unseen_and_clamps,
         has_a_compiled_metric,
+        constrains_a_weight_after_the_step,
         cleans_in_a_hook,
         writes_through_views_of_weights,
         masks_the_maximum_of_a_target_network,
