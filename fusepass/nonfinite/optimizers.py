@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusepass._torch import autograd
+from fusepass.graph import source
 from fusepass.graph.walking import walk
 from fusepass.nonfinite import checks, wording
 from fusepass.nonfinite.tape import Site
@@ -59,22 +60,26 @@ def _cause(
 
 
 def looks_for_nan(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether its class, a hook of it, or an optimizer that it wraps has a test for NaN."""
+    """Whether its step, a hook of it, or an optimizer that it wraps reaches a test for NaN."""
+    inner = [x for x in vars(optimizer).values() if isinstance(x, torch.optim.Optimizer)]
+    classes = [base for each in (optimizer, *inner) for base in type(each).__mro__]
 
-    def parts(x: Any) -> list[Any]:
-        if isinstance(x, torch.optim.Optimizer):
-            inner = (each for each in vars(x).values() if isinstance(each, torch.optim.Optimizer))
-            classes = (each for each in type(x).__mro__ if not each.__module__.startswith("torch."))
-            methods = (m for each in classes for m in vars(each).values() if inspect.isfunction(m))
-            return [*inner, *methods, *autograd.step_hooks_of(x)]
-        if inspect.iscode(x):
-            return list(filter(inspect.iscode, x.co_consts))
-        if not inspect.isfunction(x):  # a partial, a bound method or a callable object
-            inside = (getattr(x, name, None) for name in ("func", "__func__"))
-            return list(filter(inspect.isfunction, (*inside, type(x).__call__)))
-        called = (x.__globals__.get(name) for name in x.__code__.co_names)
-        helpers = (f for f in called if inspect.isfunction(f) and f.__module__ == x.__module__)
-        return [x.__code__, inspect.unwrap(x), *helpers]
+    def functions(x: Any) -> list[Any]:
+        """It may also be a method of any kind, a partial or a callable object."""
+        inside = (x, getattr(x, "func", None), getattr(x, "__func__", None), type(x).__call__)
+        found = map(inspect.unwrap, filter(inspect.isfunction, inside))
+        return [f for f in found if not source.is_machinery(f.__code__.co_filename)]
 
-    codes = filter(inspect.iscode, walk([optimizer], parts, None))
-    return any(not _TESTS.isdisjoint(code.co_names) for code in codes)
+    def names_in(function: Any) -> set[str]:
+        codes = walk([function.__code__], lambda c: filter(inspect.iscode, c.co_consts), None)
+        return {name for code in codes for name in code.co_names}
+
+    def called_by(function: Any) -> list[Any]:
+        scopes = [function.__globals__, *map(vars, classes)]
+        named = [scope[name] for name in names_in(function) for scope in scopes if name in scope]
+        named += inspect.getclosurevars(function).nonlocals.values()
+        return [f for x in named for f in functions(x)]
+
+    first = (type(optimizer).step, *autograd.step_hooks_of(optimizer))
+    reached = walk([f for x in first for f in functions(x)], called_by, None)
+    return any(not _TESTS.isdisjoint(names_in(function)) for function in reached)

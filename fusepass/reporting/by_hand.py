@@ -90,7 +90,7 @@ def fix_for(file: str, line: int, rules: Collection[str]) -> str:
         editor.keep_what_is_sure(body[position])
         statement = editor.visit(copy.deepcopy(body[position]))
         fixed = ast.unparse(ast.fix_missing_locations(statement))
-        can_run = "torch." not in fixed or _is_imported("torch", module)
+        can_run = ("torch." not in fixed or _is_imported("torch", module)) and _compiles(fixed)
         return fixed if editor.has_edited and can_run and len(fixed) <= _LONGEST else ""
     return ""
 
@@ -101,6 +101,15 @@ def _statements_on(module: ast.Module, line: int) -> Iterator[tuple[list[ast.stm
             for position, each in enumerate(body if isinstance(body, list) else ()):
                 if isinstance(each, _STATEMENTS) and each.lineno <= line <= (each.end_lineno or 0):
                     yield body, position  # type: ignore[misc]
+
+
+def _compiles(statement: str) -> bool:
+    """A name cannot be given in the iterable of a comprehension."""
+    try:
+        compile(f"async def function():\n    {statement}", "<fix>", "exec")
+    except SyntaxError:
+        return False
+    return True
 
 
 def _is_imported(name: str, module: ast.Module) -> bool:

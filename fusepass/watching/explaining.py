@@ -118,9 +118,12 @@ class Finding:
             notes.append(f"it was last written by {writer[0]} at {text_of(writer[1])}")
             hint = "check that write, and what goes into it"
             if tensor.requires_grad or reader is None:  # as in an update by hand
-                reason = f"this wrote {wording.bad_elements(values)} to {next(iter(names))}"
+                reason = (
+                    f"{next(iter(names))} holds {wording.bad_elements(values)} after this, its "
+                    "last write. That cannot be replayed, so an earlier write may have made it"
+                )
                 site = Site("the update", places_of(writer[1]))
-                origin = wording.origin_at(site, "optimizer", reason, "check what goes into it")
+                origin = wording.origin_at(site, "optimizer", reason, "check each write to it")
                 is_after_a_step = isinstance(self.suspect, BadBackward)
                 return replace(origin, step=self.suspect.step - (1 if is_after_a_step else 0))
         elif self.given and not self.given.is_leaf and not self.given.source:

@@ -56,6 +56,7 @@ class Period:
     on_storage: dict[int, list[weakref.ref[Given]]] = field(default_factory=dict)
     all_givens: list[weakref.ref[Given]] = field(default_factory=list)
     writers: dict[int, tuple[weakref.ref[Any], str, Stack]] = field(default_factory=dict)
+    last_written: dict[int, Made] = field(default_factory=dict)  # through any alias, as `.data`
     entries: int = 0
     kept_bytes: int = 0
     copied_bytes: int = 0
@@ -93,6 +94,7 @@ class History:
             for given in oldest.live_givens():
                 given.source = None
             oldest.results.clear()
+            oldest.last_written.clear()
 
     def clear(self) -> None:
         for period in self._periods:
@@ -111,8 +113,10 @@ class History:
         given = ref() if (ref := now.givens.get(key)) else None
         if given is not None and given.get() is x and given.version == autograd.version_of(x):
             return given
-        results = (period.results[key] for period in self._periods if key in period.results)
-        given = Given(x, result.operand if (result := next(results, None)) else None)
+        address = storages.address(x)
+        sources = [each.results[key].operand for each in self._periods if key in each.results]
+        sources += filter(None, (each.last_written.get(address) for each in self._periods))
+        given = Given(x, max(sources, key=lambda made: made.entry.serial, default=None))
         given.argument = self.arguments.get(key)
         now.givens[key] = ref = weakref.ref(given)
         is_data = not (x.requires_grad or isinstance(x, torch.nn.Parameter))
@@ -123,7 +127,7 @@ class History:
             else:
                 given.take_a_sample(x)
         now.all_givens.append(ref)
-        now.on_storage.setdefault(storages.address(x), []).append(ref)
+        now.on_storage.setdefault(address, []).append(ref)
         if key in self.gradients and not is_small(x):  # They must not outlive zero_grad.
             given.hold_weakly()
         elif is_data:
@@ -164,9 +168,10 @@ class History:
     def forget_writers(self, tensors: list[Tensor]) -> None:
         """Before a write that is not recorded."""
         addresses = set(map(storages.address, tensors))
-        for writers in (period.writers for period in self._periods):
-            for address in addresses.intersection(writers):
-                del writers[address]
+        for period in self._periods:
+            for address in addresses.intersection(period.writers):
+                del period.writers[address]
+                period.last_written.pop(address, None)
 
     def last_writer(self, x: Tensor) -> tuple[str, Stack] | None:
         """The call that last overwrote a tensor which was kept by its values."""
@@ -181,7 +186,7 @@ class History:
     def note_assigned(self, x: Tensor, value: Tensor) -> None:
         """For `x.data = value`."""
         if result := self.now.results.get(id(value)):
-            self._hold(x, result.entry, result.index, result.memory)
+            self._hold(x, result.entry, result.index, result.memory).is_kept = True
 
     def release(self, x: Tensor) -> None:
         """From here on the tensor is kept by its values."""
@@ -201,6 +206,8 @@ class History:
                 memory = _Memory(autograd.version_of(x), is_borrowed=True)
                 self._hold(x, entry, len(returned) + index, memory).is_kept = True
                 now.givens.pop(id(x), None)
+                if address := storages.address(x):
+                    now.last_written[address] = Made(entry, len(returned) + index, None)
             elif result := now.results.get(id(x)):
                 result.memory.last_write = entry
                 if result.counts_writes:

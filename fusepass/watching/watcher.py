@@ -182,10 +182,12 @@ class Watcher:
         )
         progress.known.update(map(id, weights))
         progress.already_bad.update(map(id, bad))
-        if spoiled := [x for x in bad if id(x) in written and _is_bad(x)]:
-            suspect = Suspect.of("a weight", spoiled[:1], self.history)
+        # An infinity in a weight may be an open bound, or a forbidden transition.
+        if spoiled := [x for x in bad if id(x) in written and x.isnan().any()]:
+            suspect, backward = Suspect.of("a weight", spoiled[:1], self.history), self.backward
             suspect.step = self._step()
-            self._fail(self.backward or suspect, lambda finding: finding.is_from_nothing)
+            self._fail(suspect, lambda finding: finding.is_from_nothing)
+            self.backward = backward
 
     def _check_what_it_wrote(self, optimizer: Any, weights: list[Tensor], step: int) -> None:
         if bad := checks.not_finite(weights):

@@ -91,6 +91,7 @@ def test_a_fix_can_be_pasted(x, line, tmp_path):
         ["return torch.log(softmax(probs, 2))"],
         ["s = probs.sigmoid()", "return [s.log() for probs in other]"],
         ["s = net.mean(probs).sigmoid()", "return s.log()"],
+        ["return [x for x in probs.square().sqrt()]"],
         ["n = 3", "return probs.pow(1 / 2) / n ** 0.5"],
         ["s = model(probs).sigmoid()", "return s.log()"],
         ["return math.log(probs.sigmoid())"],

@@ -163,6 +163,8 @@ class LossJudge:
         yield "is further from the truth than eager", wrong
         if (wrong := was & ~now & ~same_kind(ours, exact)).any():
             wrong &= strict or ~same_kind(ours, self.limit[name])
+            # A gradient's sum over a row of fills may overflow, as docs/losses.md says.
+            wrong &= not (is_gradient(name) and is_moot and self._exact[1].depends_on_order)
             yield "was finite", self._unexplained(name, ours, wrong, [])
         if (repaired := ~was & now).any():
             yield from self._repairs(name, ours, repaired, strict, is_moot)

@@ -11,6 +11,8 @@ from oracle import arithmetics
 _BARRIERS = r"isnan|isinf|isfinite|nan_to_num|nansum|[<=] torch\.(inf|tensor)|sort|topk|kth|hook"
 # An argmax reads every row of its logits, so none of them is discarded.
 _BARRIERS += "|argmax"
+# A slice that is then overwritten through its base is no longer the value that was sliced.
+_BARRIERS += r"|sums\[0\]; sums\.detach\(\)\.mul_"
 # Nor is a mask carried from a fused loss to a per-row result that it reads.
 _BARRIERS += r"|row\d+(\.abs\(\))?\[\.\.\., None\]"
 

@@ -224,7 +224,7 @@ def from_memory_that_numpy_refills(model):
     train(model, loss)
 
 
-@case("this wrote", "model.weight", phase="optimizer", step=2)
+@case("model.weight holds", phase="optimizer", step=2)
 def in_an_update_by_hand(model):
     for step in range(1, 5):
         model(torch.rand(8, 4)).square().sum().backward()
@@ -241,10 +241,10 @@ def behind_an_embedding_that_rescales_itself(_):
     train(table, loss)
 
 
-@case("bias came in with -inf", "last written by div_")
+@case("bias came in with -inf")
 def in_the_bias_of_a_target_network(model):
     target = nn.Linear(4, 3).requires_grad_(False)
-    target.bias.data.abs_().neg_().div_(0)
+    target.bias.numpy()[:] = -torch.inf
     train(model, lambda _: (model(x := torch.rand(8, 4)) - target(x)).square().mean())  # origin
 
 
@@ -282,7 +282,7 @@ def beside_a_harmless_nan(model):
 def after_the_backward(model, spoiled):
     optimizer = torch.optim.SGD(model.parameters())
     model(torch.rand(8, 4)).sum().backward()
-    spoiled(model).data.abs_().div_(0)  # origin
+    spoiled(model).data.zero_().div_(0)  # origin
     optimizer.step()
 
 
@@ -293,7 +293,7 @@ def test_a_write_between_the_backward_and_the_step_is_not_put_down_to_the_optimi
         assert caught.value.origin.line == marked(after_the_backward), caught.value
 
 
-@case("this wrote NaN", phase="optimizer")
+@case("0 / 0")
 def in_a_row_that_is_normalised_after_the_step(_):
     table = nn.Embedding(9, 4, padding_idx=0)
     optimizer = torch.optim.SGD(table.parameters())
@@ -301,6 +301,7 @@ def in_a_row_that_is_normalised_after_the_step(_):
         table(torch.arange(1, 9)).sum().backward()
         optimizer.step()
         table.weight.data.div_(table.weight.data.norm(dim=1, keepdim=True))  # origin
+        table.weight.data.clamp_(-1, 1)
 
 
 class Binarise(torch.autograd.Function):
@@ -548,6 +549,28 @@ def test_a_replay_leaves_the_user_s_tensors_and_random_numbers_alone():
     with pytest.warns(RuntimeWarning, match="0 / 0"), fusepass.watch("warn"):
         got = run()
     assert got == run()
+
+
+def test_the_last_write_to_a_large_weight_is_not_said_to_be_the_cause():
+    model = nn.Linear(1024, 512)
+    with pytest.raises(fusepass.NonFiniteError) as caught, fusepass.watch():
+        model.weight.data.mul_(NAN).clamp_(-1, 1)
+        train(model, lambda _: model(torch.rand(1024)).square().sum())
+    assert "an earlier write may have made it" in caught.value.origin.reason
+
+
+def test_an_optimizer_that_tests_only_its_settings_is_stopped_in_time():
+    class Checked(torch.optim.SGD):
+        def __init__(self, parameters):
+            assert torch.tensor(0.1).isfinite()
+            super().__init__(parameters, 0.1)
+
+    model = nn.Linear(4, 3)
+    with pytest.raises(fusepass.NonFiniteError), fusepass.watch():
+        train(
+            model, lambda _: model(torch.rand(4) / 0).square().sum(), 1, Checked(model.parameters())
+        )
+    assert model.weight.isfinite().all()
 
 
 def test_another_error_is_left_as_it_is():
