@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -61,8 +62,13 @@ def _cause(
 
 def looks_for_nan(optimizer: torch.optim.Optimizer) -> bool:
     """Whether its step, a hook of it, or an optimizer that it wraps reaches a test for NaN."""
-    inner = [x for x in vars(optimizer).values() if isinstance(x, torch.optim.Optimizer)]
-    classes = [base for each in (optimizer, *inner) for base in type(each).__mro__]
+
+    def wrapped(outer: Any) -> list[Any]:
+        return [x for x in vars(outer).values() if isinstance(x, torch.optim.Optimizer)]
+
+    chain = list(walk([optimizer], wrapped, None))
+    hooks = [hook for each in chain for hook in autograd.step_hooks_of(each)]
+    classes = [base for each in (*chain, *hooks) for base in type(each).__mro__]
 
     def functions(x: Any) -> list[Any]:
         """It may also be a method of any kind, a partial or a callable object."""
@@ -77,9 +83,11 @@ def looks_for_nan(optimizer: torch.optim.Optimizer) -> bool:
     def called_by(function: Any) -> list[Any]:
         scopes = [function.__globals__, *map(vars, classes)]
         named = [scope[name] for name in names_in(function) for scope in scopes if name in scope]
-        named += inspect.getclosurevars(function).nonlocals.values()
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # It is not assigned.
+                named.append(cell.cell_contents)
         return [f for x in named for f in functions(x)]
 
-    first = (type(optimizer).step, *autograd.step_hooks_of(optimizer))
+    first = (type(optimizer).step, *hooks)
     reached = walk([f for x in first for f in functions(x)], called_by, None)
     return any(not _TESTS.isdisjoint(names_in(function)) for function in reached)

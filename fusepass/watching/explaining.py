@@ -115,8 +115,8 @@ class Finding:
         notes = [origin.reason, _how_it_was_moved(cause, reader)]
         hint = origin.hint
         if tensor is not None and (writer := self.history.last_writer(tensor)):
-            notes.append(f"it was last written by {writer[0]} at {text_of(writer[1])}")
-            hint = "check that write, and what goes into it"
+            notes.append(f"{writer[0]} at {text_of(writer[1])} was the last to write to any of it")
+            hint = "check the data, and each write to it"
             if tensor.requires_grad or reader is None:  # as in an update by hand
                 reason = (
                     f"{next(iter(names))} holds {wording.bad_elements(values)} after this, its "
@@ -129,9 +129,11 @@ class Finding:
         elif self.given and not self.given.is_leaf and not self.given.source:
             notes.append("it was computed by code that is not recorded, such as TorchScript")
         elif self.given and self.given.source:
-            notes.append(f"an earlier step computed it at {text_of(self.given.source.entry.stack)}")
-        elif isinstance(tensor, torch.nn.Parameter):
-            hint = "check how it was initialised or loaded, and any code that writes to it"
+            place = text_of(self.given.source.entry.stack)
+            notes.append(f"the last recorded call that gave it is at {place}")
+        if isinstance(tensor, torch.nn.Parameter):
+            hint = "check how it was loaded, each write to it, and whether it held an infinity, "
+            hint += "of which weight decay makes NaN"
         caller = origin.caller or (reader and _outermost_call(reader.record.site, origin)) or ""
         return replace(origin, reason="; ".join(filter(None, notes)), hint=hint, caller=caller)
 

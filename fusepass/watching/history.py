@@ -168,7 +168,10 @@ class History:
     def forget_writers(self, tensors: list[Tensor]) -> None:
         """Before a write that is not recorded."""
         addresses = set(map(storages.address, tensors))
+        ids = set(map(id, tensors))
         for period in self._periods:
+            for key in ids.intersection(period.results):
+                del period.results[key]
             for address in addresses.intersection(period.writers):
                 del period.writers[address]
                 period.last_written.pop(address, None)

@@ -121,7 +121,11 @@ def masks_the_maximum_of_a_target_network(model, optimizer, step):
 
 
 def cleans_in_a_hook(model, optimizer, step):
+    if step < 0:
+        writer = print
+
     def clean(*_):
+        step < 0 and writer()
         for p in model.parameters():
             p.grad.nan_to_num_(0, 0, 0)
 
