@@ -89,6 +89,10 @@ class Session(TorchFunctionMode):
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         facts, watcher = facts_about(function), self.watcher
+        if facts.name == "_set_grad_enabled":
+            self.recorder.note_grad_mode()
+        elif facts.name == "_amp_update_scale_":
+            watcher.scaler_steps += 1
         if facts.role is Role.IGNORED:
             return function(*args, **kwargs)
         if watcher.backward or watcher.outputs:
@@ -155,12 +159,12 @@ class Session(TorchFunctionMode):
 
     def function_call(self, function: Any, apply: Any, args: Any, kwargs: Any) -> Any:
         if function is CheckpointFunction:
-            recorder, outer = self.recorder, self.recorder.forces_gradients
-            recorder.forces_gradients = outer or self.unseen(torch.is_grad_enabled)
+            recorder, outer = self.recorder, self.recorder.grad_blocks
+            recorder.grad_blocks = 0 if recorder.is_grad_enabled else None
             try:
                 return apply(*args, **kwargs)
             finally:
-                recorder.forces_gradients = outer
+                recorder.grad_blocks = outer
         if function.__module__.startswith("fusepass."):
             return self.unseen(apply, *args, **kwargs)
         if function.__name__ in _PASSED_BY:

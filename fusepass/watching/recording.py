@@ -18,6 +18,7 @@ from fusepass.watching.functions import OPAQUE, Facts, found_in, replaced_in, wr
 from fusepass.watching.history import History
 
 _DEVICES = ("cpu", "cuda")
+_GRAD_MODES, _NEAR = torch.autograd.grad_mode.__file__, 8  # frames
 _TAKE_DATA = ("tensor", "as_tensor", "asarray")
 
 
@@ -42,8 +43,23 @@ class Recorder:
     def __init__(self) -> None:
         self.history = History()
         self.breaks = 0
-        # A reentrant checkpoint runs its forward without gradients, which a replay needs.
-        self.forces_gradients = False
+        # A reentrant checkpoint runs its forward in a block without gradients, which a replay
+        # needs. This counts the blocks that have been entered in one, and is None elsewhere.
+        self.grad_blocks: int | None = None
+
+    @property
+    def is_grad_enabled(self) -> bool:
+        return torch.is_grad_enabled() or (self.grad_blocks is not None and self.grad_blocks <= 1)
+
+    def note_grad_mode(self) -> None:
+        """Torch sets the mode in the same way when it enters a block and when it leaves one."""
+        if self.grad_blocks is not None:
+            names = {
+                code.co_name
+                for code, _ in current_stack()[:_NEAR]
+                if code.co_filename == _GRAD_MODES
+            }
+            self.grad_blocks += 1 if "__enter__" in names else -1 if "__exit__" in names else 0
 
     def call(
         self,
@@ -108,7 +124,7 @@ class Recorder:
         if facts.name == "__deepcopy__":  # Its memo would give the first copy again.
             function, args = _copy_of, args[:1]
         history, stack = self.history, current_stack()
-        grad_enabled = torch.is_grad_enabled() or self.forces_gradients
+        grad_enabled = self.is_grad_enabled
         targets: dict[int, Operand | None] = {}
         for x in written:
             passes_gradient = grad_enabled and any(y.requires_grad for y in operands)

@@ -73,6 +73,8 @@ class BadBackward(Suspect):
     bad_leaves: list[tuple[Tensor, Operand]] = field(default_factory=list)
     returned: list[Tensor] | None = None  # the bad results of autograd.grad
     is_cleared: bool = False  # the script has dropped its gradients since
+    later: "BadBackward | None" = None  # the next that accumulates onto it and has a bad loss
+    factor: float = 1  # of the tangents in a replay
     phase = "backward"
 
     @property
@@ -91,34 +93,38 @@ class BadBackward(Suspect):
         now = [leaf.grad for leaf, _ in self.bad_leaves] if self.returned is None else self.returned
         return bool(checks.not_finite(now))
 
-    def results(self, replay: Replay, is_searched: bool, factor: float = 1) -> list[Tensor]:
+    @property
+    def has_a_nan_loss(self) -> bool:
+        return any(x.isnan() for x in self.tensors)
+
+    def results(self, replay: Replay, is_searched: bool) -> list[Tensor]:
         roots = super().results(replay, is_searched)
         return (
-            roots
-            if self._repeats_the_loss(roots) and factor == 1
-            else self._gradients(replay, roots, is_searched, factor)
+            roots if self._repeats_the_loss(roots) else self._gradients(replay, roots, is_searched)
         )
 
     def _repeats_the_loss(self, roots: list[Tensor]) -> bool:
-        return bool(self.tensors) and any(map(has_nan_or_inf, roots))
+        """An infinite one may be due to a GradScaler's factor."""
+        counts = self.has_a_nan_loss or (bool(self.tensors) and self.factor == 1)
+        return counts and any(map(has_nan_or_inf, roots))
 
     def cause(self, replay: Replay) -> tuple[Cause | None, bool]:
         """A loss may hold a harmless NaN beside the one that spoils its gradients."""
         cause, is_repeated = super().cause(replay)
         roots = list(map(replay.value, self.operands))
         if isinstance(cause, Element) and self.bad_leaves and self._repeats_the_loss(roots):
-            gradients = self._gradients(replay, roots, True, 1)
+            gradients = self._gradients(replay, roots, True)
             causes = list(filter(None, (find_cause(replay.tape, x, True) for x in gradients[:8])))
             lines = [x.record.site.stack if isinstance(x, Element) else None for x in causes]
             if causes and cause.record.site.stack not in lines:
                 return causes[0], True
         return cause, is_repeated
 
-    def _gradients(
-        self, replay: Replay, roots: list[Tensor], is_searched: bool, factor: float
-    ) -> list[Tensor]:
+    def _gradients(self, replay: Replay, roots: list[Tensor], is_searched: bool) -> list[Tensor]:
         tangents = [
-            torch.full_like(root, factor) if given is None else replay.value(given) * factor
+            torch.full_like(root, self.factor)
+            if given is None
+            else replay.value(given) * self.factor
             for root, given in zip(roots, self.tangents, strict=True)
         ]
         leaves = [
@@ -138,12 +144,13 @@ class BadBackward(Suspect):
         entries = replaying.entries_behind(self.wanted)
         if any(entry.facts.name == "grad" for entry in entries):  # That gradient is scaled too.
             return False
-        if any(x.isnan() for x in self.tensors):
+        self.factor = _UNSCALED
+        if self.has_a_nan_loss:
             return True
         if not self.can_be_replayed_unnoticed():
             return False
         with suppress(Exception), replaying.replayed(self.wanted, is_searched=False) as replay:
-            return any(map(has_nan_or_inf, self.results(replay, False, _UNSCALED)))
+            return any(map(has_nan_or_inf, self.results(replay, False)))
         return False
 
 

@@ -53,17 +53,19 @@ class Watcher:
         self.mode, self.history = mode, history
         self.backward: BadBackward | None = None
         self.outputs: Suspect | None = None
-        self.failures = self._backwards = self._inferences = self._skipped = 0
+        self.failures = self._backwards = self._inferences = self.scaler_steps = 0
         self._calls_without_gradients = 0  # in this period
         self._optimizers = weakref.WeakKeyDictionary[Any, _Progress]()
         self._models: dict[int, weakref.ref[nn.Module]] = {}  # those called in this period
         self._source_of_outputs: object = None
         self._intended: set[object] = set()  # the outputs and buffers that are so on purpose
 
-    def _step(self) -> int:
-        """Counted from 1."""
-        steps = [each.steps + self._skipped for each in self._optimizers.values()]
-        return max(steps) + 1 if steps else self._backwards or self._inferences or 1
+    def _step(self, optimizer: torch.optim.Optimizer | None = None) -> int:
+        """The one that is under way, from 1. A GradScaler also counts those that it skips."""
+        steps = [x.steps for key, x in self._optimizers.items() if optimizer in (None, key)]
+        if self.scaler_steps or steps:
+            return (self.scaler_steps or max(steps)) + 1
+        return self._backwards or self._inferences or 1
 
     def _report(self, origin: Origin, dump: Any = None) -> None:
         origin = replace(origin, step=origin.step or self._step())
@@ -117,7 +119,7 @@ class Watcher:
         elif (
             earlier and earlier.returned is None and earlier.has_bad_gradients()
         ):  # They accumulate.
-            return
+            earlier.later = earlier.later or (found if found and found.has_a_nan_loss else None)
         elif found:
             found.step = self._step()
             found.returned = None if returned is None else checks.not_finite(gradients)
@@ -142,7 +144,7 @@ class Watcher:
         )
         suspect = self.backward
         if suspect:
-            suspect.step = self._optimizers[optimizer].steps + self._skipped + 1
+            suspect.step = self._step(optimizer)
         if bad and optimizers.looks_for_nan(
             optimizer
         ):  # It may skip the step, so the weights will tell.
@@ -174,7 +176,7 @@ class Watcher:
             x for x in optimizers.parameters_of(optimizer) if id(x) not in progress.already_bad
         ]
         if has_moved:
-            self._check_what_it_wrote(optimizer, weights, progress.steps + 1)
+            self._check_what_it_wrote(optimizer, weights, self._step(optimizer))
             return
         written = {id(x) for x in weights if self.history.last_writer(x)}
         bad = checks.not_finite(
@@ -198,7 +200,7 @@ class Watcher:
             site = Site("step", places_of(current_stack()))
             name = explaining.name_of(bad[0], "a parameter")
             origin = optimizers.origin_in(optimizer, bad[0], name, site)
-            self._report(replace(origin, step=step + self._skipped))
+            self._report(replace(origin, step=step))
 
     def _waits_for_another(self, suspect: BadBackward) -> bool:
         """Whether another optimizer may yet apply its gradients. If not, it is dropped."""
@@ -209,10 +211,10 @@ class Watcher:
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         progress = self._optimizers.setdefault(optimizer, _Progress())
-        progress.steps += 1
+        step, progress.steps = self._step(optimizer), progress.steps + 1
         trained = [x for x in optimizers.parameters_of(optimizer) if x.grad is not None]
         weights = [x for x in trained if id(x) not in progress.already_bad]
-        self._check_what_it_wrote(optimizer, weights, progress.steps)
+        self._check_what_it_wrote(optimizer, weights, step)
         if self.backward and optimizers.looks_for_nan(optimizer):
             self.backward = None
         self._end_period()
@@ -225,7 +227,11 @@ class Watcher:
         if suspect is None:
             return
         if name in NAN_TESTS:
-            suspect.is_tested = True
+            # A model's own test of its activations says nothing of the step.
+            tested = found_in((args, kwargs))
+            suspect.is_tested |= any(
+                x.numel() == 1 or id(x) in self.history.gradients for x in tested
+            )
         elif name == _SCALER_CHECK:
             self._under_a_scaler(suspect, args[2])
         elif name in ("zero_", "_foreach_zero_") or (name == "grad" and args[1:] == (None,)):
@@ -261,10 +267,16 @@ class Watcher:
         """The scaler skips this step, so it is a failure only if no scale would help."""
         self.backward = None
         is_worth_a_look = self.mode == "raise" or is_worth_replaying(self.failures)
-        if not suspect.is_tested and suspect.bad_leaves:
-            if inverse_scale > 1 or (is_worth_a_look and suspect.needs_no_smaller_scale()):
-                self._fail(suspect)
-        self._skipped += bool(suspect.bad_leaves)
+        for each in filter(None, (suspect, suspect.later)):
+            each.step = self.scaler_steps + 1
+            if not each.bad_leaves:
+                if each.has_a_nan_loss:
+                    self._judge_a_loss_alone(each)
+            elif inverse_scale > 1 or (
+                is_worth_a_look and not suspect.is_tested and each.needs_no_smaller_scale()
+            ):
+                if self._fail(each, lambda finding: finding.is_a_mean_of_nothing):
+                    break
         self._end_period()
 
     def _end_period(self) -> None:

@@ -304,6 +304,48 @@ def in_a_row_that_is_normalised_after_the_step(_):
         table.weight.data.clamp_(-1, 1)
 
 
+@case("sqrt", phase="backward")
+def beside_a_root_without_gradients_in_a_checkpoint(model):
+    def block(x):
+        h = model(x)
+        root = (h * 0).sqrt()  # origin
+        with torch.no_grad():
+            lengths = (h - h).square().sum(-1, keepdim=True).sqrt()
+        return root + lengths
+
+    x = torch.rand(8, 4, requires_grad=True)
+    train(model, lambda _: checkpoint(block, x, use_reentrant=True).sum())
+
+
+def scaled_steps(model, loss_at):
+    optimizers = [torch.optim.SGD([p], 0.01) for p in model.parameters()]
+    scaler = torch.amp.GradScaler("cpu", 2.0**24)
+    for step in range(1, 7):
+        model.zero_grad()
+        for micro in range(2):
+            with torch.autocast("cpu", torch.float16):
+                y = model(torch.rand(8, 4))
+            y.isinf().any()
+            scaler.scale(loss_at(y.float(), (step, micro))).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+
+
+@case("0 / 0", step=3)
+def behind_an_overflow_that_a_scaler_cures(model):
+    scaled_steps(model, lambda y, when: (y * (when != (3, 1)) / (when != (3, 1))).sum())  # origin
+
+
+@case("sqrt", phase="backward", step=1)
+def beside_an_overflow_that_a_scaler_cures(model):
+    def loss(y, _):
+        root = (y[0] * 0).sqrt().sum()  # origin
+        return root + y.half().float().sum()
+
+    scaled_steps(model, loss)
+
+
 class Binarise(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
