@@ -3,6 +3,7 @@
 python benchmarks/watching.py [NAME ...]   distilgpt2 is downloaded
 """
 
+import ctypes
 import statistics
 import sys
 import time
@@ -19,6 +20,7 @@ import fusepass
 
 WAYS = {"plain": nullcontext, "watch": fusepass.watch, "anomaly": torch.autograd.detect_anomaly}
 MOST = 1.05
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's
 
 
 def distilgpt2():
@@ -79,6 +81,9 @@ def measured(name):
 
 
 if __name__ == "__main__":
+    if sys.platform == "linux":  # Page faults would vary a step by 15%, so freed memory is kept.
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     warnings.filterwarnings("ignore", "Anomaly")
     too_costly = []
     for name in sys.argv[1:] or MODELS:

@@ -23,12 +23,12 @@ def watch(mode: str = "raise") -> Any:
 @contextmanager
 def _watching(mode: str) -> Iterator[None]:
     if outer := Session.current():
-        outer_mode, outer.watcher.mode = outer.watcher.mode, mode
+        outer_mode, outer.watcher.verdicts.mode = outer.watcher.verdicts.mode, mode
         try:
             with _checked_at_its_end(outer):
                 yield
         finally:
-            outer.watcher.mode = outer_mode
+            outer.watcher.verdicts.mode = outer_mode
         return
     session = Session(mode)
     with session.running(), _checked_at_its_end(session):

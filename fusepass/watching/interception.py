@@ -95,12 +95,12 @@ class Session(TorchFunctionMode):
             watcher.scaler_steps += 1
         if facts.role is Role.IGNORED:
             return function(*args, **kwargs)
-        if watcher.backward or watcher.outputs:
+        if watcher.backward or watcher.outputs.suspect:
             self.look(watcher.before_call, facts, args, kwargs)
         if facts.role is Role.COMPUTES:
             result = self.recorder.call(function, facts, args, kwargs)
-            if watcher.outputs:
-                self.look(watcher.after_call, args, result)
+            if watcher.outputs.suspect:
+                self.look(watcher.outputs.after_call, args, result)
             return result
         if facts.role is Role.DIFFERENTIATES:
             return self._differentiate(function, facts, args, kwargs)
@@ -133,7 +133,7 @@ class Session(TorchFunctionMode):
         self, replayed: Any, run: Any, args: Any, kwargs: Any, overwrites: Any = None
     ) -> Any:
         """Records one entry for code whose own calls cannot be replayed."""
-        if self.watcher.outputs:
+        if self.watcher.outputs.suspect:
             self.look(self.watcher.before_call, OPAQUE, args, kwargs)
         unseen = partial(self.unseen, run)
         return self.recorder.call(replayed, OPAQUE, args, kwargs, unseen, overwrites)
@@ -182,7 +182,7 @@ class Session(TorchFunctionMode):
             self.look(self.watcher.before_overwriting, overwrites + graph.written_attributes)
         result = self.opaque(graph, run, inputs, {}, overwrites)
         if is_a_model:
-            self.look(self.watcher.after_inference, graph, result)
+            self.look(self.watcher.outputs.check, graph, result)
         return result
 
     def before_step(

@@ -4,9 +4,8 @@ A script may test for NaN and skip its batch, and a GradScaler does so by design
 is first only a suspect. It is replayed, and reported, when it is about to do harm.
 """
 
-import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
@@ -14,24 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from fusepass._torch import autograd, storages
-from fusepass.deferred.states import hollow_state
-from fusepass.engine.settings import split_options
-from fusepass.listeners import listeners_for
-from fusepass.log import warn_once
-from fusepass.nonfinite import checks, optimizers, refusals, wording
+from fusepass.diagnostics.evidence import is_sampled
+from fusepass.nonfinite import checks, optimizers, refusals
 from fusepass.nonfinite.tape import Site
-from fusepass.nonfinite.watch import NonFiniteError, is_worth_replaying
-from fusepass.reporting.findings import Origin
 from fusepass.watching import explaining, suspects
-from fusepass.watching.entries import Given, current_stack, places_of
+from fusepass.watching.entries import current_stack, places_of
 from fusepass.watching.explaining import Finding
-from fusepass.watching.functions import KEEP_ROWS, NAN_TESTS, Facts, found_in, written_by
-from fusepass.watching.history import History
+from fusepass.watching.functions import NAN_TESTS, Facts, found_in, written_by
+from fusepass.watching.history import History, is_small
+from fusepass.watching.outputs import Outputs
+from fusepass.watching.statistics import Statistics
 from fusepass.watching.suspects import BadBackward, Suspect
+from fusepass.watching.verdicts import Verdicts
 
 _SMALL_MODEL = 4 << 20  # bytes. Its weights are copied, so that a step can be replayed after it.
 _MOST_TEACHERS = 32  # calls without gradients that may come between a forward and its backward
-_WAIT_FOR_THE_RANK = 10  # seconds
 _WAS_BAD = -1  # in the place of a gradient's version
 _SCALER_CHECK = "_amp_foreach_non_finite_check_and_unscale_"
 
@@ -50,63 +46,28 @@ class Watcher:
     """Call its methods with torch functions off."""
 
     def __init__(self, mode: str, history: History) -> None:
-        self.mode, self.history = mode, history
+        self.history, self.verdicts = history, Verdicts(mode, history, self._step)
+        self.outputs, self._statistics = Outputs(self.verdicts), Statistics(self.verdicts)
         self.backward: BadBackward | None = None
-        self.outputs: Suspect | None = None
-        self.failures = self._backwards = self._inferences = self.scaler_steps = 0
-        self._calls_without_gradients = 0  # in this period
+        self._backwards = self.scaler_steps = 0
         self._optimizers = weakref.WeakKeyDictionary[Any, _Progress]()
-        self._models: dict[int, weakref.ref[nn.Module]] = {}  # those called in this period
-        self._source_of_outputs: object = None
-        self._intended: set[object] = set()  # the outputs and buffers that are so on purpose
 
     def _step(self, optimizer: torch.optim.Optimizer | None = None) -> int:
         """The one that is under way, from 1. A GradScaler also counts those that it skips."""
         steps = [x.steps for key, x in self._optimizers.items() if optimizer in (None, key)]
         if self.scaler_steps or steps:
             return (self.scaler_steps or max(steps)) + 1
-        return self._backwards or self._inferences or 1
-
-    def _report(self, origin: Origin, dump: Any = None) -> None:
-        origin = replace(origin, step=origin.step or self._step())
-        self.failures += 1
-        for listener in listeners_for(split_options(None)[0], None):
-            listener.add_origin(origin, *dump or (None, {}))
-        if self.mode == "warn":
-            warn_once(f"origin {origin.file}:{origin.line}", str(NonFiniteError(origin)))
-            return
-        if explaining.OTHER_RANK in origin.reason:  # A launcher kills all ranks once one has ended.
-            time.sleep(_WAIT_FOR_THE_RANK)
-        raise NonFiniteError(origin)
+        return self._backwards or self.outputs.calls or 1
 
     def _fail(self, suspect: Suspect, is_harmless: Callable[[Finding], bool] | None = None) -> bool:
-        """False if the replay clears it, as it does an infinity that was written on purpose."""
-        self.backward = self.outputs = None
-        if suspect.origin:
-            self._report(replace(suspect.origin, step=suspect.step))
-        elif self.mode == "warn" and not is_worth_replaying(self.failures):
-            self.failures += 1
-        else:
-            finding = Finding(suspect, self.history)
-            if finding.origin is None or (is_harmless and is_harmless(finding)):
-                return False
-            if self.mode == "warn" and self.failures and self._is_an_echo(finding.given):
-                self.failures += 1
-            elif origin := finding.with_advice():
-                self._report(replace(origin, step=origin.step or suspect.step), finding.dump)
-        return True
-
-    def _is_an_echo(self, given: Given | None) -> bool:
-        """Whether it is a weight or a gradient, which an earlier failure will have spoiled."""
-        return bool(given and (given.requires_grad or given.identity[0] in self.history.gradients))
-
-    # Training
+        self.backward = None
+        return self.verdicts.fail(suspect, is_harmless)
 
     def after_backward(
         self, roots: list[Tensor], tangents: Any, leaves: list[Tensor], returned: Any = None
     ) -> None:
         """`returned` are the gradients, if autograd.grad gave them."""
-        self._settle_outputs()
+        self.outputs.settle()
         self._backwards += 1
         gradients = [x.grad for x in leaves] if returned is None else list(returned)
         found = suspects.after_backward(roots, tangents, leaves, gradients, self.history)
@@ -116,9 +77,8 @@ class Watcher:
         earlier = self.backward
         if earlier and found and checks.not_finite(leaves):  # It was applied, unseen.
             self._fail(earlier)
-        elif (
-            earlier and earlier.returned is None and earlier.has_bad_gradients()
-        ):  # They accumulate.
+        elif earlier and earlier.returned is None and earlier.has_bad_gradients():
+            # Gradients accumulate, so the first NaN is still there.
             earlier.later = earlier.later or (found if found and found.has_a_nan_loss else None)
         elif found:
             found.step = self._step()
@@ -130,7 +90,7 @@ class Watcher:
 
     def before_step(self, optimizer: torch.optim.Optimizer, has_moved: bool = False) -> None:
         """An optimizer that runs its closure several times `has_moved` after the first."""
-        self._settle_outputs()
+        self.outputs.settle()
         parameters = optimizers.parameters_of(optimizer)
         self._optimizers.setdefault(optimizer, _Progress())
         if (found_inf := getattr(optimizer, "found_inf", None)) is not None and found_inf:
@@ -145,9 +105,8 @@ class Watcher:
         suspect = self.backward
         if suspect:
             suspect.step = self._step(optimizer)
-        if bad and optimizers.looks_for_nan(
-            optimizer
-        ):  # It may skip the step, so the weights will tell.
+        if bad and optimizers.looks_for_nan(optimizer):
+            # It may skip the step, so the weights will tell.
             if suspect and suspect.can_be_replayed_unnoticed():
                 suspect.origin = Finding(suspect, self.history).with_advice()
             bad = []
@@ -155,14 +114,14 @@ class Watcher:
             self._fail(suspect)
         elif suspect and not suspect.bad_leaves:
             self._judge_a_loss_alone(suspect)
-        elif bad and not (self.failures and _WAS_BAD in map(finite.get, map(id, bad))):
+        elif bad and not (self.verdicts.failures and _WAS_BAD in map(finite.get, map(id, bad))):
             self._fail(
                 Suspect.of("a gradient that was finite after the backward", bad, self.history)
             )
         elif suspect and suspect.origin is None and self._waits_for_another(suspect):
             if suspect.can_be_replayed_unnoticed():  # before weights move
                 suspect.origin = Finding(suspect, self.history).with_advice()
-        if self.failures:
+        if self.verdicts.failures:
             self._optimizers[optimizer].already_bad |= {id(x) for x in parameters if bad}
         self.history.forget_writers(parameters)
         if sum(x.numel() * x.element_size() for x in parameters) <= _SMALL_MODEL:
@@ -200,7 +159,7 @@ class Watcher:
             site = Site("step", places_of(current_stack()))
             name = explaining.name_of(bad[0], "a parameter")
             origin = optimizers.origin_in(optimizer, bad[0], name, site)
-            self._report(replace(origin, step=step))
+            self.verdicts.report(replace(origin, step=step))
 
     def _waits_for_another(self, suspect: BadBackward) -> bool:
         """Whether another optimizer may yet apply its gradients. If not, it is dropped."""
@@ -210,10 +169,13 @@ class Watcher:
         return self.backward is not None
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Finite gradients rarely spoil a float32 weight, so large ones are seldom read."""
         progress = self._optimizers.setdefault(optimizer, _Progress())
         step, progress.steps = self._step(optimizer), progress.steps + 1
         trained = [x for x in optimizers.parameters_of(optimizer) if x.grad is not None]
         weights = [x for x in trained if id(x) not in progress.already_bad]
+        if not is_sampled(progress.steps):
+            weights = [x for x in weights if x.itemsize < 4 or is_small(x)] or weights[:1]
         self._check_what_it_wrote(optimizer, weights, step)
         if self.backward and optimizers.looks_for_nan(optimizer):
             self.backward = None
@@ -222,8 +184,7 @@ class Watcher:
     def before_call(self, facts: Facts, args: Any, kwargs: Any) -> None:
         """For every call while there is a suspect."""
         suspect, name = self.backward, facts.name
-        if self.outputs:
-            self._before_reading_outputs(self.outputs, facts, args, kwargs)
+        self.outputs.before_call(facts, args, kwargs)
         if suspect is None:
             return
         if name in NAN_TESTS:
@@ -266,7 +227,7 @@ class Watcher:
     def _under_a_scaler(self, suspect: BadBackward, inverse_scale: Tensor) -> None:
         """The scaler skips this step, so it is a failure only if no scale would help."""
         self.backward = None
-        is_worth_a_look = self.mode == "raise" or is_worth_replaying(self.failures)
+        is_worth_a_look = self.verdicts.is_worth_a_replay
         for each in filter(None, (suspect, suspect.later)):
             each.step = self.scaler_steps + 1
             if not each.bad_leaves:
@@ -281,97 +242,26 @@ class Watcher:
 
     def _end_period(self) -> None:
         if self.backward is None or self.backward.origin:
-            self._check_statistics()
-            self._models.clear()
-            self._calls_without_gradients = 0
+            self._statistics.check()
+            self.outputs.calls_in_this_period = 0
             self.history.cut()
-
-    def _check_statistics(self) -> None:
-        models = [model for ref in self._models.values() if (model := ref()) is not None]
-        changed = {
-            (id(model), name): x
-            for model in models
-            for name, x in model.named_buffers()
-            if self.history.has_changed(x) and (id(model), name) not in self._intended
-        }
-        bad = set(map(id, checks.not_finite(changed.values())))
-        for key, x in ((key, x) for key, x in changed.items() if id(x) in bad):
-            self._intended.add(key)  # It stays so, and one report is enough.
-            finding = Finding(Suspect.of(f"the buffer {key[1]}", [x], self.history), self.history)
-            was_bad = finding.given is not None and finding.given.get() is x
-            is_likely = finding.origin and (finding.origin.line or x.isnan().any())
-            if finding.origin and is_likely and not (was_bad or finding.is_from_nothing):
-                writer = self.history.last_writer(x)
-                stack = writer[1] if writer else self.history.now.results[id(x)].entry.stack
-                name = explaining.name_of(x, key[1])
-                is_in_a_graph = writer is not None and not writer[0]
-                origin = finding.origin
-                places = [(origin.file, origin.line)] if is_in_a_graph else places_of(stack)
-                self._report(wording.of_a_statistic(origin, name, places))
-
-    # Inference
 
     def before_model(self) -> None:
         """Inference has no steps, so a period runs from one call of a model to the next."""
-        self._settle_outputs()
+        self.outputs.settle()
         has_gradients = self.history.now.has_gradients
-        if self._calls_without_gradients > (_MOST_TEACHERS if has_gradients else 0):
+        if self.outputs.calls_in_this_period > (_MOST_TEACHERS if has_gradients else 0):
             self._end_period()
 
     def after_model(self, model: nn.Module, result: Any) -> None:
         """For an outermost module. One with no weights is a loss or a metric."""
         if next(model.parameters(), None) is not None:
-            self._models[id(model)] = weakref.ref(model)
+            self._statistics.note(model)
             fields = vars(result) if is_dataclass(result) and hasattr(result, "__dict__") else None
-            self.after_inference(type(model), fields or result, not model.training)
-
-    def after_inference(self, source: object, result: Any, is_evaluated: bool = False) -> None:
-        # A number with no dims is a loss or a metric, which may have nothing to count.
-        outputs = [x for x in found_in(result) if x.ndim]
-        if not outputs or (not is_evaluated and any(x.requires_grad for x in outputs)):
-            return
-        self._inferences += 1
-        bad = list(filter(_is_bad, outputs))
-        if source in self._intended:
-            bad = [x for x in bad if any(part.isnan().any() for part in _readable(x))]
-        if bad:
-            self.outputs = Suspect.of("an output of the model", bad, self.history)
-            self.outputs.step, self._source_of_outputs = self._step(), source
-        self._calls_without_gradients += 1
-
-    def _before_reading_outputs(
-        self, suspect: Suspect, facts: Facts, args: Any, kwargs: Any
-    ) -> None:
-        operands = found_in((args, kwargs))
-        if any(x is bad for x in operands for bad in suspect.tensors):
-            is_compared = facts.name in ("__eq__", "__ne__", "eq", "ne") and len(operands) == 2
-            if facts.name in NAN_TESTS or (is_compared and operands[0] is operands[1]):
-                self.outputs = None
-            elif facts.name in KEEP_ROWS:
-                suspect.is_being_moved = True
-            else:
-                self._settle_outputs()
-
-    def after_call(self, args: Any, result: Any) -> None:
-        """Follows outputs through views and masks, since the script may yet discard the NaN."""
-        if (suspect := self.outputs) and suspect.is_being_moved:
-            moved = found_in(result) or found_in(args[:1])
-            bad = [x for x in moved if _is_bad(x)]
-            suspect.is_being_moved, suspect.is_tested = False, not bad
-            suspect.tensors += bad
-
-    def _settle_outputs(self) -> None:
-        suspect, self.outputs = self.outputs, None
-        if suspect and not suspect.is_tested:
-            backward = self.backward
-            if not self._fail(suspect):
-                self.backward = backward
-                self._intended.add(self._source_of_outputs)
-
-    # The end
+            self.outputs.check(type(model), fields or result, not model.training)
 
     def at_the_end(self) -> None:
-        self._settle_outputs()
+        self.outputs.settle()
         suspect = self.backward
         # With an optimizer, a gradient that was never applied is a batch that was skipped.
         if suspect and not suspect.is_tested and not self._optimizers:
@@ -380,7 +270,7 @@ class Watcher:
             elif not suspect.bad_leaves:
                 self._judge_a_loss_alone(suspect)
         self.backward = None
-        self._check_statistics()
+        self._statistics.check()
 
     def after_an_error(self, error: BaseException) -> None:
         """A library may refuse a NaN before we have seen it."""
@@ -394,16 +284,3 @@ class Watcher:
             self._fail(self.backward or suspect)
         elif self.backward and self.backward.is_live():
             self._fail(self.backward)
-
-
-def _is_bad(x: Tensor) -> bool:
-    """A -inf among several elements is a mask's, or the logarithm of a probability of 0."""
-    parts = (checks.local(each) for each in checks.not_finite(_readable(x)))
-    return any(part is not None and not (x.ndim and part.max() < torch.inf) for part in parts)
-
-
-def _readable(x: Tensor) -> Iterable[Tensor]:
-    """Reading deferred logits would compute them. A NaN in them shows in their layer's input."""
-    if (state := hollow_state(x)) is None:
-        return [x]
-    return [layer.hidden for layer in state.recipe.expr.layers] if state.recipe else []
