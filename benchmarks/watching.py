@@ -19,7 +19,7 @@ from torch import nn
 import fusepass
 
 WAYS = {"plain": nullcontext, "watch": fusepass.watch, "anomaly": torch.autograd.detect_anomaly}
-MOST = 1.05
+MOST, ROUNDS = 1.05, 14
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's
 
 
@@ -68,9 +68,9 @@ def measured(name):
         return [b - a for a, b in zip(ends, ends[1:], strict=False)]
 
     times = {way: [] for way in WAYS}
-    for _ in range(6):
-        for way, own in times.items():
-            own += turn(way, 50 if name == "mlp" else 2 if way == "anomaly" else 4)
+    for number in range(ROUNDS):
+        for way in list(WAYS)[:: -1 if number % 2 else 1]:
+            times[way] += turn(way, 50 if name == "mlp" else 2 if way == "anomaly" else 3)
     optimizer.zero_grad()
     held = sum(x.nbytes for x in model.parameters()) * 3 / 2**20  # with Adam's two moments
     peaks = {
