@@ -19,6 +19,7 @@ from fusepass.watching.entries import Given, Made, Operand, Stack, current_stack
 from fusepass.watching.history import History
 from fusepass.watching.replaying import Replay
 
+_SCALER = torch.amp.grad_scaler.__file__
 _UNSCALED = 2.0**-24  # Multiplying tangents by this undoes any GradScaler.
 
 
@@ -92,6 +93,18 @@ class BadBackward(Suspect):
     def has_bad_gradients(self) -> bool:
         now = [leaf.grad for leaf, _ in self.bad_leaves] if self.returned is None else self.returned
         return bool(checks.not_finite(now))
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether a GradScaler gave its root, and so will judge its gradients."""
+        stacks = (x.entry.stack for x in self.operands if isinstance(x, Made))
+        return any(code.co_filename == _SCALER for stack in stacks for code, _ in stack)
+
+    def reads_the_gradients_of(self, earlier: "BadBackward") -> bool:
+        """As adversarial training does. An overflow in those then makes this loss NaN."""
+        theirs = {id(leaf.grad) for leaf, _ in earlier.bad_leaves}
+        operands = (x for entry in replaying.entries_behind(self.wanted) for x in entry.operands)
+        return any(isinstance(x, Given) and x.identity[0] in theirs for x in operands)
 
     @property
     def has_a_nan_loss(self) -> bool:

@@ -75,11 +75,12 @@ class Watcher:
             id(x): _WAS_BAD if found else autograd.version_of(x) for x in gradients if x is not None
         }
         earlier = self.backward
-        if earlier and found and checks.not_finite(leaves):  # It was applied, unseen.
-            self._fail(earlier)
+        if earlier and found and not earlier.is_scaled and checks.not_finite(leaves):
+            self._fail(earlier)  # It was applied, unseen.
         elif earlier and earlier.returned is None and earlier.has_bad_gradients():
             # Gradients accumulate, so the first NaN is still there.
-            earlier.later = earlier.later or (found if found and found.has_a_nan_loss else None)
+            if found and found.has_a_nan_loss and not found.reads_the_gradients_of(earlier):
+                earlier.later = earlier.later or found
         elif found:
             found.step = self._step()
             found.returned = None if returned is None else checks.not_finite(gradients)
@@ -197,7 +198,7 @@ class Watcher:
             self._under_a_scaler(suspect, args[2])
         elif name in ("zero_", "_foreach_zero_") or (name == "grad" and args[1:] == (None,)):
             suspect.is_cleared = True
-        elif self._updates_a_weight(suspect, facts, args, kwargs):
+        elif not suspect.is_scaled and self._updates_a_weight(suspect, facts, args, kwargs):
             if checks.not_finite(found_in((args, kwargs))):
                 self._fail(suspect)
             elif not suspect.bad_leaves:

@@ -176,7 +176,7 @@ def test_no_alarm_and_the_same_bits(step):
     torch.testing.assert_close(got[:2], run(step)[:2], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["plain", "fused", "hook", "penalty"])
+@pytest.mark.parametrize("kind", ["plain", "fused", "hook", "penalty", "adversarial"])
 def test_a_grad_scaler_backs_off(kind):
     seen = []
     model, scaler = nn.Linear(4, 3), torch.amp.GradScaler("cpu", 2.0**24)
@@ -193,6 +193,9 @@ def test_a_grad_scaler_backs_off(kind):
                 loss = loss + (slope / scaler.get_scale()).square().sum()
             optimizer.zero_grad()
             scaler.scale(loss).backward()
+            if kind == "adversarial":
+                moved = (x.detach() + x.grad / x.grad.norm()).requires_grad_()
+                scaler.scale(model(moved).square().mean()).backward()
             scaler.step(optimizer)
             scaler.update()
     assert 2**10 < scaler.get_scale() < 2**20 and len(seen) == 14 * (kind == "hook")
