@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
+from oracle.sequences import Reversing
 
 # Each takes v, of 6 x 4, to another. `state` lives across steps.
 HARMLESS = """
@@ -59,16 +60,6 @@ UPDATES = [
     "if step % 2: optimizer.step(); optimizer.zero_grad()",
     "for p in [p for p in weights if p.grad is not None]: p.data -= 0.01 * p.grad; p.grad = None",
 ]
-
-
-class Reversing(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
 
 
 @dataclass
