@@ -14,7 +14,7 @@ from fusepass.diagnostics.recording import Recorder
 from fusepass.graph import source
 from fusepass.graph.source import Place
 from fusepass.listeners import Compiled
-from fusepass.nonfinite.tape import current_stack, has_nan_or_inf, is_readable
+from fusepass.nonfinite.tape import current_stack, is_bad_result, is_readable
 from fusepass.reporting.findings import Miss
 from fusepass.reporting.text import NOT_FINITE
 
@@ -48,8 +48,7 @@ class Results:
             self._look(place, tensors)
 
     def _look(self, place: Place, tensors: list[Tensor]) -> None:
-        """An infinity among many elements may be a mask, but one that stands alone is a loss."""
-        if any(x.numel() == 1 or x.isnan().any() for x in filter(has_nan_or_inf, tensors)):
+        if any(map(is_bad_result, tensors)):
             reason = "a result at this line was NaN or inf"
             self.recorder.add_miss(Miss(NOT_FINITE, "loss", *place, reason, _HINT))
 

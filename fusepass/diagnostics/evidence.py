@@ -17,7 +17,7 @@ from fusepass.graph.effects import Effects
 from fusepass.graph.names import tensor_of
 from fusepass.listeners import Compiled
 from fusepass.nonfinite.replay import Call, Program
-from fusepass.nonfinite.tape import Tape, has_nan_or_inf
+from fusepass.nonfinite.tape import Tape, has_nan_or_inf, is_bad_result
 from fusepass.reporting.findings import GraphRecord
 from fusepass.rules.context import Surroundings
 
@@ -77,8 +77,7 @@ def _tape_if_bad(call: Call, module: GraphModule) -> Tape | None:
         gradients = (
             replay.backward({i: torch.ones_like(x) for i, x in roots.items()}) if roots else []
         )
-        bad = (x for x in outputs.values() if has_nan_or_inf(x))
-        is_bad = any(x.numel() == 1 or x.isnan().any() for x in bad)
+        is_bad = any(map(is_bad_result, outputs.values()))
         return replay.tape if is_bad or any(map(has_nan_or_inf, gradients)) else None
 
 

@@ -14,7 +14,7 @@ from fusepass.diagnostics import state
 from fusepass.diagnostics.recording import Recorder
 from fusepass.engine.settings import split_options
 from fusepass.nonfinite import wording
-from fusepass.nonfinite.tape import function_site, has_nan_or_inf
+from fusepass.nonfinite.tape import function_site, is_bad_result
 from fusepass.nonfinite.watch import NonFiniteError
 from fusepass.options import Given
 from fusepass.reporting.findings import Origin
@@ -72,9 +72,7 @@ def explain(fn: Function, options: Given = None) -> Callable[..., Report]:
 
 
 def _looks_wrong(result: Any) -> bool:
-    """An infinity among many elements may be a mask, but one that stands alone is a loss."""
-    bad = (x for _, x in state.reachable({"": result}) if has_nan_or_inf(x))
-    return any(x.numel() == 1 or x.isnan().any() for x in bad)
+    return any(is_bad_result(x) for _, x in state.reachable({"": result}))
 
 
 def _unknown_origin(fn: Function) -> Origin:

@@ -103,6 +103,11 @@ def has_nan_or_inf(x: Any) -> bool:
     return x.element_size() > 1 and not x.sum().isfinite() and not x.isfinite().all()
 
 
+def is_bad_result(x: Any) -> bool:
+    """An infinity among many elements may be a mask, but one that stands alone is a loss."""
+    return has_nan_or_inf(x) and (x.numel() == 1 or bool(x.isnan().any()))
+
+
 def written_tensors(operator: Any, args: Any, kwargs: Any, result: Any) -> list[Tensor]:
     """What an operation has written, in a fixed order."""
     found = tree_leaves((autograd.written_by(operator, args, kwargs), result))
