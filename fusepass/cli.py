@@ -100,8 +100,8 @@ def rules_table() -> str:
 
 
 _NO_COMPILER = (
-    "fusepass: found no working C++ compiler, so torch.compile will fail, and deferred logits will "
-    "be slow; install g++ or clang++, or set CXX"
+    "fusepass: found no working C++ compiler, so graphs are repaired and not compiled, and "
+    "deferred logits will be slow; install g++ or clang++, or set CXX"
 )
 
 

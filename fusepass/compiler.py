@@ -2,6 +2,8 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -11,14 +13,14 @@ from torch._dynamo.exc import RestartAnalysis
 from torch.fx import Graph, GraphModule
 
 from fusepass import inductor_lowerings
-from fusepass._torch import autograd, dynamo, inductor
+from fusepass._torch import autograd, double_backward, dynamo, inductor
 from fusepass._torch.modules import copy_graphs
 from fusepass.codegen.config import PATCHES as CODEGEN_PATCHES
 from fusepass.codegen.config import inductor_config, stock_config
 from fusepass.codegen.listing import kernels_in
 from fusepass.deferred import entering, outputs, sites
 from fusepass.deferred.lines import AtTheirLines
-from fusepass.engine import mask_capture
+from fusepass.engine import mask_capture, uncompiled
 from fusepass.engine.rewriting import Outcome, rewrite_module
 from fusepass.engine.settings import split_options
 from fusepass.graph import source
@@ -38,6 +40,15 @@ PATCHES = (
     *CODEGEN_PATCHES,
     dynamo.SIDE_COMPILES,
     entering.DEFERRED_INPUTS,
+    uncompiled.OWN_FUNCTIONS,
+)
+_NO_COMPILER = (
+    "found no working C++ compiler, so graphs that need one are repaired and run uncompiled. "
+    "Install one for the speed, or set FUSEPASS_KERNELS=0 to choose this"
+)
+_DOUBLE_BACKWARD = (
+    'fusepass: for derivatives of any order, compile with options={"fusepass.kernels": False}, or '
+    "set FUSEPASS_KERNELS=0. The repairs still apply."
 )
 
 
@@ -55,6 +66,7 @@ class Backend:
         """
         if not is_disabled_by_environment():
             mask_capture.MASK_CAPTURE.install()
+            uncompiled.OWN_FUNCTIONS.install()
         return self
 
     @property
@@ -75,7 +87,13 @@ class Backend:
         patches = inductor.checked_options(mode, rest)
         self._used_cuda_graphs |= inductor.uses_cuda_graphs(patches)
         if ours.disable:
+            # Whoever turned kernels off may need a second derivative, which Inductor lacks.
+            if not ours.kernels:
+                return uncompiled.runnable(gm)
             return inductor.compile_graph(gm, inputs, patches)
+        if ours.kernels and inductor.lacks_compiler_for(gm, patches):
+            warn_once("no compiler", _NO_COMPILER)
+            ours = replace(ours, kernels=False)
         source.attribute_to_caller(gm.graph, dynamo.frame_identity())
         listeners = listeners_for(ours, self.prepared._listener)
         compiled = _deferring(gm, inputs, ours, patches, listeners)
@@ -98,16 +116,22 @@ class Backend:
         record.findings = rewrite_module(gm, ours, Surroundings(torch.is_grad_enabled())).findings
         record.after = _as_text(gm) if listeners else ""
 
-        def uncompiled(*inputs: Any) -> Any:
+        def run(*inputs: Any) -> Any:
             # A rule rounds in its own way, and an element may be compared with itself.
             is_exact = compares and entering.may_hold_elements(inputs)
             return AtTheirLines(as_written if is_exact else gm).run(*inputs)
 
-        return reduce(lambda run, finish: finish(run), finishes, uncompiled)
+        return reduce(lambda run, finish: finish(run), finishes, run)
 
     def captures_masks(self, options: Given) -> bool:
         ours = _options_if_enabled(options)
         return ours is not None and "mask" not in ours.exclude
+
+    def keeps_functions(self, options: Given) -> bool:
+        """Whether an autograd.Function must stay out of the graph."""
+        with suppress(TypeError, ValueError):  # raised to the user when the backend is called
+            return not split_options(options)[0].kernels
+        return False
 
     def note_graph_break(self, place: tuple[str, int, str] | None, options: Given) -> None:
         if place and (ours := _options_if_enabled(options)):
@@ -179,13 +203,42 @@ def _observed(
     reports = [each.add_origin for each in listeners]
     watch = Watch(gm, options, record.graph_break is not None, reports) if options.watch else None
     patches = patches | (watch.inductor_options if watch else {})
-    runs_kernels = inductor.can_call_list_operators(patches)
-    around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
+    runs_kernels = options.kernels and inductor.can_call_list_operators(patches)
+    around = Surroundings(
+        torch.is_grad_enabled(), runs_kernels=runs_kernels, any_order=not options.kernels
+    )
     outcome = rewrite_module(gm, options, around)
     check(gm.graph)
-    compiled = _compile(gm, inputs, options, patches, record, listeners, outcome, watch)
+    if options.kernels:
+        with double_backward.noted(_DOUBLE_BACKWARD):
+            compiled = _compile(gm, inputs, options, patches, record, listeners, outcome, watch)
+    else:
+        _settle(gm, outcome.findings, record, listeners, watch)
+        compiled = uncompiled.runnable(gm)
     compiled = watch.around(compiled) if watch else compiled
     return reduce(lambda run, finish: finish(run), finishes, compiled)
+
+
+def _settle(
+    gm: GraphModule,
+    findings: Findings,
+    record: GraphRecord,
+    listeners: list[Listener],
+    watch: Watch | None,
+) -> None:
+    """Records the graph that is to run, unless Dynamo must trace it again."""
+    try:
+        mask_capture.release_leftovers(gm)
+    except RestartAnalysis:
+        # Dynamo traces again and breaks the graph at these masks, so say why now.
+        for listener, miss in product(listeners, findings.misses):
+            if miss.family == "mask":
+                listener.add_miss(miss)
+        raise
+    if watch:
+        watch.set_program(gm)
+    record.findings, record.kernels = findings, []
+    record.after = _as_text(gm) if listeners else ""
 
 
 def _compile(
@@ -213,18 +266,7 @@ def _compile(
         return stock
 
     def send_to_inductor(findings: Findings, config: dict[str, Any]) -> Compiled:
-        try:
-            mask_capture.release_leftovers(gm)
-        except RestartAnalysis:
-            # Dynamo traces again and breaks the graph at these masks, so say why now.
-            for listener, miss in product(listeners, findings.misses):
-                if miss.family == "mask":
-                    listener.add_miss(miss)
-            raise
-        if watch:
-            watch.set_program(gm)
-        record.findings, record.kernels = findings, []
-        record.after = _as_text(gm) if listeners else ""
+        _settle(gm, findings, record, listeners, watch)
         on_code = add_code if any(listener.wants_code for listener in listeners) else None
         return inductor.compile_graph(gm, inputs, config, on_code, lambda e: fall_back(headline(e)))
 

@@ -23,6 +23,7 @@ class Options:
     chunk_mb: float | None = None  # None leaves it to the device
     check: bool = True
     defer: bool = True
+    kernels: bool = True
 
     @property
     def strict(self) -> bool:
@@ -94,4 +95,4 @@ def _flag(value: object, label: str) -> bool:
 
 _CHECKS = {"numerics": _numerics, "exclude": _exclude, "dump_dir": _dump_dir, "huge_pages": _flag}
 _CHECKS |= {"disable": _flag, "chunk_mb": _chunk_mb, "watch": _watch, "check": _flag}
-_CHECKS |= {"defer": _flag}
+_CHECKS |= {"defer": _flag, "kernels": _flag}

@@ -36,6 +36,7 @@ def graphs(monkeypatch):
         return aot_eager(gm, inputs)
 
     monkeypatch.setattr(inductor, "compile_graph", trace)
+    monkeypatch.setattr(inductor, "lacks_compiler_for", lambda *_: False)
     return seen
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch._dynamo import pgo
+from torch._dynamo import exc, pgo, utils
 from torch._dynamo.backends import registry
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.guards import GuardBuilder
@@ -63,6 +63,21 @@ def _located(stack: Any, reason: str) -> tuple[str, int, str] | None:
     if not stack:
         return None
     return stack[-1].filename, stack[-1].lineno or 0, reason.strip().partition("\n")[0]
+
+
+def may_break_graph(translator: Any) -> bool:
+    """Not under fullgraph=True, nor in the body of a higher-order operator that must be whole."""
+    is_an_error = translator.one_graph or utils._get_error_on_graph_break()
+    return not is_an_error and translator.output.is_root_tracer()
+
+
+def break_graph(reason: str) -> None:
+    exc.unimplemented(gb_type=f"fusepass: {reason}", context="", explanation=reason, hints=[])
+
+
+def checkpoint_context(body: Any) -> Any:
+    """The `context_fn` that the user gave to the checkpoint with this body, if any."""
+    return body.meta.get("_checkpoint_context_fn")
 
 
 def register_as(name: str, backend: Any) -> None:

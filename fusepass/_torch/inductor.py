@@ -13,7 +13,7 @@ from torch._library.utils import get_layout_constraint_tag
 from torch.fx import GraphModule, Node
 
 from fusepass._torch import fakes, schemas
-from fusepass._torch.modules import copy_graphs
+from fusepass._torch.modules import copy_graphs, graph_modules
 
 # From torch 2.13, a pass of this class is told whether the graph is for inference.
 InferenceAwarePass: Any = getattr(
@@ -89,6 +89,21 @@ def cpp_compiler() -> str | None:
         return str(cpp_builder.get_cpp_compiler())
     except (RuntimeError, OSError):
         return None
+
+
+def lacks_compiler_for(gm: GraphModule, patches: dict[str, Any]) -> bool:
+    """Whether Inductor would write C++ for this graph, and could not build it. Beside tensors on an
+    accelerator, a scalar on the CPU needs none.
+    """
+    if cpp_compiler():
+        return False
+    calls = (n for m in graph_modules(gm) for n in m.graph.nodes if n.op.startswith("call"))
+    examples = (node.meta.get("example_value") for node in calls)
+    tensors = [x for x in examples if isinstance(x, torch.Tensor)]
+    on_cpu = [x for x in tensors if fakes.is_on_cpu(x)]
+    has_loops = len(on_cpu) == len(tensors) or any(x.ndim for x in on_cpu)
+    is_in_cpp = patches.get("cpu_backend", config.cpu_backend) == "cpp"
+    return (has_loops and is_in_cpp) or bool(patches.get("cpp_wrapper", config.cpp_wrapper))
 
 
 def build_cpp(source: str) -> Callable[[], Any]:

@@ -15,6 +15,8 @@ from fusepass.compiler import PATCHES
 from fusepass.kernels import huge_pages
 from fusepass.watching.interception import HOOKS
 
+_NO_COMPILER = "not found: graphs on the CPU are repaired, and run uncompiled"
+
 
 def can_compile() -> bool:
     return cpp_compiler() is not None or torch.cuda.is_available()
@@ -46,7 +48,7 @@ def describe() -> dict[str, str]:
         "fusepass": _version("fusepass"),
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": torch.__version__,
-        "C++ compiler": _compiler_version(compiler) if compiler else "not found",
+        "C++ compiler": _compiler_version(compiler) if compiler else _NO_COMPILER,
         "vector ISA": str(isa) if isa else "none",
         "Triton": _version("triton"),
         "CUDA device": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",

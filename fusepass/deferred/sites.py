@@ -23,7 +23,7 @@ _STAYS_LEAN = "take only sums, maxima and picks along the vocabulary, or a few r
 
 def is_allowed(options: Options) -> bool:
     names = {DEFER.name, HEAD.name, PROGRAM.name, DEFER.family}
-    is_on = options.defer and not options.disable and options.chunk_mb != 0
+    is_on = options.defer and options.kernels and not options.disable and options.chunk_mb != 0
     return is_on and names.isdisjoint(options.exclude)
 
 

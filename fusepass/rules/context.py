@@ -26,6 +26,7 @@ class Surroundings:
     grad_enabled: bool = True
     assume_gradients: bool = False  # any floating input may need a gradient
     runs_kernels: bool = False  # it is compiled now, in this process
+    any_order: bool = False  # ordinary autograd runs it, so a gradient may be differentiated
     outputs_tested: bool = False
     outputs_near_a_pole: bool = False
 
