@@ -204,9 +204,7 @@ def _observed(
     watch = Watch(gm, options, record.graph_break is not None, reports) if options.watch else None
     patches = patches | (watch.inductor_options if watch else {})
     runs_kernels = options.kernels and inductor.can_call_list_operators(patches)
-    around = Surroundings(
-        torch.is_grad_enabled(), runs_kernels=runs_kernels, any_order=not options.kernels
-    )
+    around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
     outcome = rewrite_module(gm, options, around)
     check(gm.graph)
     if options.kernels:

@@ -33,7 +33,7 @@ class Rewriter:
 
     def __call__(self, gm, inputs):
         options = split_options(self.options)[0]
-        around = Surroundings(torch.is_grad_enabled(), runs_kernels=True)
+        around = Surroundings(torch.is_grad_enabled(), runs_kernels=options.kernels)
         findings = rewrite_module(gm, options, around).findings
         self.rewrites += findings.rewrites
         self.misses += findings.misses

@@ -4,8 +4,11 @@ import torch
 from torch.fx import Node
 
 from fusepass.graph import composites
-from fusepass.graph.names import example_of, tensor_of
+from fusepass.graph.names import example_of, op_of, tensor_of
+from fusepass.graph.origins import is_ours
+from fusepass.graph.table import Op, Slope
 from fusepass.rules.context import Context
+from fusepass.rules.where.higher_order import gate_results
 
 
 def lower_composites(context: Context) -> None:
@@ -35,6 +38,20 @@ def lower_composites(context: Context) -> None:
     context.print_replacements()
     if context.findings.rewrites:  # later passes must not match what has been replaced
         view.erase_unused(context.graph.nodes)
+    for node in bodies:  # One whose size depends on data is still there, and could not run.
+        if node in view.effects.mode and not node.users:
+            view.erase(node)
+
+
+def _copy_saved_outputs(context: Context) -> None:
+    """The caller may write to a result that the code we replaced did not save for its backward."""
+    view = context.view
+    returned = context.graph.output_node().all_input_nodes
+    for node in dict.fromkeys(map(view.effects.base_of, returned)):
+        may_be_saved = op_of(node).traits.slope is not Slope.CONSTANT and op_of(node) is not Op.MUL
+        if is_ours(node) and may_be_saved and view[node].differentiable:
+            view.cursor, users = node.next, list(node.users)
+            view.replace(node, view.insert("clone", node), users)
 
 
 def lower_gates(context: Context) -> None:
@@ -42,6 +59,9 @@ def lower_gates(context: Context) -> None:
     forward's select, whose two branches are equal.
     """
     view = context.view
+    gate_results(context)
+    if not context.options.kernels:
+        _copy_saved_outputs(context)
     if context.findings.rewrites:
         view.erase_unused(context.graph.nodes)
     for gate in context.graph.find_nodes(op="call_function", target=composites.gate):

@@ -109,7 +109,7 @@ def _bodies(context: Context) -> dict[GraphModule, Surroundings]:
             assume_gradients=context.surroundings.assume_gradients
             or any(map(passes_gradient, nodes)),
             runs_kernels=context.surroundings.runs_kernels and rows.is_possible(context),
-            any_order=context.surroundings.any_order,
+            any_order=context.any_order,
             outputs_tested=not tested.isdisjoint(nodes),
             outputs_near_a_pole=not near_a_pole.isdisjoint(nodes),
         )

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from fusepass.codegen.config import inductor_config
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.engine.settings import rewriting_options, split_options
 from fusepass.graph.editor import function_of
-from fusepass.options import Given
+from fusepass.options import Given, Options
 from fusepass.reporting.report import findings_report
 from fusepass.rules.context import Surroundings
 
@@ -38,12 +39,16 @@ def rewrite(program: Program, options: Given = None) -> Program:
             "fusepass.rewrite: program must be a torch.export.ExportedProgram or a "
             f"torch.fx.GraphModule, got {type(program).__name__}"
         )
-    settings = rewriting_options("fusepass.rewrite", options)
+    return _rewritten(program, rewriting_options("fusepass.rewrite", options), any_order=True)
+
+
+def _rewritten(program: Program, settings: Options, any_order: bool) -> Program:
     source = program.graph_module if isinstance(program, ExportedProgram) else program
     module = copy_graphs(source)
     _adopt_export_metadata(module)
     # A program does not record which inputs need a gradient, so assume that all do.
-    outcome = rewrite_module(module, settings, Surroundings(assume_gradients=True))
+    around = Surroundings(assume_gradients=True, any_order=any_order)
+    outcome = rewrite_module(module, settings, around)
     result: Any = module
     if isinstance(program, ExportedProgram):
         _to_aten(module)
@@ -65,7 +70,7 @@ def aoti_package(
         )
     ours, rest = split_options(options)
     patches = inductor_config(ours, inductor.checked_options(None, rest))
-    rewritten = rewrite(program, {k: v for k, v in (options or {}).items() if k not in rest})
+    rewritten = _rewritten(program, replace(ours, kernels=True), any_order=False)
     return inductor.package(rewritten, None if path is None else os.fspath(path), patches)
 
 

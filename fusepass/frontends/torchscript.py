@@ -75,6 +75,7 @@ def _rewrite_in_place(graph: Any, rewrite: RewriteBlock, misses: list[Miss]) -> 
         view = _BlockAsFx(block)
         around = Surroundings(
             assume_gradients=True,
+            any_order=True,
             outputs_tested=is_nested and tests_nan,
             outputs_near_a_pole=is_nested,
         )

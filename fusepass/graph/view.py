@@ -34,6 +34,7 @@ _ROUNDS |= {*table.ROWWISE, *WRAPS_AROUND, Op.SUM, Op.MEAN}
 class View(Reader):
     # What emitted arithmetic computes in. Halves and integers are widened to it.
     precision: torch.dtype | None = None
+    any_order = False  # whether a gradient through what is emitted may be differentiated
 
     def move_to(self, node: Node) -> None:
         """Emits before this node from now on, in float32 or the node's dtype if that is wider."""

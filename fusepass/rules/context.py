@@ -58,7 +58,16 @@ class Context:
     @cached_property
     def view(self) -> View:
         around = self.surroundings
-        return View(self.graph, around.grad_enabled, around.assume_gradients)
+        view = View(self.graph, around.grad_enabled, around.assume_gradients)
+        view.any_order = self.any_order
+        return view
+
+    @cached_property
+    def any_order(self) -> bool:
+        """Whether a gradient through this graph may itself be differentiated."""
+        names = (getattr(node.target, "__name__", None) for node in self.graph.nodes)
+        takes_a_gradient = not {"grad", "_grad_increment_nesting"}.isdisjoint(names)
+        return self.surroundings.any_order or not self.options.kernels or takes_a_gradient
 
     def find_observers(self) -> None:
         """This runs before the rules add tests and divisions of their own."""

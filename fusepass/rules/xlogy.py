@@ -176,7 +176,9 @@ def builtin(x: Value, y: Value, root: Value) -> Value | None:
     if is_constant(y) or x.number:
         return None
     live = ne(y, 0 if root.op is Op.XLOGY else -1)
-    return root.apply(root.op, x, gate(live if x.number == 0 else live | ne(x, 0), y))
+    live = live if x.number == 0 else live | ne(x, 0)
+    # The slope in x is 0 there already, and yet a second derivative would send it a NaN.
+    return root.apply(root.op, gate(live, x) if root.view.any_order else x, gate(live, y))
 
 
 @rule(

@@ -1,4 +1,6 @@
-"""From tests/: python -m oracle [--rows KERNELS] [--inductor | --deferred | --watch] FIRST N"""
+"""From tests/:
+python -m oracle [--rows KERNELS] [--inductor | --deferred | --watch | --second-order] FIRST N
+"""
 
 import argparse
 import gc
@@ -11,7 +13,7 @@ from helpers import unfused
 
 from fusepass._torch import inductor
 from fusepass.kernels.rows import launching
-from oracle import losses, rows, scripts, sequences, shards, stock
+from oracle import losses, rows, scripts, second_order, sequences, shards, stock
 from oracle.programs import generate, in_one_graph
 
 BATCH = 25
@@ -42,6 +44,17 @@ def failures_of_programs(seeds, options, fired):
             yield f"{batch[0]}\nthis program or its batch raised {error!r:.600}"
 
 
+def failures_at_second_order(seeds, options, fired):
+    for program in map(second_order.generate, seeds):
+        rules = set()
+        try:
+            found = next(second_order.breaches(program, rules), None)
+        except Exception as error:
+            found = f"this program or its judge raised {error!r:.600}"
+        if found:
+            yield f"{program}\n{found} {sorted(rules)}"
+
+
 def failures_of_sequences(seeds, options, fired):
     for sequence in map(sequences.generate, seeds):
         try:
@@ -67,6 +80,7 @@ def main():
     parser.add_argument("--backend", help="with --rows: tests the judge on another backend")
     parser.add_argument("--deferred", action="store_true", help="sequences on deferred logits")
     parser.add_argument("--watch", action="store_true", help="training scripts under the watch")
+    parser.add_argument("--second-order", action="store_true", help="gradients of gradients")
     options = parser.parse_args()
     if options.rows == "unfused":
         launching.built = unfused
@@ -80,6 +94,7 @@ def main():
     find = failures_of_losses if options.rows else failures_of_programs
     find = failures_of_sequences if options.deferred else find
     find = failures_of_scripts if options.watch else find
+    find = failures_at_second_order if options.second_order else find
     failures, fired, began = 0, Counter(), time.perf_counter()
     end = options.first + options.count
     for start in range(options.first, end, BATCH):

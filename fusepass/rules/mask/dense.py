@@ -190,6 +190,8 @@ class _Densifier:
             if how == "mean" and len(dims) > 1:
                 count = self.insert(operator.mul, count, self.view.count(dense, dims[1:]))
             result = self.insert(operator.truediv, result, count)
+            if self.view.any_order:  # A mean of nothing is NaN, and has no derivative of any order.
+                result = self.view.gate(self.insert(operator.ne, count, 0), result)
         return self.view.conform(result, node)
 
     def _scatter(self, node: Node) -> Node:

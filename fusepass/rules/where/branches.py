@@ -155,12 +155,15 @@ class _Guards:
     def _guard(self, exit: Node, edit: Edit) -> None:
         view, modes = self.view, self.view.effects.mode
         copies: dict[Node, Node] = {}
+        # `higher_order.py` says why a result needs a gate too, and leaves these gates to us.
+        origin = Origin.ALREADY_GUARDED if view.any_order else Origin.RULE
         for node, mask in reversed(self.regions[exit].items()):
             path, call = self.paths[node], parse(node)  # an earlier exit may be replaced by now
             if call is None or modes[node].grad_enabled != modes[exit].grad_enabled:
                 continue
             substitutes = {n: copies[n] for n in nodes_in(call.operands) if n in copies}
-            if mask and path.own_risk is not Risk.NONE and not _is_shielded(path, mask):
+            is_risky = path.own_risk is not Risk.NONE
+            if mask and is_risky and not _is_shielded(path, mask):
                 for index in path.sources:
                     # A pointwise call gates each broadcast copy of an element by itself.
                     is_pointwise = reads_of(node) is Reads.SAME_POSITION
@@ -169,9 +172,13 @@ class _Guards:
                     assert live is not None
                     condition = view.clone_if_overwritten_later(self.liveness.emit(live))
                     source = copies.get(operand) or view.unchanged(operand, node)
-                    substitutes[operand] = view.gate(condition, source)
+                    substitutes[operand] = view.gate(condition, source, origin)
             if substitutes:
                 copies[node] = view.cast_like(view.repeat(node, substitutes), node)
+            if mask and is_risky and view.any_order and (substitutes or path.value.is_singular):
+                condition = view.clone_if_overwritten_later(self.liveness.emit(mask))
+                result = copies.get(node) or view.unchanged(node, node.next)
+                copies[node] = view.gate(condition, result, origin)
         if exit not in copies:
             return
         new = view.conform(copies[exit], exit)

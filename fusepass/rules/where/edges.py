@@ -4,18 +4,21 @@ import math
 import operator
 from functools import reduce
 
+import torch
 from torch.fx import Node
 
 from fusepass.graph import table
 from fusepass.graph.calls import call_of, parse
-from fusepass.graph.maths import eq, ne, total, where
-from fusepass.graph.names import op_of
+from fusepass.graph.liveness import Live, Liveness, long_dims
+from fusepass.graph.maths import absolute, detach, eq, ne, total, where
+from fusepass.graph.names import name_of, op_of
 from fusepass.graph.normal import is_square_root, product
+from fusepass.graph.origins import Origin
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value, gate
 from fusepass.graph.view import View
 from fusepass.patterns import CONVENTION, REPAIR, Rule
-from fusepass.rules.context import Context
+from fusepass.rules.context import Context, Edit
 from fusepass.rules.shared.formulas import with_no_slope, with_no_slope_at_infinity
 from fusepass.rules.where.branches import BRANCH
 
@@ -57,6 +60,33 @@ def flatten_edges(context: Context) -> None:
             with context.edit(rule, node) as edit:
                 view.move_to(node)
                 edit.report(view.substitute(node, _flattened(view, node, value)))
+    if context.any_order and context.allows(NORM_AT_ZERO):
+        for node in [node for node in context.graph.nodes if _is_a_length(node)]:
+            if node.users and view[node].differentiable and view.computes(node):
+                with context.edit(NORM_AT_ZERO, node) as edit:
+                    _flatten_length(view, node, edit)
+
+
+def _is_a_length(node: Node) -> bool:
+    """Whether it is a built-in Euclidean norm."""
+    if op_of(node) is not Op.NORM or parse(node) is None:
+        return False
+    order = node.args[1] if len(node.args) > 1 else node.kwargs.get("p", node.kwargs.get("ord"))
+    return order in (None, 2, "fro")
+
+
+def _flatten_length(view: View, node: Node, edit: Edit) -> None:
+    """The built-in has a slope of 0 at the zero vector, and yet its second derivative is NaN."""
+    operand, liveness = call_of(node).operands[0], Liveness(view)
+    if view.read(operand, node).bounds.low > 0:
+        return
+    view.move_to(node)
+    detached = view.repeat(node, {operand: view.insert("detach", operand)})
+    is_long = view.insert(operator.ne, detached, 0)
+    live = liveness.on_operand(Live((), lambda: is_long, long_dims(is_long)), node, 0)
+    if live is not None:
+        length = view.repeat(node, {operand: view.gate(liveness.emit(live), operand)})
+        edit.report(view.substitute(node, view[length]))
 
 
 def _is_kept_from_zero(view: View, node: Node, root: Value) -> bool:
@@ -130,9 +160,22 @@ def _without_absent_terms(
 
     gates = {n: view.holder(gate(ne(x, -math.inf) | has_nan, x)) for n, x in sources.items()}
     result = view[view.repeat(node, gates)]
+    if value.op is Op.LOGADDEXP and view.any_order:
+        result = _larger_if_far_apart(node, value, result)
     for x in sources.values():
         result = with_no_slope_at_infinity(result, eq(x, -math.inf), x, gather)
     return result
+
+
+def _larger_if_far_apart(node: Node, value: Value, near: Value) -> Value:
+    """Torch's second derivative is NaN where the ratio of the terms overflows, as it does beside a
+    term of -inf. The sum is the larger term there, to the last digit.
+    """
+    (a, b), largest = value.args, torch.finfo(value.view.precision or torch.float32).max
+    limit = math.log2(largest) if name_of(node) == "logaddexp2" else math.log(largest)
+    is_far, ours = absolute(detach(a) - detach(b)) > limit, Origin.REMOVES_INFINITY
+    larger = where(a > b, a, b, origin=ours) + 0.0
+    return where(is_far, larger, near, origin=ours)
 
 
 def edge_rule_for(value: Value) -> Rule:

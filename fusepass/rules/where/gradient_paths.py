@@ -16,6 +16,8 @@ from fusepass.graph.values import Value
 from fusepass.graph.view import View
 
 MOST_SHIELDS = 8
+# Torch gives these a finite slope at the zero vector, and a second derivative of NaN.
+LENGTHS = (Op.NORM, Op.NORMALIZE)
 
 
 @dataclass
@@ -60,6 +62,8 @@ def _path(view: View, node: Node, paths: dict[Node, Path]) -> Path:
     path = Path(value, call)
     if call.op is Op.LOSS and value.args[0].may_be_nonfinite:
         path.own_risk = Risk.NAN_OPERAND
+    elif view.any_order and call.op in LENGTHS:
+        path.own_risk = Risk.SINGULAR
     elif value.hazards.risk is not Risk.NONE and view.computes(node):
         path.own_risk = value.hazards.risk
     path.worst_risk, shields = path.own_risk, []
