@@ -37,7 +37,7 @@ def test_links_lead_somewhere():
     links = [
         (page, link)
         for page in PAGES
-        for link in re.findall(r"\]\(([\w./]+)", page.read_text("utf-8"))
+        for link in re.findall(r"\]\(([\w./-]+)", page.read_text("utf-8"))
     ]
     assert links and not [link for page, link in links if not (page.parent / link).exists()]
 

@@ -1,9 +1,11 @@
 """fusepass.kernels=False: the repairs, on ordinary autograd."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_matches, evaluate
+from helpers import assert_matches, evaluate, only
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
@@ -117,3 +119,104 @@ def test_torchs_error_names_the_option_only_for_our_graphs(is_warm):
         with pytest.raises(RuntimeError, match="double backward|donated") as caught:
             two_derivatives(fn, x)
         assert ("fusepass.kernels" in str(caught.value)) == (backend is fusepass.backend)
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.exp() / x.exp().sum(), lambda x: x - x.exp().sum().log(), torch.special.entr]
+)
+def test_a_result_may_be_written_to_as_in_eager(fn):
+    x = [torch.rand(5)]
+    got, want = (evaluate(lambda x, f=f: f(x).mul_(3), x) for f in (repaired(fn), fn))
+    assert_matches(got, want)
+
+
+def test_a_mask_that_stays_in_the_graph_leaves_no_formula_unlowered():
+    def fn(x):
+        return (x[x > 0].cumsum(0) * x[x > 0].log()).flip(0)
+
+    x = [torch.randn(9)]
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_matches(evaluate(repaired(fn), x), evaluate(fn, x))
+
+
+def test_the_watch_names_a_line_in_the_forward_and_in_the_backward():
+    def fn(x, y):
+        return (x / x).sum() + torch.linalg.svd(y.diag()).U.sum()
+
+    watched = repaired(fn, OFF | {"fusepass.watch": "raise"})
+    x, y = torch.tensor([1.0, 2]), torch.tensor([1.0, 2])
+    assert_matches(evaluate(watched, [x, y]), evaluate(fn, [x, y]))
+    for inputs, found in ([x * 0, y], "div, in the forward"), ([x, y * 0], "svd, in the backward"):
+        with pytest.raises(fusepass.NonFiniteError, match=found):
+            evaluate(watched, inputs)
+
+
+def test_the_watch_sees_a_second_derivative_that_is_not_finite():
+    watched = repaired(lambda x: x**1.5, OFF | {"fusepass.watch": "raise"})
+    with pytest.raises(fusepass.NonFiniteError, match="gradient of a gradient"):
+        two_derivatives(watched, torch.zeros(2))
+
+
+@pytest.mark.usefixtures("no_inductor")
+def test_explain_verify_and_dumps(tmp_path):
+    p = torch.tensor([0.0, 1.0], requires_grad=True)
+    report = fusepass.explain(entropy, OFF | {"fusepass.dump_dir": tmp_path})(p)
+    assert [each.rule for each in report.rewrites] == ["xlogy.bare"] and not report.kernels
+    assert "torch.where" in next(tmp_path.glob("*_after.py")).read_text()
+    assert fusepass.verify(entropy, OFF)(p).ok
+
+
+def losses_of(loss, weights, steps=50):
+    weights = [w.clone().requires_grad_() for w in weights]
+    optimizer, history = torch.optim.SGD(weights, 0.02), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        history.append(loss(*weights))
+        history[-1].backward()
+        optimizer.step()
+    return torch.stack(history).detach()
+
+
+def assert_trains_on_the_safe_curve(loss, naive, safe, weights):
+    assert losses_of(partial(loss, naive), weights, 2)[-1].isnan()
+    want = losses_of(partial(loss, safe), weights)
+    assert want[-1] < 0.8 * want[0]
+    assert_matches([losses_of(repaired(partial(loss, naive)), weights)], [want], rtol=1e-4)
+
+
+def test_a_force_field_with_padded_neighbours_trains():
+    positions, forces = torch.randn(6, 3), torch.randn(6, 3) / 4
+    neighbours = (torch.arange(6)[:, None] + torch.arange(1, 5)) % 6
+    live = torch.rand(6, 4) < 0.7
+    neighbours = neighbours.where(live, torch.arange(6)[:, None])  # Padding is the atom itself.
+
+    def loss(distance_of, centres, hidden, last):
+        at = positions.clone().requires_grad_()
+        distance = distance_of(at[neighbours] - at[:, None])
+        basis = torch.exp(-((distance[..., None] - centres) ** 2))
+        energy = (F.silu(basis @ hidden) @ last * live).sum()
+        (slope,) = torch.autograd.grad(energy, at, create_graph=True)
+        return (slope + forces).square().mean()
+
+    def length(offsets):
+        return offsets.square().sum(-1).sqrt()
+
+    def safe(offsets):
+        return length(offsets.where(live[..., None], 1.0))
+
+    weights = [torch.linspace(0, 3, 4), torch.randn(4, 8) / 2, torch.randn(8) / 2]
+    assert_trains_on_the_safe_curve(loss, length, safe, weights)
+
+
+def test_a_gradient_penalty_whose_norm_reaches_zero_trains():
+    samples = torch.randn(8, 3)
+    samples[2] = -1  # Every unit is off for this one, so the critic is flat there.
+
+    def loss(root, hidden, last):
+        x = samples.clone().requires_grad_()
+        score = (x @ hidden.abs()).relu().square() @ last
+        (slope,) = torch.autograd.grad(score.sum(), x, create_graph=True)
+        return (root(slope.square().sum(1)) - 1).square().mean()
+
+    weights = [torch.randn(3, 6) / 2, torch.randn(6) / 2]
+    assert_trains_on_the_safe_curve(loss, torch.sqrt, lambda x: only(x > 0, torch.sqrt, x), weights)

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from fusepass._torch import dynamo
 from fusepass.diagnostics import state
 from fusepass.diagnostics.explain import Function, check_arguments
+from fusepass.engine import uncompiled
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.engine.settings import split_options
 from fusepass.graph import source
@@ -25,6 +26,7 @@ from fusepass.rules.context import Surroundings
 
 _OPTIMIZER = inspect.getfile(torch.optim.Optimizer)
 _COMPILING = 'torch.compile(..., backend="fusepass")'
+_WITHOUT_KERNELS = 'torch.compile(..., backend="fusepass", options={"fusepass.kernels": False})'
 
 
 def locate(fn: Function) -> Callable[..., Origin | None]:
@@ -35,10 +37,14 @@ def locate(fn: Function) -> Callable[..., Origin | None]:
     fn = dynamo.uncompiled(fn)
 
     def run(*args: Any, **kwargs: Any) -> Origin | None:
+        tape = Tape()
         with torch.compiler.set_stance("force_eager"):
-            origin = _search(fn, args, kwargs)
-        if origin and origin.phase != "optimizer" and (repairs := _repairs(fn, args, kwargs)):
-            return replace(origin, hint=wording.advice(repairs, origin, _COMPILING))
+            origin = _search(tape, fn, args, kwargs)
+        any_order = tape.holds_a_gradient
+        if origin and origin.phase != "optimizer":
+            if repairs := _repairs(fn, args, kwargs, any_order):
+                how = _WITHOUT_KERNELS if any_order else _COMPILING
+                return replace(origin, hint=wording.advice(repairs, origin, how, any_order))
         return origin
 
     return run
@@ -66,10 +72,10 @@ def _backward(results: list[Tensor]) -> None:
             raise
 
 
-def _search(fn: Function, args: Any, kwargs: Any) -> Origin | None:
+def _search(tape: Tape, fn: Function, args: Any, kwargs: Any) -> Origin | None:
     with state.preserved(fn, args, kwargs) as leaves:
         args, kwargs, cut = state.detached_arguments(args, kwargs)
-        tape, given = Tape(), state.named_arguments(fn, args, kwargs)
+        given = state.named_arguments(fn, args, kwargs)
         names = {name: x for name, x in state.reachable(given | {"": fn}) if is_readable(x)}
         try:
             with tape.recording():
@@ -121,15 +127,15 @@ def _is_in_a_step(site: Site) -> bool:
     return bool(inside) and all(map(source.is_machinery, inside))
 
 
-def _repairs(fn: Function, args: Any, kwargs: Any) -> list[Rewrite]:
+def _repairs(fn: Function, args: Any, kwargs: Any, any_order: bool) -> list[Rewrite]:
     """The repairs that fusepass would make, provided that they make the whole step finite."""
     found: list[Rewrite] = []
 
     def rewrite(module: GraphModule, _: Any) -> Any:
-        around = Surroundings(torch.is_grad_enabled())
+        around = Surroundings(torch.is_grad_enabled(), any_order=any_order)
         rewrites = rewrite_module(module, split_options(None)[0], around).findings.rewrites
         found.extend(each for each in rewrites if each.effect == REPAIR)
-        return module.forward
+        return uncompiled.runnable(module)
 
     with suppress(Exception), state.preserved(fn, args, kwargs) as leaves, dynamo.side_compile():
         args, kwargs, cut = state.detached_arguments(args, kwargs)

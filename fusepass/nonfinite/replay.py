@@ -80,6 +80,7 @@ class Call:
             self.inputs[i] = x.detach().clone().requires_grad_() if x.requires_grad else x.clone()
         self.tensors = [x for x in self.inputs if isinstance(x, Tensor)]
         self.versions = list(map(autograd.version_of, self.tensors))
+        self.holds_a_gradient = False  # whether its backward has run with create_graph=True
         self.random: dict[int, Tensor] = {}  # generator states by GPU index; -1 is the CPU
         if program.is_random:
             gpus = {x.get_device() for x in self.tensors if x.is_cuda}

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fusepass._torch import autograd
 from fusepass.graph import source
 from fusepass.graph.source import Place
+from fusepass.nonfinite.lineage import Lineage, Step
 
 _CHECKPOINT = checkpoint.__file__
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -69,6 +70,8 @@ class Record:
     results: list[Snapshot]
     site: Site
     is_backward: bool
+    step: Step
+    forward: Step | None  # the operation whose gradient this one helps to compute
 
     @property
     def name(self) -> str:
@@ -126,6 +129,9 @@ class Tape(autograd.DispatchMode):
         self._writers: dict[int, list[Record]] = defaultdict(list)
         self._not_yet_copied: dict[int, list[Snapshot]] = defaultdict(list)
         self._forward_sites: dict[int, Site] = {}
+        self._lineage = Lineage()
+        self._forward_steps: dict[int, Step] = {}
+        self.holds_a_gradient = False  # whether a backward has run with create_graph=True
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -142,8 +148,10 @@ class Tape(autograd.DispatchMode):
         if is_backward and own:
             site = Site(op_name(func), [*(site.stack if site else ()), *own], True)
         site = site or self._current_site(func, own)
+        node = autograd.latest_node()
+        has_a_new_node = node not in self._forward_sites
         if not is_backward or torch.is_grad_enabled():  # A gradient may be differentiated too.
-            self._forward_sites.setdefault(autograd.latest_node(), site)
+            self._forward_sites.setdefault(node, site)
         written = written_tensors(func, args, kwargs, None)
         arguments = tree_map_only(Tensor, self._snapshot, (args, kwargs))
         given = [x for x in tree_leaves(arguments) if isinstance(x, Snapshot)]
@@ -155,12 +163,22 @@ class Tape(autograd.DispatchMode):
         seen = {autograd.memory_of(saved.view) for saved in given}
         results = written_tensors(func, args, kwargs, result)
         is_a_view = not written and all(autograd.memory_of(x) in seen for x in results)
-        if (not is_a_view or "lift_fresh" in str(func)) and any(map(has_nan_or_inf, results)):
+        self.holds_a_gradient |= is_backward and torch.is_grad_enabled()
+        if not results or (is_a_view and "lift_fresh" not in str(func)):
+            return result
+        operands = [saved.view for saved in given]
+        step = self._lineage.add(op_name(func), args, operands, results, site.stack, is_backward)
+        if not is_backward and has_a_new_node:
+            self._forward_steps[node] = step
+        if any(map(has_nan_or_inf, results)):
             is_sparse = any(stored_values(x) is not x for x in tree_leaves((args, kwargs, result)))
             # The operator cannot run again on stored elements alone, so only its name is kept.
             operator = op_name(func) if is_sparse else func
             snapshots = list(map(Snapshot.of, results))
-            record = Record(len(self.records), operator, arguments, snapshots, site, is_backward)
+            forward = self._forward_steps.get(running or 0) if is_backward else None
+            record = Record(
+                len(self.records), operator, arguments, snapshots, site, is_backward, step, forward
+            )
             self.records.append(record)
             for saved in record.results:
                 self._writers[autograd.memory_of(saved.view)].append(record)

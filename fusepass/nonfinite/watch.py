@@ -19,6 +19,7 @@ from fusepass._torch.modules import copy_graphs
 from fusepass.engine.rewriting import rewrite_module
 from fusepass.log import headline, warn_once
 from fusepass.nonfinite import checks, wording
+from fusepass.nonfinite.junction import Junction
 from fusepass.nonfinite.replay import Call, CannotReplay, Program, Replay, Tangents, is_random
 from fusepass.nonfinite.search import BadInput, Cause, find_cause
 from fusepass.nonfinite.tape import Site, has_nan_or_inf, is_readable
@@ -74,6 +75,7 @@ class Watch:
     def set_program(self, rewritten: GraphModule) -> None:
         self.program = Program(rewritten)
         self.slices = list(map(checks.slices_to_check, self.program.inputs))
+        self.junction = None if self.options.kernels else Junction(self.program.module)
 
     @cached_property
     def unfused(self) -> GraphModule:
@@ -86,10 +88,11 @@ class Watch:
             if fakes.is_tracing():  # DDP runs each piece of a graph on fake tensors
                 return compiled(*inputs)
             call = Call(self.program, inputs)
-            result = compiled(*inputs)
+            passed, node = self.junction.joined(inputs) if self.junction else (inputs, None)
+            result = compiled(*passed)
             outputs = tree_leaves(result)
             if not self._check_outputs(call, outputs):
-                self._hook_backward(call, inputs, outputs)
+                self._hook_backward(call, inputs, outputs, node)
             return result
 
         return watched
@@ -118,21 +121,16 @@ class Watch:
             if (tensor := old()) is not None:
                 _crossed_a_break.pop(tensor, None)
 
-    def _hook_backward(self, call: Call, inputs: Sequence[Any], outputs: list[Any]) -> None:
+    def _hook_backward(
+        self, call: Call, inputs: Sequence[Any], outputs: list[Any], junction: Any
+    ) -> None:
         roots = {i: x for i, x in enumerate(outputs) if isinstance(x, Tensor) and x.grad_fn}
         roots = {i: x for i, x in roots.items() if not any(x is given for given in inputs)}
-        earlier = {x.grad_fn for x in inputs if isinstance(x, Tensor)}
-        nodes = [x.grad_fn for x in roots.values()]
-        for node in nodes:  # an output may be a view of what the graph returned
-            if node is None or node in earlier:
-                continue
-            if autograd.is_compiled(node):
-                tangents: Tangents = {}
-                for i, x in roots.items():
-                    x.register_hook(partial(tangents.__setitem__, i))
-                node.register_hook(partial(self._check_gradients, [call], tangents))
-                return
-            nodes += [source for source, _ in node.next_functions]
+        if node := junction if self.junction else _compiled_node(roots, inputs):
+            tangents: Tangents = {}
+            for i, x in roots.items():
+                x.register_hook(partial(tangents.__setitem__, i))
+            node.register_hook(partial(self._check_gradients, [call], tangents))
 
     def _check_gradients(self, held: list[Call], arrived: Tangents, gradients: Any, _: Any) -> None:
         """This hook lives as long as the loss, so it drops the inputs when autograd does."""
@@ -140,12 +138,15 @@ class Watch:
         arrived.clear()
         if not held:
             return
+        is_of_a_gradient = held[0].holds_a_gradient
+        held[0].holds_a_gradient |= torch.is_grad_enabled()
         call = held[0] if autograd.keeps_graph() else held.pop()
         own = [s for s, x in zip(self.slices, call.inputs, strict=True) if isinstance(x, Tensor)]
         is_aligned = [
             g is None or g.shape == x.shape for g, x in zip(gradients, call.tensors, strict=False)
         ]
-        if len(gradients) != len(own) or not all(is_aligned):  # autograd merged some inputs
+        # A junction has only some of the inputs, and autograd may have merged some.
+        if self.junction or len(gradients) != len(own) or not all(is_aligned):
             own = [None] * len(gradients)
         found = [
             part
@@ -154,7 +155,8 @@ class Watch:
             for part in checks.sliced(x, wanted if is_readable(gradient) else None, call.inputs)
         ]
         if checks.may_have_nan_or_inf(found) and not all(x.isfinite().all() for x in found):
-            self._fail(call, tangents, "backward", partial(self._in_gradients, tangents))
+            search = partial(self._in_gradients, tangents)
+            self._fail(call, tangents, "backward", _at_second_order if is_of_a_gradient else search)
 
     def _fail(
         self, call: Call, tangents: Tangents, phase: str, search: Callable[[Replay], Any]
@@ -223,6 +225,21 @@ class Watch:
                     return wording.origin_at(_WHOLE_STEP, "backward", _OUTSIDE, hint)
                 return cause
         raise CannotReplay(_DIFFERS)
+
+
+def _compiled_node(roots: dict[int, Tensor], inputs: Sequence[Any]) -> Any:
+    earlier = {x.grad_fn for x in inputs if isinstance(x, Tensor)}
+    nodes = [x.grad_fn for x in roots.values()]
+    for node in nodes:  # an output may be a view of what the graph returned
+        if node is not None and node not in earlier:
+            if autograd.is_compiled(node):
+                return node
+            nodes += [source for source, _ in node.next_functions]
+    return None
+
+
+def _at_second_order(replay: Replay) -> None:
+    raise CannotReplay("it is the gradient of a gradient, which spans more than this graph")
 
 
 def _is_among(bad_input: BadInput, tensors: Tangents) -> bool:

@@ -13,6 +13,7 @@ from fusepass._torch import autograd
 from fusepass.graph import source
 from fusepass.graph.source import Place
 from fusepass.graph.table import REAL, op_named
+from fusepass.nonfinite import cures
 from fusepass.nonfinite.search import BadInput, Cause, Element, first, number_in
 from fusepass.nonfinite.tape import Record, Site, Snapshot, has_nan_or_inf, written_tensors
 from fusepass.patterns import CONVENTION
@@ -38,13 +39,17 @@ def has_other_ranks() -> bool:
     return is_set_up and torch.distributed.get_world_size() > 1
 
 
-def advice(repairs: list[Rewrite], origin: Origin, how: str) -> str:
+def advice(repairs: list[Rewrite], origin: Origin, how: str, holds_a_gradient: bool = False) -> str:
     """For repairs that have been tried on the step, and have made it finite."""
+    if origin.hint == cures.CARTESIAN and any(CONVENTION in each.summary for each in repairs):
+        return origin.hint
     own = [each for each in repairs if (each.file, each.line) == (origin.file, origin.line)]
     rules = list(dict.fromkeys(each.rule for each in own or repairs))
     lines = [f"{how} repairs this, by {' and '.join(rules[:3])}"]
     if any(CONVENTION in each.summary for each in own or repairs):
         lines[0] += f". The slope at the edge then counts as 0. {CONVENTION}"
+    if holds_a_gradient:  # The fixes by hand hold only for a first derivative.
+        return lines[0]
     for file, line in list(dict.fromkeys((x.file, x.line) for x in (*own, *repairs)))[:3]:
         here = {each.rule for each in repairs if (each.file, each.line) == (file, line)}
         if fix := by_hand.fix_for(file, line, here):
@@ -128,6 +133,7 @@ def _describe_operation(element: Element) -> tuple[str, str]:
     result = record.results[element.slot].elements
     mask, dtype = _equal_to(result, number), str(result.dtype).removeprefix("torch.")
     name = record.name.strip("_").removeprefix("special_")
+    numbers: list[float] = []
     if torch.Tag.pointwise in getattr(record.operator, "tags", ()):
         for x in (saved.elements for saved in record.operands):
             mask = mask & ~x.isnan()
@@ -143,7 +149,7 @@ def _describe_operation(element: Element) -> tuple[str, str]:
     if record.is_backward and not record.site.is_in_a_backward:
         what = f"in the gradient of {record.site.op or 'this'}, {what}"
         hint = "the slope is too steep here: keep the operands away from this point"
-    return what + _extent(mask, element.index), hint
+    return what + _extent(mask, element.index), cures.cure_for(record, numbers) or hint
 
 
 def _describe_pointwise(

@@ -69,6 +69,7 @@ def run_rewritten(
     outputs: list[tuple[Entry, int]],
     value: Callable[[Operand], Tensor],
     tape: Tape,
+    any_order: bool,
 ) -> tuple[Sequence[Tensor], list[Rewrite]]:
     """Runs the entries as fusepass would rewrite them. `value` gives their other operands."""
     with autograd.without_dispatch_modes():
@@ -76,7 +77,8 @@ def run_rewritten(
         module = builder.module(entries, outputs)
         fakes.add_examples(module, builder.inputs)
         rewritten = copy_graphs(module)
-        outcome = rewrite_module(rewritten, split_options(None)[0], Surroundings(grad_enabled=True))
+        around = Surroundings(grad_enabled=True, any_order=any_order)
+        outcome = rewrite_module(rewritten, split_options(None)[0], around)
     with torch.enable_grad():
         return AtSites(rewritten, tape).run(*builder.inputs), outcome.findings.rewrites
 
@@ -146,6 +148,10 @@ class _Builder:
                 self._placeholders[id(x)] = self.graph.placeholder(f"input{len(self.inputs)}")
             self.inputs.insert(0, x)
         return self._placeholders[id(x)]
+
+
+def holds_a_gradient(entries: list[Entry]) -> bool:
+    return any(e.facts.name == "grad" and e.kwargs.get("create_graph") for e in entries)
 
 
 def can_be_in_a_graph(entry: Entry) -> bool:

@@ -45,6 +45,9 @@ def advice(suspect: Suspect, origin: Origin, entries: list[Entry]) -> str | None
     if entry is None:
         return None
 
+    any_order = graphs.holds_a_gradient(entries)
+    variable = "FUSEPASS_KERNELS=0 " if any_order else ""
+
     @cache
     def target_of(code: CodeType) -> str | None:
         """A nested function has no name for --compile. The one around it may not be running."""
@@ -61,13 +64,14 @@ def advice(suspect: Suspect, origin: Origin, entries: list[Entry]) -> str | None
 
         if repairs := _tried(suspect, is_inside):
             inside = [entry for entry in entries if is_inside(entry)]
-            how = f"fusepass run --compile {target}"
-            return wording.advice(repairs, origin, _with_a_doubt(how, inside, suspect))
+            how = f"{variable}fusepass run --compile {target}"
+            return wording.advice(repairs, origin, _with_a_doubt(how, inside, suspect), any_order)
     if repairs := _tried(suspect, lambda _: True):
         how = (
             "moving the model's call and the loss into a function, and naming that with --compile,"
         )
-        return wording.advice(repairs, origin, _with_a_doubt(how, [entry], suspect))
+        how += f" under {variable.strip()}," if any_order else ""
+        return wording.advice(repairs, origin, _with_a_doubt(how, [entry], suspect), any_order)
     return None
 
 

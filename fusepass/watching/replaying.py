@@ -134,8 +134,11 @@ class Replay:
         read = [x.source if isinstance(x, Given) else x for x in (*others, *wanted)]
         outputs = list({(x.entry, x.index): None for x in read if x and x.entry in inside})
         random = next((entry for entry in group if entry.random), group[0])
+        any_order = graphs.holds_a_gradient(self.entries)
         with _as_recorded(random, {}):
-            values, rewrites = graphs.run_rewritten(group, outputs, self.value, self.tape)
+            values, rewrites = graphs.run_rewritten(
+                group, outputs, self.value, self.tape, any_order
+            )
         self._results.update(zip(outputs, values, strict=True))
         self.rewrites += rewrites
 
