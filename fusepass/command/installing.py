@@ -57,6 +57,7 @@ class _JobWriter(Recorder):
 
     def add(self, record: GraphRecord, boundary: Boundary, compiled: Compiled) -> Compiled:
         run = super().add(record, boundary, compiled)
+        run = run if record.options.kernels else outside.counted_as_compiled(run)
         return self.results.around(run) if not record.graph_break else run
 
     def changed(self) -> None:

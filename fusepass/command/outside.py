@@ -22,6 +22,7 @@ from fusepass.diagnostics.recording import Recorder
 from fusepass.graph import source
 from fusepass.graph.source import Place
 from fusepass.graph.walking import walk
+from fusepass.listeners import Compiled
 from fusepass.log import headline, warn_once
 from fusepass.nonfinite.tape import current_stack, is_readable
 from fusepass.reporting.findings import Miss
@@ -41,6 +42,7 @@ _AFTER_A_HEAD = (
 )
 _DIFFERENTIATES_ITSELF = re.compile(r"(replay|replaying|kernels|rows|deferred|_functorch)[./\\]")
 _NO_FUNCTION = "move the model's call and the loss into one function, and name that with --compile"
+_REPAIRED = "fusepass.repaired"  # a key of a backward node's metadata
 
 
 class _Observer:
@@ -92,6 +94,19 @@ class _Observer:
         if self.passes[site] == 1 and not torch.is_anomaly_enabled():
             self.keeps_stacks = True
             torch.set_anomaly_enabled(True, False)
+
+
+def counted_as_compiled(graph: Compiled) -> Compiled:
+    """A graph that runs without kernels leaves ordinary backward nodes, so its last are marked."""
+
+    def run(*inputs: Any) -> Any:
+        result = graph(*inputs)
+        for x in tree_leaves(result):
+            if node := getattr(x, "grad_fn", None):
+                node.metadata[_REPAIRED] = True
+        return result
+
+    return run
 
 
 def _is_ours(stack: list[Place]) -> bool:
@@ -147,7 +162,7 @@ def _uncompiled(roots: list[Any]) -> list[Any]:
     """The autograd nodes of an uncompiled loss, ending with the model's. May be empty."""
     queue, found, compiled = list(roots), [], []
     for node in queue:
-        if autograd.is_compiled(node):
+        if autograd.is_compiled(node) or _REPAIRED in node.metadata:
             compiled.append(node)
         elif node.next_functions and len(queue) < _MOST_NODES:
             if not _is_bookkeeping(node):

@@ -211,3 +211,17 @@ def test_sigterm_reaches_the_script_once_and_the_report_does_not_wait_for_it(to_
         output, errors = job.communicate("\n")
     assert output == "handled\n" and job.returncode == -signal.SIGKILL
     assert "fusepass report" not in errors
+
+
+@pytest.mark.long
+def test_a_loss_that_runs_without_kernels_counts_as_compiled(tmp_path, monkeypatch):
+    text = """
+    p = torch.tensor([0.0, 1.0], requires_grad=True)
+    torch.compile(lambda p: (p * p.log()).sum())(p).backward()
+    torch.compile(lambda p: p * 2)(p).cos().sum().backward()
+    """
+    monkeypatch.setenv("FUSEPASS_KERNELS", "0")
+    script = write(tmp_path / "train.py", text, "import torch")
+    report = warm_python(*RUN, script).stderr
+    assert "train.py:3  repaired" in report and "train.py:4  left alone  loss.not_comp" in report
+    assert "train.py:3  left alone" not in report
