@@ -115,6 +115,8 @@ class SecondOrderJudge(Judge):
 
     def _unrepaired(self, name, ours):
         """With the contract's conventions, the program's own dtypes give a number."""
+        if any(((x.abs() > 1e19) & x.isfinite()).any() for x in self.program.inputs[:2]):
+            return torch.tensor(False)  # A second derivative squares it, which overflows.
         wrong = ~ours.isfinite() & self.limits[1][name].isfinite() & ~self.eager[name].isfinite()
         return wrong & self.noise(name).isfinite() if wrong.any() else wrong
 

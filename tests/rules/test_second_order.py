@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import assert_matches, only, rewritten
+from helpers import assert_matches, is_finite, only, rewritten
 from idioms import IDIOMS
 from oracle import second_order
 from oracle.programs import Program
@@ -116,7 +116,8 @@ ROWS = torch.tensor([[3.0, 4, 12], [0, 0, 0], [1, -2, 2]])
     "length",
     [
         lambda v: v.norm(dim=1),
-        lambda v: torch.linalg.norm(v, 2, 1),
+        lambda v: torch.linalg.norm(v, 3, 1),
+        lambda v: v.std(1),
         lambda v: torch.linalg.vector_norm(v.t(), dim=0, keepdim=True)[0],
     ],
 )
@@ -124,7 +125,7 @@ def test_a_built_in_length_is_flat_at_the_zero_vector(length, dynamic):
     def safe(v):
         return length(v.where(v.any(1, keepdim=True), ROWS[0])) * v.any(1)
 
-    assert curvatures(length, [ROWS])[0].isnan().any()
+    assert not is_finite(curvatures(length, [ROWS]))
     got = curvatures(rewritten(length, dynamic, kernels=False)[0], [ROWS])
     assert_matches(got, curvatures(safe, [ROWS], torch.float64))
     compiled, record = rewritten(length)

@@ -68,11 +68,13 @@ def flatten_edges(context: Context) -> None:
 
 
 def _is_a_length(node: Node) -> bool:
-    """Whether it is a built-in Euclidean norm."""
-    if op_of(node) is not Op.NORM or parse(node) is None:
+    """Whether it is a built-in deviation, or a norm whose slope is a quotient by its value."""
+    if op_of(node) not in (Op.NORM, Op.STD) or parse(node) is None:
         return False
+    if op_of(node) is Op.STD:
+        return True
     order = node.args[1] if len(node.args) > 1 else node.kwargs.get("p", node.kwargs.get("ord"))
-    return order in (None, 2, "fro")
+    return order in (None, "fro") or (isinstance(order, (int, float)) and 1 < order < math.inf)
 
 
 def _flatten_length(view: View, node: Node, edit: Edit) -> None:

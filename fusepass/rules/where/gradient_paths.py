@@ -17,7 +17,7 @@ from fusepass.graph.view import View
 
 MOST_SHIELDS = 8
 # Torch gives these a finite slope at the zero vector, and a second derivative of NaN.
-LENGTHS = (Op.NORM, Op.NORMALIZE)
+LENGTHS = (Op.NORM, Op.STD, Op.NORMALIZE)
 
 
 @dataclass
