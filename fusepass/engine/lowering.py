@@ -1,13 +1,17 @@
 """Replaces the composites and the gates that rules wrote by plain operations."""
 
+from contextlib import suppress
+
 import torch
 from torch.fx import Node
 
 from fusepass.graph import composites
 from fusepass.graph.names import example_of, op_of, tensor_of
 from fusepass.graph.origins import is_ours
+from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op, Slope
 from fusepass.rules.context import Context
+from fusepass.rules.shared.formulas import stable_logsigmoid
 from fusepass.rules.where.higher_order import gate_results
 
 
@@ -43,6 +47,17 @@ def lower_composites(context: Context) -> None:
             view.erase(node)
 
 
+def _spell_out_log_sigmoids(context: Context) -> None:
+    """Those that rules wrote must not have fewer digits than the code that they replaced."""
+    view = context.view
+    for node in [n for n in context.graph.nodes if op_of(n) is Op.LOGSIGMOID and is_ours(n)]:
+        if node.users and view[node].differentiable and view.computes(node):
+            with suppress(Refusal), view.transaction() as changes:
+                view.move_to(node)
+                view.substitute(node, stable_logsigmoid(view[node].args[0]))
+                changes.is_committed = True
+
+
 def _copy_saved_outputs(context: Context) -> None:
     """The caller may write to a result that the code we replaced did not save for its backward."""
     view = context.view
@@ -59,6 +74,8 @@ def lower_gates(context: Context) -> None:
     forward's select, whose two branches are equal.
     """
     view = context.view
+    if context.any_order:
+        _spell_out_log_sigmoids(context)
     gate_results(context)
     if not context.options.kernels:
         _copy_saved_outputs(context)

@@ -133,6 +133,15 @@ def test_a_built_in_length_is_flat_at_the_zero_vector(length, dynamic):
     assert not record.rewrites  # A first derivative needs no repair.
 
 
+def test_a_small_curvature_keeps_its_digits():
+    def fn(x):
+        return (1 - x.sigmoid()).log()
+
+    x = [torch.tensor([-20.0, -8, 0])]
+    got = curvatures(rewritten(fn, kernels=False)[0], x)
+    assert_matches(got, curvatures(fn, x, torch.float64), atol=0)
+
+
 def masked_root(x):
     return torch.where(x > 0, x.sqrt(), 0.0)
 

@@ -110,6 +110,11 @@ def stable_expm1(x: Value) -> Value:
     return where(is_low, exp(where(is_low, x, 0.0)) - 1, expm1(where(is_low, 0.0, x)))
 
 
+def stable_logsigmoid(x: Value) -> Value:
+    """The built-in's second derivative, (y - 1) * y, loses all its digits above x = 17."""
+    return where(x < 0, x, 0.0) - Op.LOG1P(exp(where(x < 0, x, -x)))
+
+
 def log1mexp(x: Value) -> Value:
     is_near = x > -math.log(2)
     near, far = where(is_near, x, -1.0), where(is_near, -1.0, x)
