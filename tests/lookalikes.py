@@ -102,7 +102,7 @@ unlike("logexp.certain", trained=lambda x, y: F.binary_cross_entropy_with_logits
 unlike("sieve.infinite", other_bound=lambda x, y: x - x.clamp(max=0.5))
 unlike("logexp.log_of_special", padded=lambda x, y: log(1 - x.tanh() ** 2 + 1e-6))
 unlike("logexp.ratio_of_special", bounded=lambda x, y: sigmoid(x) * sigmoid(y))
-unlike("logexp.ratio_of_sums", pole=lambda x, y: exp(x) / (exp(y) - 3))
+unlike("logexp.ratio_of_sums", plain_term=lambda x, y: exp(x) / (exp(y) + x))
 unlike("where.mask_product", veiled=lambda x, y: F.cosine_similarity(x, y) * (y[0] > 0.5))
 unlike("logexp.inverses", two=lambda x, y: log(sigmoid(x) / (1 - sigmoid(y))))
 unlike("logexp.hyperbola", other=lambda x, y: x + (y * y + 1).sqrt())
@@ -114,10 +114,13 @@ unlike(
     two=lambda x, y: x.sin() / y,
     boolean=lambda x, y: (x > y) ** 3 / torch.expm1(x > y),
 )
+unlike("softmax.unshifted", sinkhorn=lambda x, y: (q := exp(x) / exp(x).sum()).t() / q.sum(1))
 unlike(
-    "softmax.unshifted",
-    "normalised again",
-    sinkhorn=lambda x, y: (q := exp(x) / exp(x).sum()).t() / q.sum(1),
+    "logexp.log_domain",
+    bounded=lambda x, y: log(exp(x.tanh()) @ y.sigmoid().exp()),
+    shifted=lambda x, y: (e := exp(x - x.amax(0))) / (e.sum(0) + 1e-16),
+    mixture=lambda x, y: x.softmax(1) * log((x.softmax(1) + y.softmax(1)) / 2),
+    norm_of_attention=lambda x, y: (h := x.softmax(1) @ y) / h.square().sum(1, True).sqrt(),
 )
 unlike("logit.ratio", "the 1e-06 makes", epsilon=lambda x, y: log(x / (1 - x + 1e-6)))
 unlike(
@@ -138,12 +141,7 @@ unlike(
 unlike("softmax.unshifted", "another axis", wrong_axis=lambda x, y: exp(x) / exp(x).sum(1))
 unlike(
     "softmax.unshifted",
-    "the 1e-06 makes",
     epsilon=lambda x, y: exp(x) / (exp(x).sum(1, keepdim=True) + 1e-6),
-)
-unlike(
-    "softmax.unshifted",
-    "may hold weights",
     weights=lambda x, y: exp(x) * y / (exp(x) * y).sum(1, keepdim=True),
 )
 unlike(
@@ -168,7 +166,7 @@ unlike(
     epsilon=lambda x, y: log(1 - sigmoid(x) + 1e-7),
 )
 unlike("logexp.softplus", two=lambda x, y: log(2 + exp(x)))
-unlike("logexp.softplus_of_sum", weighted=lambda x, y: log(1 + (y * exp(x)).sum(1)))
+unlike("logexp.softplus_of_sum", bounded=lambda x, y: log(1 + exp(-x.abs()).sum(1)))
 unlike("logexp.sigmoid", two_tensors=lambda x, y: exp(x) / (1 + exp(y)))
 unlike("logexp.logistic", two=lambda x, y: 1 / (2 + exp(-x)))
 unlike("logexp.log1mexp", nearly_one=lambda x, y: log(1.0001 - exp(-x)))

@@ -16,6 +16,7 @@ from fusepass.patterns import Rule
 from fusepass.rows.heads import fuse_heads
 from fusepass.rows.regions import fuse_rows
 from fusepass.rules.context import Context
+from fusepass.rules.logexp.log_domain import repair_ratios
 from fusepass.rules.mask.dense import densify_masks
 from fusepass.rules.sieve import pair_sieves
 from fusepass.rules.where.branches import guard_branches
@@ -82,6 +83,7 @@ PASSES: tuple[Callable[[Context], None], ...] = (
     Context.find_observers,
     clean_padded_rows,  # while attention and masks are as the user wrote them
     apply_patterns,
+    repair_ratios,  # those that no logarithm has taken in
     fuse_rows_and_lower_composites,
     apply_late_patterns,
     pair_sieves,

@@ -199,7 +199,8 @@ class Editor:
         pending = list(nodes)
         while pending:
             node = pending.pop()
-            is_unused = node in self.effects.mode and not node.users and self.effects.is_pure(node)
+            is_unused = node in self.effects.mode and not node.users
+            is_unused = is_unused and self.effects.may_be_erased(node)
             if is_unused and not fakes.data_dependent_symbols(example_of(node)):
                 pending += node.all_input_nodes
                 self.erase(node)

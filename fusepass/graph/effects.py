@@ -244,6 +244,12 @@ class Effects:
         """Whether it only gives a result, so that it may be moved, or erased if that is unused."""
         return (parse(node) is not None or op_of(node) is Op.QUERY) and node not in self.writers
 
+    def may_be_erased(self, node: Node) -> bool:
+        """If it is unused. This adds the calls that an expression of exponentials goes through."""
+        is_a_sum = op_of(node) is Op.SCATTER_ADD or name_of(node) in table.SUMS_OF_PRODUCTS
+        is_known = is_a_sum or name_of(node) in ("diag", "diag_embed")
+        return self.is_pure(node) or (is_known and node not in self.writers)
+
     def obstacle(self, node: Node) -> str | None:
         """Why no rewrite may read or replace this node, if none may."""
         if self._storage[node] is fakes.UNKNOWN_STORAGE:

@@ -166,7 +166,7 @@ def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
     if name in ("zero_", "fill_") and tensor is not None and not tensor.requires_grad:
         fill = args[1] if len(args) > 1 else kwargs.get("value", 0)
         return editor.insert(torch.full_like, target, fill) if is_number(fill) else None
-    is_known = is_modelled(bare) or op_named(bare) is Op.OVERWRITE
+    is_known = is_modelled(bare) or op_named(bare) in (Op.OVERWRITE, Op.SCATTER_ADD)
     if name.endswith("_") and args and hasattr(torch.Tensor, bare) and is_known:
         return editor.insert(bare, *args, **kwargs)
     return None

@@ -280,6 +280,7 @@ class Op(Enum):
     # These replace some elements of their first argument, which is their only operand.
     OVERWRITE = Traits(Kind.OTHER, """masked_scatter index_put index_fill index_copy scatter tril
         triu""", reads=Reads.SAME_POSITION)  # fmt: skip
+    SCATTER_ADD = Traits(Kind.OTHER, "index_add scatter_reduce")
     NANMEDIAN = Traits(Kind.OTHER, "nanquantile", tests_nan=True)
     # These write to no argument, and have no ATen schema to say so.
     PURE = Traits(Kind.OTHER, """tanhshrink softmin local_response_norm interpolate upsample fold
@@ -326,5 +327,6 @@ LOSSES = frozenset(op for op in Op if "|" in (op.traits.arguments or ""))
 CLASSIFICATIONS = (Op.CROSS_ENTROPY, Op.NLL_LOSS)  # their integer targets are labels
 OVERFLOWING = (Op.EXP, Op.EXP2, Op.EXPM1, Op.SINH, Op.COSH, Op.I0)
 COMMUTATIVE = {Op.ADD, Op.MUL, Op.EQ, Op.AND, Op.OR}
+SUMS_OF_PRODUCTS = ("matmul", "mm", "bmm", "mv", "dot", "outer", "einsum", "linear")  # by name
 SELECTS = (Op.WHERE, Op.GATE)
 LOGS = (Op.LOG, Op.LOG2, Op.LOG10)

@@ -1,8 +1,9 @@
 """The view of a graph that rules work on. Arithmetic on its values emits nodes at the cursor."""
 
 import operator
-from collections.abc import Callable
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -35,6 +36,11 @@ class View(Reader):
     # What emitted arithmetic computes in. Halves and integers are widened to it.
     precision: torch.dtype | None = None
     any_order = False  # whether a gradient through what is emitted may be differentiated
+
+    @cached_property
+    def memos(self) -> defaultdict[Hashable, dict[Any, Any]]:
+        """For what rules work out about values, which must not outlive the view."""
+        return defaultdict(dict)
 
     def move_to(self, node: Node) -> None:
         """Emits before this node from now on, in float32 or the node's dtype if that is wider."""

@@ -5,11 +5,12 @@ The rule `family.name` is defined in `rules/family.py`, or in the folder `rules/
 
 from fusepass.patterns import Rule
 from fusepass.rules import logit, rows, sieve, softmax, xlogy
-from fusepass.rules.logexp import elementary, removable, special
+from fusepass.rules.logexp import elementary, log_domain, removable, small_arguments, special
 from fusepass.rules.mask import dense
 from fusepass.rules.where import branches, edges, mask_product, padded_rows
 
-_PATTERNS = (special, logit, softmax, elementary, xlogy, removable, mask_product, sieve)
+_LOGS = (special, logit, softmax, elementary, log_domain, small_arguments)
+_PATTERNS = (*_LOGS, xlogy, removable, mask_product, sieve)
 _MODULES = (*_PATTERNS, branches, padded_rows, edges, dense, rows)
 _FOUND = (item for module in _MODULES for item in vars(module).values() if isinstance(item, Rule))
 RULES = tuple({rule.name: rule for rule in _FOUND}.values())  # one module may import another's

@@ -10,31 +10,21 @@ from fusepass._torch import fakes
 from fusepass.graph.calls import is_number, parsed_op
 from fusepass.graph.composites import composite
 from fusepass.graph.dims import operands_of
-from fusepass.graph.maths import exp, log, log2, log10, log_softmax, mean, ne, softmax, where
-from fusepass.graph.normal import product
+from fusepass.graph.maths import exp, log, log_softmax, mean, ne, softmax, where
 from fusepass.graph.refusals import Refusal, epsilon_in_the_way
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value, gate
 from fusepass.graph.walking import walk
 from fusepass.patterns import ACCURACY, EXACT, REPAIR, A, B, X, Y, rule, without_epsilon
-from fusepass.rules.shared import formulas
-from fusepass.rules.shared.exponentials import Part, parts_to_rescale, rescale
+from fusepass.rules.logexp.log_domain import LOGS, rule_for_log_of
+from fusepass.rules.shared import formulas, maxima
 from fusepass.rules.shared.formulas import Shift
+from fusepass.rules.shared.log_domain.rescaling import logarithm, rescale
+from fusepass.rules.shared.log_domain.survey import Part, form_of
+from fusepass.rules.shared.maxima import broadcasts_back
 
-LOGS = (log(X), log2(X), log10(X))
 # Down to here, a probability that is mixed with others keeps its own logarithm.
 SMALLEST_MIXED = 1e-30
-
-
-def _broadcasts_back(reduced: Value, reduction: Value) -> bool:
-    """Whether `reduced` lines the reduction's result up with the rows that it came from."""
-    reduced, source = reduced.behind(Op.EXPAND), reduction.args[0]
-    if reduced.shape is None or source.shape is None:
-        inserted = reduced.params.get("inserted")
-        return reduction.params["keepdim"] if inserted is None else (inserted,) == reduction.dims
-    rank = len(source.shape)
-    wanted = [1 if d - rank in reduction.dims else n for d, n in enumerate(source.shape)]
-    return fakes.same_sizes([1] * (rank - len(reduced.shape)) + list(reduced.shape), wanted)
 
 
 def _reduction_of(value: Value, *ops: Op) -> Value | None:
@@ -42,37 +32,14 @@ def _reduction_of(value: Value, *ops: Op) -> Value | None:
     return inner if inner.op in ops else None
 
 
-def _unshifted(x: Value, dims: formulas.Dims) -> Value | None:
-    """z, if x is z minus the maximum of z along exactly these dims."""
-    if x.core.op is not Op.SUB:
-        return None
-    z, shift = x.core.args
-    amax = shift.behind(Op.EXPAND, Op.DETACH).behind(Op.RESHAPE, Op.DETACH)
-    is_own = amax.op is Op.AMAX and amax.args[0].behind(Op.DETACH) is z.behind(Op.DETACH)
-    fits = (
-        is_own and amax.dims == dims and _broadcasts_back(shift.behind(Op.EXPAND, Op.DETACH), amax)
-    )
-    return z if fits else None
-
-
 def _normaliser(a: Value, b: Value) -> Value | None:
     """The reduction in b, if a / b divides exponentials by their own sum or mean."""
-    kinds = parts_to_rescale(a)
-    if not kinds or kinds - {Part.WEIGHT} != {Part.EXP}:
+    form, reduction = form_of(a), _reduction_of(b, Op.SUM, Op.MEAN)
+    if form is None or form.parts != Part.EXP or reduction is None:
         return None
-    padded = without_epsilon(b)
-    reduction = _reduction_of(padded[0] if padded else b, Op.SUM, Op.MEAN)
-    if reduction is None or not formulas.has_elements(reduction.args[0]):
+    if reduction.args[0].core is not a or not formulas.has_elements(a):
         return None
-    if reduction.args[0].core is not a:
-        if a in product(reduction.args[0]).factors:
-            raise Refusal(
-                "the denominator has a factor that the numerator lacks, so this is no softmax"
-            )
-        return None
-    if padded:
-        raise epsilon_in_the_way(padded[1], "torch.softmax cannot overflow and needs no epsilon")
-    if not _broadcasts_back(b, reduction):
+    if not broadcasts_back(b, reduction):
         raise Refusal(
             "the sum is broadcast along another axis than it was taken over, so this is no softmax",
             "pass keepdim=True if a softmax was meant",
@@ -88,7 +55,7 @@ def shifted(a: Value, b: Value, x: Value) -> Value | None:
     reduction = _normaliser(a, b) if x.op is Op.SUB else None
     if reduction is None or reduction.op is not Op.SUM or len(reduction.dims) != 1:
         return None
-    z = _unshifted(x, reduction.dims)
+    z = maxima.unshifted(x, reduction.dims)
     return None if z is None else softmax(z, reduction.dims[0])
 
 
@@ -98,22 +65,13 @@ def unshifted(a: Value, b: Value) -> Value | None:
     below -104.
     """
     reduction = _normaliser(a, b)
-    if reduction is None:
-        return None
-    if _is_normalised_again(a.view.cursor):
-        raise Refusal(
-            "these probabilities are normalised again, as in Sinkhorn's iterations, where the ones "
-            "that underflow still count. A repair would be finite and wrong",
-            "iterate in log space: z = z - z.logsumexp(dim, keepdim=True)",
-        )
+    if reduction is None or _is_normalised_again(a.view.cursor):
+        return None  # What underflows may count again, so that is left to logexp.log_domain.
     scaled, dims = rescale(a), reduction.dims
-    if scaled.rest is not None:
-        raise Refusal(
-            "a factor may hold weights, since it is not provably cast from a boolean mask",
-            "add its logarithm to the logits, or use masked_fill(~mask, -inf) and torch.softmax",
-        )
-    z = _unshifted(scaled.shift, dims)
-    x, like = (z, Shift.SOFTMAX) if z else (scaled.shift, Shift.NONE)
+    if not scaled.is_bare or not isinstance(scaled.exponent, Value):
+        return None
+    z = maxima.unshifted(scaled.exponent, dims)
+    x, like = (z, Shift.SOFTMAX) if z else (scaled.exponent, Shift.NONE)
     if reduction.op is Op.SUM:
         return formulas.shifted_softmax(x, dims=dims, like=like)
     _, e, _ = formulas.shifted_exponentials(x, dims, like)
@@ -152,9 +110,9 @@ def minus_logsumexp(x: Value, b: Value) -> Value | None:
     if not found or found[0] is not x or not formulas.has_elements(x):
         return None
     dims = found[1].dims
-    if not _broadcasts_back(b, found[1]):
+    if not broadcasts_back(b, found[1]):
         return None
-    z = _unshifted(x, dims)
+    z = maxima.unshifted(x, dims)
     if z is None and found[1].op is Op.SUM:
         return None  # it may overflow, so the repair is softmax.logsumexp's to make
     if z and len(dims) == 1:
@@ -174,7 +132,7 @@ def _logsumexp(x: Value, reduction: Value, like: Shift) -> Value:
 def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
     """max + log(sum(exp(z - max))) is -inf, not NaN, for a row of -inf."""
     found = _logsumexp_in(b)
-    z = found and _unshifted(found[0], found[1].dims)
+    z = found and maxima.unshifted(found[0], found[1].dims)
     if not found or not z or a.shape is None or b.shape is None or root.shape is None:
         return None
     amax = a.behind(Op.RESHAPE, Op.DETACH)
@@ -198,11 +156,11 @@ def shifted_logsumexp(a: Value, b: Value, root: Value) -> Value | None:
 def log_of_softmax(x: Value, root: Value) -> Value | None:
     """log(softmax(z)) is a log_softmax, which stays finite where a probability underflows."""
     padded = without_epsilon(x)
-    if parts_to_rescale(padded[0] if padded else x) != {Part.SOFTMAX}:
-        return None
-    if padded:
+    if padded and (form := form_of(padded[0])) and form.parts == Part.SOFTMAX and not form.divides:
         raise epsilon_in_the_way(padded[1], "torch.log_softmax needs no epsilon")
-    logs = rescale(x).logarithm()
+    if rule_for_log_of(x) != "softmax.log_of_softmax":
+        return None
+    logs = logarithm(x)
     if x.op is Op.SOFTMAX and _is_mixed(x):
         smallest = 1e-4 if x.dtype == torch.float16 else SMALLEST_MIXED
         logs = _log_of_mixed_probability(x, logs, smallest=smallest)
@@ -234,17 +192,14 @@ def logsumexp(x: Value, root: Value) -> Value | None:
     """The logarithm of a sum of exponentials, or of a ratio of them as in contrastive losses, stays
     finite above 88.7 and below -104.
     """
-    kinds = parts_to_rescale(x) or set()
-    if Part.REDUCTION not in kinds or kinds & {Part.SOFTMAX, Part.SIGMOID}:
+    if rule_for_log_of(x) != "softmax.logsumexp":
         return None
     if x.op is Op.ADD and 1 in (arg.number for arg in x.args):
         return None  # a softplus, which keeps more digits
     found = _logsumexp_in(root)
-    if found and _unshifted(found[0], found[1].dims):
-        return None  # already stable
     if found and x.op is Op.SUM:
         return _logsumexp(*found, Shift.NONE)
-    return formulas.in_base(root, rescale(x).logarithm())
+    return formulas.in_base(root, logarithm(x))
 
 
 @rule(

@@ -19,8 +19,8 @@ from fusepass.graph.table import Op
 from fusepass.graph.values import Value, gate
 from fusepass.patterns import CONVENTION, REPAIR, X, Y, rule, without_epsilon
 from fusepass.rules.shared import products
-from fusepass.rules.shared.exponentials import log_probabilities
 from fusepass.rules.shared.formulas import with_no_slope
+from fusepass.rules.shared.log_domain.rescaling import log_probabilities
 
 _AT_ZERO = {Op.EQ: operator.eq, Op.GT: operator.gt, Op.GE: operator.ge}
 _EXTENDING_OPERANDS = {Op.MUL: slice(2), Op.NEG: slice(1), Op.DIV: slice(1), Op.WHERE: slice(1, 3)}

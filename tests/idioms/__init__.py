@@ -4,7 +4,7 @@ A reference is the right function, written safely. It is evaluated in float64, a
 spelling itself.
 """
 
-from idioms import logexp, logit, mask, rows, sieve, singular, softmax, where, xlogy  # noqa: F401
+from idioms import log_domain, logexp, logit, mask, rows, sieve, singular, softmax, where, xlogy  # noqa: F401
 from idioms.catalogue import IDIOMS, noise
 from idioms.mask import scattered
 from idioms.xlogy import PQ, divergence, entropy, jensen_shannon, js_kl_div

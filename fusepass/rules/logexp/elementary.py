@@ -5,17 +5,13 @@ import math
 from fusepass.graph.calls import parse
 from fusepass.graph.composites import composite
 from fusepass.graph.maths import eq, exp, expm1, log, log1p, log2, log10, logsigmoid, sigmoid, where
-from fusepass.graph.names import op_of
 from fusepass.graph.normal import negated, positive_zero
-from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.patterns import ACCURACY, REPAIR, A, B, Pattern, X, Y, rule
+from fusepass.patterns import REPAIR, A, Pattern, X, Y, rule
 from fusepass.rules.shared import formulas
-from fusepass.rules.shared.exponentials import Part, Scaled, parts_to_rescale, relative, rescale
 from fusepass.rules.shared.formulas import filled_at_infinity, in_base, with_no_slope_at_infinity
 
-_SUM_OF_EXPONENTIALS = {Part.EXP, Part.ADDITION}
 _CERTAIN = 1e4  # a logit whose sigmoid is 1 in every dtype
 NO_EPSILON = "F.logsigmoid is finite everywhere and needs no epsilon"
 
@@ -35,13 +31,6 @@ def _signed(root: Value, negative: Value) -> Value:
 @composite(Op.CAST, is_transparent=True)
 def _negative_zero(value: Value) -> Value:
     return -(0 - value)
-
-
-def _check_uncompensated(rounded: Value, partner: Op) -> None:
-    """Kahan's log1p and expm1 divide one use of a rounded value by another to cancel its error."""
-    for node in rounded.holders:
-        if any(op_of(user) is partner for user in node.users):
-            raise Refusal("the rounded intermediate is used again, perhaps to cancel its own error")
 
 
 @rule("logexp.log_sigmoid", REPAIR, *logs(sigmoid(X)), hint=NO_EPSILON, example="log(sigmoid(x))")
@@ -68,23 +57,6 @@ def softplus(x: Value, root: Value) -> Value:
     return in_base(root, positive_zero(-logsigmoid(negated(x))))
 
 
-@rule("logexp.softplus_of_sum", REPAIR, *logs(1 + X), log1p(X), example="log(1 + exp(x).sum(0))")
-def softplus_of_sum(x: Value, root: Value) -> Value | None:
-    """log(1 + a sum of exponentials) stays finite once an exponent passes 88.7."""
-    kinds = parts_to_rescale(x) or set()
-    if not kinds or kinds & {Part.SOFTMAX, Part.SIGMOID, Part.WEIGHT} or x.bounds.low < 0:
-        return None
-    scaled = rescale(x)
-    shift, rest = scaled.shift, scaled.rest
-    # Taking the shift out cancels digits against a small rest, so it is done only if it must be.
-    is_large = shift > 87
-    if rest is not None:
-        is_large = (is_large | (shift + log(Op.DETACH(rest)) > 80)) & (rest > 0)
-    level = where(is_large, shift if rest is None else shift + log(where(is_large, rest, 1.0)), 1.0)
-    small = relative(Scaled(where(is_large, 0.0, shift), rest), 0)
-    return in_base(root, where(is_large, level, 0.0) + log1p(where(is_large, exp(-level), small)))
-
-
 @rule(
     "logexp.sigmoid",
     REPAIR,
@@ -100,19 +72,6 @@ def exponential_share(x: Value, y: Value | None = None) -> Value:
     formulas.check_guardable(odds)
     gated = formulas.gate_if_zero_grad_may_become_nan(odds, lambda: Op.NE(Op.ABS(odds), math.inf))
     return formulas.stable_sigmoid(gated)
-
-
-@rule("logexp.ratio_of_sums", REPAIR, A / B, example="(exp(x) - exp(-x)) / (exp(x) + exp(-x))")
-def ratio_of_sums(a: Value, b: Value) -> Value | None:
-    """A ratio of sums of exponentials, such as tanh written out, stays finite above x = 88.7."""
-    is_a_sum = parts_to_rescale(b) == _SUM_OF_EXPONENTIALS and b.op is Op.ADD and b.bounds.low >= 0
-    can_rescale_a = a.op is Op.EXPM1 or parts_to_rescale(a) in ({Part.EXP}, _SUM_OF_EXPONENTIALS)
-    if not is_a_sum or not can_rescale_a:
-        return None
-    above, below = Scaled(a.args[0]) if a.op is Op.EXPM1 else rescale(a), rescale(b)
-    assert below.rest is not None  # a sum always has one
-    is_far, far = b > 1e18, relative(above, below.shift) / below.rest
-    return where(is_far, formulas.only_where(is_far, far), formulas.only_where(~is_far, a / b))
 
 
 @rule("logexp.logistic", REPAIR, A / (1 + exp(X)), example="y / (1 + exp(-x))")
@@ -142,47 +101,6 @@ def log_expm1(x: Value, root: Value) -> Value:
     large, small = where(is_large, x, 1.0), where(is_large, 1.0, x)
     near = log(formulas.stable_expm1(small))
     return in_base(root, where(is_large, large + log1p(-exp(-large)), near))
-
-
-@rule("logexp.log_of_exponentials", REPAIR, *logs(X), example="log(2 * exp(x) - exp(y))")
-def log_of_exponentials(x: Value, root: Value) -> Value | None:
-    """The logarithm of a weighted sum, difference or product of exponentials stays finite above
-    88.7 and below -104.
-    """
-    kinds = parts_to_rescale(x)
-    is_a_sum = kinds is not None and kinds - {Part.WEIGHT} == _SUM_OF_EXPONENTIALS
-    if not is_a_sum and kinds not in ({Part.EXP}, {Part.SIGMOID}):
-        return None
-    scaled = rescale(x)
-    result, shift = scaled.logarithm(), scaled.shift
-    if kinds == {Part.EXP} and result.differentiable:  # log(exp(NaN)) has a slope of NaN, not of 1
-        result = result * where(Op.NE(shift, shift), Op.DETACH(shift), 1.0)
-    return in_base(root, positive_zero(result))
-
-
-@rule(
-    "logexp.log1p",
-    ACCURACY,
-    *logs((1 + X).called("a")),
-    *logs((1 - Y).called("a")),
-    example="log(1 + x)",
-)
-def log_one_plus(a: Value, root: Value, x: Value | None = None, y: Value | None = None) -> Value:
-    """log(1 + x) is log1p(x), which keeps the digits of a small x."""
-    _check_uncompensated(a, Op.SUB)
-    addend = x if y is None else -y
-    assert addend is not None  # each pattern binds one of the two
-    return in_base(root, positive_zero(log1p(addend)))
-
-
-@rule(
-    "logexp.expm1", ACCURACY, exp(X).called("a") - 1, 1 - exp(X).called("a"), example="exp(x) - 1"
-)
-def exp_minus_one(a: Value, x: Value, root: Value) -> Value:
-    """exp(x) - 1 is expm1(x), which keeps the digits of a small x."""
-    _check_uncompensated(a, Op.LOG)
-    result = formulas.stable_expm1(x)
-    return positive_zero(result if root.args[0].core is a else -result)
 
 
 @rule(

@@ -21,7 +21,8 @@ from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, A, X, rule
 from fusepass.rules.logexp.elementary import logs
 from fusepass.rules.shared import formulas
-from fusepass.rules.shared.exponentials import log_probabilities
+from fusepass.rules.shared.log_domain.rescaling import log_probabilities, logarithm
+from fusepass.rules.shared.log_domain.survey import form_of
 
 _POWERS = {Op.SQRT: 0.5, Op.RSQRT: -0.5, Op.ABS: 1}
 _LOG2, _ROOT2 = math.log(2), math.sqrt(2)
@@ -128,14 +129,6 @@ def _log_of_the_others(p: Value) -> Value:
     return where(is_large, total, log1p(-where(is_large, 0.0, p)))
 
 
-def _log_running_sum(x: Value, dim: int) -> Value:
-    """Autograd's slope for logcumsumexp is rounded to the size of x, so this takes float64."""
-    precision = x.view.precision
-    if precision is None or x.example is None or x.example.device.type not in ("cpu", "cuda"):
-        return Op.LOGCUMSUMEXP(x, dim)
-    return x.apply("to", Op.LOGCUMSUMEXP(x.apply("to", x, torch.float64), dim), precision)
-
-
 def _is_a_determinant(value: Value) -> bool:
     node = value.producer
     if node is None or value.shape is None or node.kwargs.get("out") is not None:
@@ -183,8 +176,8 @@ def magnitude(value: Value) -> Magnitude | None:
             return Magnitude(lambda: math.log(constant) - logsigmoid(odds - _log_of(term)))
     if _is_a_determinant(value):
         return Magnitude(lambda: _slogdet(value, 1), sign=lambda: detach(_slogdet(value, 0)))
-    if op is Op.CUMSUM and x.core.op is Op.EXP and value.dims:
-        return Magnitude(lambda: _log_running_sum(x.core.args[0], value.dims[0]))
+    if op is Op.CUMSUM and x.core.op is Op.EXP and form_of(value):
+        return Magnitude(lambda: logarithm(value))
     if op in (Op.PROD, Op.CUMPROD) and value.shape is not None and x.bounds.low >= 0:
         rest = (value.dims[0],) if op is Op.CUMPROD else (list(value.dims), value.params["keepdim"])
         summed = Op.SUM if op is Op.PROD else Op.CUMSUM
@@ -250,11 +243,11 @@ def _total(factors: list[tuple[int, Value]], constant: float) -> Value:
     return reduce(operator.add, (_log_of(f) * power for power, f in factors)) + constant
 
 
-def _is_far(values: list[Value], low: float, high: float, logarithm: Value) -> Value:
+def _is_far(values: list[Value], low: float, high: float, size: Value) -> Value:
     """A true 0 or infinity stays with the user's formula. A small sinh has all its digits."""
     tests = [absolute(v) > high for v in values]
     tests += [absolute(v) < low for v in values if v.op is not Op.SINH]
-    return reduce(operator.or_, tests) & (absolute(logarithm) < math.inf)
+    return reduce(operator.or_, tests) & (absolute(size) < math.inf)
 
 
 @rule("logexp.log_of_special", REPAIR, *logs(A), log1p(X), example="log(cosh(x))")

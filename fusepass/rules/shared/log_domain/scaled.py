@@ -1,0 +1,260 @@
+"""A number of any size, and its pointwise arithmetic."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import torch
+
+from fusepass._torch import fakes
+from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, ne, where
+from fusepass.graph.names import tensor_of
+from fusepass.graph.origins import Origin
+from fusepass.graph.table import INF
+from fusepass.graph.values import Value
+from fusepass.graph.view import View
+from fusepass.rules.shared.formulas import as_logits
+
+Number = Value | float
+_NARROW = 4  # rests with this spread are multiplied as they are
+WIDE = 24  # and beyond this one, the size of a rest counts towards a sum's shift
+
+
+class Zero(IntEnum):
+    """What a rest of 0 makes of an exponential that overflows beside it."""
+
+    EXACT = 0  # it is 0, unless the exponent itself is infinite
+    WEIGHT = 1  # it is 0
+    UNSURE = 2  # the 0 may be an underflow, so the NaN stays
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """rest * exp(exponent + shift) / divisor, where each part broadcasts to the whole.
+
+    The exponent is the user's own, and is never rounded by a shift that we add to it later. The
+    shift is a whole number with no gradient, so shifts add exactly. The rest holds the sign, and
+    any 0, NaN or infinity that a weight or a sum gives, so those spread as they do in eager.
+    """
+
+    exponent: Number = 0.0
+    shift: Number = 0.0
+    rest: Number = 1.0
+    spread: float = 0  # bounds the logarithm of the rest, in size
+    zero: Zero = Zero.EXACT
+    # Only a quotient has one. Dividing last keeps a term's share of its sum at 1 or less.
+    divisor: Number = 1.0
+
+    @property
+    def tensors(self) -> list[Value]:
+        parts = self.exponent, self.shift, self.rest, self.divisor
+        return [part for part in parts if isinstance(part, Value)]
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is exp(exponent) and no more."""
+        return (self.shift, self.rest, self.divisor) == (0, 1, 1)
+
+    def mapped(self, change: Callable[[Value], Value]) -> "Scaled":
+        parts = {name: getattr(self, name) for name in ("exponent", "shift", "rest", "divisor")}
+        changed = {name: change(x) for name, x in parts.items() if isinstance(x, Value)}
+        return replace(self, **changed)  # type: ignore[arg-type]
+
+
+def log_of_largest(view: View) -> float:
+    return math.log(torch.finfo(view.precision or torch.float32).max)
+
+
+def as_tensor(view: View, number: Number) -> Value:
+    if isinstance(number, Value):
+        return number
+    if tensor_of(view.cursor) is None:
+        return view[view.insert("new_full", view.cursor.all_input_nodes[0], [], number)]
+    return view[view.filled(view.cursor, [], number, view.precision)]
+
+
+def widened(value: Value) -> Value:
+    precision = value.view.precision
+    is_wide = value.dtype is None or precision is None or value.dtype == precision
+    return value if is_wide else value.apply("to", value, precision)
+
+
+def full_size(part: Number, like: Value) -> Value:
+    """With the shape of the expression, which a weight or a constant may have set."""
+    part = as_tensor(like.view, part)
+    if like.shape is None or part.shape is None:
+        return like.apply("expand_as", part, like)
+    if fakes.same_sizes(part.shape, like.shape):
+        return part
+    if all(isinstance(size, int) for size in like.shape):
+        return like.apply("expand", part, list(like.shape))
+    return like.apply("expand_as", part, like)
+
+
+def plus(a: Number, b: Number) -> Number:
+    return a if b == 0 else b if a == 0 else a + b
+
+
+def minus(a: Number, b: Number) -> Number:
+    return a if b == 0 else -b if a == 0 else a - b
+
+
+def times(a: Number, b: Number) -> Number:
+    return a if b == 1 else b if a == 1 else a * b
+
+
+def over(a: Number, b: Number) -> Number:
+    return a if b == 1 else a / b
+
+
+def rounded(x: Value) -> Value:
+    return x.apply("floor", x + 0.5)
+
+
+def constant(number: float) -> Scaled:
+    if number == 0:
+        return Scaled(-INF)
+    size = math.log(abs(number))
+    shift = float(round(size)) if abs(size) > _NARROW else 0.0
+    half = math.exp(-shift / 2)
+    return Scaled(0.0, shift, number * half * half, abs(size - shift))
+
+
+def normalised(x: Scaled, narrow: float = _NARROW) -> Scaled:
+    """With a rest that is near 1, unless it is 0, infinite or NaN."""
+    if x.spread <= narrow:
+        return x
+    if not isinstance(x.rest, Value):
+        size = float(round(math.log(abs(x.rest))))
+        return replace(x, shift=plus(x.shift, size), rest=x.rest * math.exp(-size), spread=0.5)
+    limit = math.floor(log_of_largest(x.rest.view)) - 1
+    sizes = rounded(log(absolute(detach(x.rest))))
+    sizes = where(absolute(sizes) < INF, clamp(sizes, -limit, limit), 0.0)
+    return replace(x, shift=plus(x.shift, sizes), rest=x.rest * exp(-sizes), spread=0.5)
+
+
+def undivided(x: Scaled) -> Scaled:
+    if x.divisor == 1:
+        return x
+    below = normalised(Scaled(rest=x.divisor, spread=INF), 0)
+    above = replace(x, divisor=1.0)
+    above = above if below.rest == 1 else normalised(above)
+    shift, rest = minus(above.shift, below.shift), over(above.rest, below.rest)
+    return replace(above, shift=shift, rest=rest, spread=above.spread + below.spread)
+
+
+def product(a: Scaled, b: Scaled) -> Scaled:
+    a, b = undivided(a), undivided(b)
+    if a.rest != 1 and b.rest != 1:
+        a, b = normalised(a), normalised(b)
+    exponent, shift = plus(a.exponent, b.exponent), plus(a.shift, b.shift)
+    return Scaled(exponent, shift, times(a.rest, b.rest), a.spread + b.spread, max(a.zero, b.zero))
+
+
+def quotient(a: Scaled, b: Scaled) -> Scaled:
+    a, b = undivided(a), normalised(undivided(b), WIDE)
+    # Dividing by an infinite weight gives a 0, and that infinity may be an overflow.
+    zero = Zero.UNSURE if b.zero is Zero.UNSURE else a.zero
+    exponent, shift = minus(a.exponent, b.exponent), minus(a.shift, b.shift)
+    return Scaled(exponent, shift, a.rest, a.spread, zero, b.rest)
+
+
+def power(x: Scaled, exponent: float) -> Scaled:
+    x = normalised(undivided(x), _NARROW / abs(exponent))
+    rest = x.rest
+    if isinstance(rest, Value):
+        rest = rest.apply("pow", rest, exponent)
+    else:
+        rest = rest**exponent if rest > 0 or exponent % 1 == 0 else math.nan
+    zero = Zero.EXACT if exponent < 0 and x.zero is Zero.WEIGHT else x.zero
+    parts = (part if part == 0 else times(part, exponent) for part in (x.exponent, x.shift))
+    return Scaled(next(parts), next(parts), rest, x.spread * abs(exponent), zero)
+
+
+def masked(x: Scaled, live: Value) -> Scaled:
+    """0 where it is not live, even from a NaN, and with no gradient there."""
+    x, origin = undivided(x), Origin.STANDS_FOR_DISCARD
+    exponent = where(live, as_tensor(live.view, x.exponent), -INF, origin=origin)
+    if isinstance(x.rest, Value):
+        sign = where(x.rest < 0, -1.0, 1.0)
+        x = replace(x, rest=where(live, x.rest, sign, origin=origin))
+    return replace(x, exponent=exponent)
+
+
+def selected(condition: Value, a: Scaled, b: Scaled) -> Scaled:
+    a, b, origin = undivided(a), undivided(b), Origin.STANDS_FOR_DISCARD
+
+    def part(first: Number, second: Number) -> Number:
+        if first == second:
+            return first
+        sides = (as_tensor(condition.view, side) for side in (first, second))
+        return where(condition, *sides, origin=origin)
+
+    parts = part(a.exponent, b.exponent), part(a.shift, b.shift), part(a.rest, b.rest)
+    return Scaled(*parts, max(a.spread, b.spread), max(a.zero, b.zero))
+
+
+def magnitude(x: Scaled, view: View) -> Value:
+    """About the logarithm of its size, with no gradient."""
+    size = detach(as_tensor(view, plus(x.exponent, x.shift)))
+    if not isinstance(x.rest, Value):
+        return size
+    if x.spread > WIDE:
+        limit = 0.9 * log_of_largest(view)
+        size = size + clamp(log(absolute(detach(x.rest))), -limit, limit)
+    return where(eq(x.rest, 0), -INF, size)
+
+
+def _relative_exponent(x: Scaled, shift: Number, view: View) -> Value:
+    """Such that a rest of 0 does not meet an overflow."""
+    own = as_logits(x.exponent) if isinstance(x.exponent, Value) else x.exponent
+    exponent = as_tensor(view, plus(own, minus(x.shift, shift)))
+    if not isinstance(x.rest, Value):
+        return exponent
+    limit, is_zero = log_of_largest(view) - 1e-3, eq(x.rest, 0)
+    is_lost = is_zero & (exponent > limit)
+    if x.zero is Zero.EXACT:
+        is_lost = is_lost & (exponent < INF)
+    kept = where(is_lost, -INF, exponent)
+    if x.zero is not Zero.UNSURE:
+        return kept
+    # What has underflowed would count here, and eager leaves the format too.
+    fails_in_eager = as_tensor(view, plus(x.exponent, x.shift)) > limit
+    if isinstance(shift, Value):
+        fails_in_eager = fails_in_eager | (shift < -1.15 * limit)
+    is_unknown = is_zero & (exponent > 0.8 * limit) & fails_in_eager
+    return kept + where(is_unknown, math.nan, 0.0)
+
+
+def relative(x: Scaled, shift: Number, view: View) -> Value:
+    """x / exp(shift), for an x with no divisor that is not much larger than that."""
+    return as_tensor(view, times(x.rest, exp(_relative_exponent(x, shift, view))))
+
+
+def as_number(x: Scaled, view: View) -> Value:
+    """An ordinary tensor, which overflows or underflows only if the number itself does."""
+    exponent = _relative_exponent(x, 0.0, view)
+    if (x.rest, x.divisor) == (1, 1):
+        return exp(exponent)
+    limit, size = math.floor(0.8 * log_of_largest(view)), detach(exponent)
+    excess = clamp(size - clamp(size, -limit, limit), -limit, limit)
+    return as_tensor(view, over(times(x.rest, exp(exponent - excess)), x.divisor)) * exp(excess)
+
+
+def logarithm(x: Scaled, view: View) -> Value:
+    size = plus(x.exponent, x.shift)
+    if x.rest == 1 and isinstance(x.divisor, Value):
+        return as_tensor(view, minus(size, log(x.divisor)))
+    x = undivided(x) if x.spread > WIDE else replace(x, rest=over(x.rest, x.divisor))
+    size = plus(x.exponent, x.shift)
+    if x.rest == 1:
+        return as_tensor(view, size)
+    return as_tensor(view, plus(size, log(as_tensor(view, x.rest))))
+
+
+def with_nan_slope(result: Value) -> Value:
+    """log(exp(NaN)) has a slope of NaN, not of 1."""
+    if not result.differentiable:
+        return result
+    return result * where(ne(result, result), detach(result), 1.0)
