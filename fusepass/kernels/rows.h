@@ -166,6 +166,13 @@ FUSEPASS_INLINE Floats tanh(Floats x) {
   }
 FUSEPASS_BY_LANE(erf) FUSEPASS_BY_LANE(sin) FUSEPASS_BY_LANE(cos) FUSEPASS_BY_LANE(sqrt)
 
+// Adding 2^23 rounds a smaller number to a whole one, and a larger one is whole already.
+FUSEPASS_INLINE Floats floor(Floats x) {
+  Floats sign = (Floats)((Bits)x & 0x80000000u);
+  Floats nearest = (Floats)((Bits)((abs(x) + 0x1p23f) - 0x1p23f) | (Bits)sign);
+  return abs(x) < 0x1p23f ? (nearest > x ? nearest - 1 : nearest) : x;
+}
+
 inline Floats pow(Floats x, Floats exponent) {
   for (int i = 0; i < kCount; ++i) x[i] = __builtin_powf(x[i], exponent[i]);
   return x;

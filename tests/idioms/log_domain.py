@@ -99,7 +99,9 @@ repaired([*EDGES, noise(9, 3)], messages=weighted_mean_of_messages)
 repaired([ROWS], sinkhorn=rows_and_columns)
 repaired([ROWS / 2], 1e-5, sharpened=sharpened)
 repaired([ROWS, WEIGHTS[:, 0], WEIGHTS[0]], 1e-5, scalings=plan, diagonals=plan_by_diagonals)
-repaired([noise(4, 3), noise(4, 3, 31) * 3, noise(4, 3, 31) / 8 + 1], 1e-3, mixture=mixture_of_densities)
+repaired(
+    [noise(4, 3), noise(4, 3, 31) * 3, noise(4, 3, 31) / 8 + 1], 1e-3, mixture=mixture_of_densities
+)
 repaired([ROWS, noise(6, 6)], 2e-5, forward=scaled_forward)
 repaired([ROWS.t(), noise(6, 2), noise(6, 2), torch.tensor([[0, 3]] * 6)], 1e-5, copying=copying)
 repaired(

@@ -178,6 +178,7 @@ class Jitter(TorchDispatchMode):
     """
 
     EXACT = "where clone neg abs floor clamp clamp_min clamp_max maximum minimum masked_fill relu"
+    ALSO_ROUNDED = "mm mv dot prod cumprod scatter_add scatter_reduce index_add"
 
     def __init__(self, epsilon, seed):
         super().__init__()
@@ -197,6 +198,7 @@ class Jitter(TorchDispatchMode):
         rounds = torch.Tag.pointwise in func.tags or any(
             s in name for s in ("sum", "mean", "softmax", "loss")
         )
+        rounds |= name in self.ALSO_ROUNDED.split()
         if not rounds or func._schema.is_mutable or name in self.EXACT.split():
             return result
         if not isinstance(result, Tensor) or not result.is_floating_point():

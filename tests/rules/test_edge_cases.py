@@ -159,7 +159,7 @@ def test_long_idioms_are_repaired():
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (lambda x: log(repeated(lambda each: each + each, exp(x), 30)), "more than 128"),
+        (lambda x: log(repeated(lambda each: each + each, exp(x), 260)), "more than 256 sums"),
         (lambda x: x * repeated(lambda each: each - x, log(x), 20), "too long to search"),
         (lambda x: repeated(lambda each: each * x, log(x), 20).sum(), "too long to search"),
         (lambda x: repeated(sin, x, 9) / x, "operations deep"),

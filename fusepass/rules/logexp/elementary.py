@@ -11,6 +11,7 @@ from fusepass.graph.values import Value
 from fusepass.patterns import REPAIR, A, Pattern, X, Y, rule
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.formulas import filled_at_infinity, in_base, with_no_slope_at_infinity
+from fusepass.rules.shared.log_domain.survey import form_of
 
 _CERTAIN = 1e4  # a logit whose sigmoid is 1 in every dtype
 NO_EPSILON = "F.logsigmoid is finite everywhere and needs no epsilon"
@@ -75,8 +76,10 @@ def exponential_share(x: Value, y: Value | None = None) -> Value:
 
 
 @rule("logexp.logistic", REPAIR, A / (1 + exp(X)), example="y / (1 + exp(-x))")
-def logistic(a: Value, x: Value) -> Value:
+def logistic(a: Value, x: Value) -> Value | None:
     """The gradient of a / (1 + exp(-x)) is 0, not NaN, below x = -88.7."""
+    if (above := form_of(a)) and above.overflows:
+        return None  # That overflow must meet this one, in the log domain.
     share = formulas.stable_sigmoid(negated(x))
     return share if a.number == 1 else a * share
 

@@ -6,6 +6,7 @@ One mechanism computes them all. The simplest shapes are reported under names of
 from torch.fx import Node
 
 from fusepass._torch import fakes
+from fusepass.graph import table
 from fusepass.graph.calls import parse
 from fusepass.graph.maths import exp, log, log1p, log2, log10, where
 from fusepass.graph.names import example_of, op_of
@@ -164,6 +165,8 @@ def _ratios_that_are_read(view: View) -> list[tuple[Node, Form]]:
         form = form_of(value) if value.dtype is None or value.dtype.is_floating_point else None
         is_a_ratio = form is not None and form.needs_repair and value is value.core
         is_a_ratio &= view.computes(node) or (value.op is Op.OPAQUE and value.node is node)
+        # A logarithm that is still there has been left to the rules for 0 * log(0 / 0).
+        is_a_ratio &= not any(user in read and op_of(user) in table.LOGS for user in node.users)
         sources = node.all_input_nodes
         if form and is_a_ratio and not is_ours(node):
             found.append((node, form))

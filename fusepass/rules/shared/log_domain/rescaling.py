@@ -65,8 +65,7 @@ def logarithm(value: Value) -> Value:
     assert form is not None
     if not form.has(Part.LARGE_PRODUCT):
         result = scaled.logarithm(found := rescale(value), view)
-        has_an_exponent = form.has(Part.EXP) and found.exponent != 0
-        return scaled.with_nan_slope(result) if has_an_exponent else result
+        return scaled.with_nan_slope(result, found.exponent) if form.has(Part.EXP) else result
     contraction = contraction_of(value.core)
     if contraction is None or contraction.is_small:
         raise sums.too_many_terms()

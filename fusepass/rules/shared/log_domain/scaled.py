@@ -253,8 +253,8 @@ def logarithm(x: Scaled, view: View) -> Value:
     return as_tensor(view, plus(size, log(as_tensor(view, x.rest))))
 
 
-def with_nan_slope(result: Value) -> Value:
+def with_nan_slope(result: Value, exponent: Number) -> Value:
     """log(exp(NaN)) has a slope of NaN, not of 1."""
-    if not result.differentiable:
+    if not result.differentiable or not isinstance(exponent, Value):
         return result
-    return result * where(ne(result, result), detach(result), 1.0)
+    return result * where(ne(exponent, exponent), detach(exponent), 1.0)
