@@ -288,6 +288,7 @@ def ratio_of_special(root: Value) -> Value | None:
     """
     found = None if is_ours(root.view.cursor) else _factors(root)
     known = [(p, f) for p, f in found.powers if magnitude(f)] if found else []
+    known = [(p, f) for p, f in known if not (f.node and is_ours(f.node))]  # Ours are in range.
     grows = any(p < 0 or f.bounds.high == math.inf for p, f in known)
     has_a_sign = any(f.bounds.low < 0 and f.op is not Op.SINH for _, f in known)
     if not found or len(set(known)) < 2 or not grows or has_a_sign:
