@@ -121,6 +121,36 @@ def masked_sum(p, m):
     return (p[m] * log(p[m])).sum()
 
 
+def segment_softmax(score, node):
+    weight = score.exp()
+    return (
+        weight / score.new_zeros(len(score) // 8, score.shape[1]).index_add(0, node, weight)[node]
+    )
+
+
+@torch.no_grad()
+def sinkhorn(scores):
+    q = scores.exp().t()
+    q /= q.sum()
+    for _ in range(3):
+        q /= q.sum(1, keepdim=True)
+        q /= q.sum(0, keepdim=True)
+    return q.t()
+
+
+def mixture_of_densities(error, z):
+    density = torch.exp(-error.square() / 8) / 2.5
+    return -log((z.softmax(1) * density.prod(2)).sum(1)).mean()
+
+
+def log_of_a_product(z, transitions):
+    return log(z.softmax(1) @ transitions)
+
+
+def cox(risk, has_event):
+    return ((log(risk.exp().cumsum(1)) - risk) * has_event).mean()
+
+
 def _jax_logit(jax):
     def fn(p):
         c = jax.numpy.clip(p, 1e-6, 1 - 1e-6)
@@ -196,6 +226,11 @@ WORK = {
     "masked sum": Work(masked_sum, (P, density(0.5))),
     "masked assignment, 0.1%": Work(masked_assignment, (P, P, density(0.001)), (0, 1)),
     "masked sum, 0.1%": Work(masked_sum, (P, density(0.001))),
+    "segment softmax": Work(segment_softmax, (Z, lambda s: torch.randint(s[0] // 8, s[:1]))),
+    "Sinkhorn, 3 iterations": Work(sinkhorn, (Z,)),
+    "mixture of densities": Work(mixture_of_densities, (Z, lambda s: Z(s[:2])), (0, 1)),
+    "log of a matrix product": Work(log_of_a_product, (Z, lambda s: P((s[1], s[1])))),
+    "Cox loss": Work(cox, (Z, density(0.5))),
 }
 
 
@@ -249,6 +284,13 @@ CPU_GROUPS = {
         Case("logsumexp", SQUARE),
         Case("softmax over dim 0", SQUARE),
         Case("entropy of a softmax", (M // 10, 10), train=True),
+    ],
+    "repairs": [
+        Case("segment softmax", (M // 8, 8), train=True),
+        Case("Sinkhorn, 3 iterations", SQUARE),
+        Case("mixture of densities", (8192, 8, 16), train=True),
+        Case("log of a matrix product", (4096, 256), train=True),
+        Case("Cox loss", SQUARE, train=True),
     ],
     "bfloat16": [
         *(Case(name, SQUARE, dtype="bfloat16") for name in ("xlogy chain", "softmax", "sieve")),

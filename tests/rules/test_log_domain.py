@@ -1,0 +1,104 @@
+"""What the log domain keeps, leaves alone and refuses. `idioms/log_domain.py` has its repairs."""
+
+import pytest
+import torch
+from helpers import INF, NAN, assert_matches, evaluate, rewritten
+from idioms import noise
+from idioms.log_domain import EDGES, ROWS, WEIGHTS, by_scatter_add, scaled_forward
+from torch import exp, log, tensor
+
+
+def checked(fn, *inputs, atol=1e-5):
+    compiled, record = rewritten(fn)
+    assert_matches(evaluate(compiled, inputs), evaluate(fn, inputs, torch.float64), atol=atol)
+    return record
+
+
+@pytest.mark.parametrize("spoiled", [-1e3, NAN])
+def test_a_negative_or_nan_factor_keeps_its_nan(spoiled):
+    weights = WEIGHTS.clone()
+    weights[1, 2] = spoiled
+    fn, _ = rewritten(lambda z, w: log(exp(z) @ w.T))
+    got, want = fn(ROWS, weights), log(exp(ROWS.double()) @ weights.double().T)
+    assert want[:, 1].isnan().all()
+    assert_matches([got], [want])
+
+
+def test_a_share_is_at_most_one_and_is_one_when_it_is_alone():
+    fn, _ = rewritten(by_scatter_add)
+    scores = torch.linspace(-300, 300, 9000).view(-1, 9)
+    shares = torch.stack([fn(row, EDGES[1]) for row in scores])
+    assert shares.max() == 1 and (shares[:, -1] == 1).all()
+
+
+def test_sinkhorn_in_place_and_without_gradients():
+    @torch.no_grad()
+    def balanced(z):
+        q = exp(z / 0.05).t()
+        q /= q.sum()
+        for _ in range(3):
+            q /= q.sum(1, keepdim=True)
+            q /= q.sum(0, keepdim=True)
+            q /= q.shape[1]
+        return q.t()
+
+    fn, record = rewritten(balanced)
+    for z in (noise(8, 12) / 4, noise(8, 12) * 4):
+        assert_matches([fn(z)], [balanced(z.double())], atol=1e-30)
+    assert balanced(z).isnan().all() and record.rules == {"logexp.log_domain"}
+
+
+def test_a_segment_softmax_that_is_already_shifted_is_left_alone():
+    def shifted(score, node):
+        top = score.new_zeros(5).scatter_reduce_(
+            0, node, score.detach(), "amax", include_self=False
+        )
+        weight = exp(score - top.index_select(0, node))
+        return weight / score.new_zeros(5).scatter_add_(0, node, weight)[node]
+
+    assert not any(rule.startswith("logexp") for rule in checked(shifted, *EDGES).rules)
+
+
+def test_a_weight_that_may_have_underflowed_does_not_remove_an_overflow():
+    def shares(z, y):
+        terms = exp(z) * torch.nn.functional.pad(exp(y), (0, 0))
+        return terms / terms.sum()
+
+    fn, record = rewritten(shares)
+    assert fn(tensor([200.0, 0]), tensor([-200.0, 0])).isnan().all()
+    assert_matches([fn(tensor([200.0, 199]), tensor([0.0, 1]))], [tensor([0.5, 0.5])])
+    assert "logexp.log_domain" in record.rules
+
+
+LARGE = noise(130, 128) + torch.linspace(-200, 200, 130)[:, None], noise(128, 96, seed=1)
+
+
+def test_large_products_end_in_a_logarithm_or_in_attention():
+    def both(z, w):
+        return log(exp(z) @ (w > 0).to(z.dtype)), exp(z) @ w / exp(z).sum(1, keepdim=True)
+
+    assert not checked(both, *LARGE, atol=3e-5).misses
+
+
+def test_other_large_products_are_reported():
+    fn, record = rewritten(lambda z, w: exp(z[:, :96]) / (exp(z) @ exp(w)))
+    fn(*LARGE)
+    assert "too many terms" in record.reasons and "logexp.log_domain" not in record.rules
+
+
+def test_a_running_sum_of_signed_terms_that_starts_with_none():
+    z = tensor([[-INF, -INF, -200, -199, 5, 150, 149.0]])
+    checked(
+        lambda z, w: exp(z[:, 2:]) / (w * exp(z)).cumsum(1)[:, 2:],
+        z,
+        tensor([1, 1, 2, -3, 1, 1, -1.0]),
+    )
+
+
+def test_logarithms_along_a_chain_share_its_steps():
+    sizes = []
+    for steps in (6, 12):
+        fn, record = rewritten(scaled_forward)
+        fn(noise(steps, 3), noise(3, 3))
+        sizes.append(len(record.graphs[0].graph.nodes) / (steps - 1))
+    assert sizes[1] < 1.15 * sizes[0]
