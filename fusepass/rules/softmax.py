@@ -20,6 +20,7 @@ from fusepass.rules.logexp.log_domain import LOGS, rule_for_log_of
 from fusepass.rules.shared import formulas, maxima
 from fusepass.rules.shared.formulas import Shift
 from fusepass.rules.shared.log_domain.rescaling import logarithm, rescale
+from fusepass.rules.shared.log_domain.scaled import full_size
 from fusepass.rules.shared.log_domain.survey import Part, form_of
 from fusepass.rules.shared.maxima import broadcasts_back
 
@@ -199,6 +200,10 @@ def logsumexp(x: Value, root: Value) -> Value | None:
     found = _logsumexp_in(root)
     if found and x.op is Op.SUM:
         return _logsumexp(*found, Shift.NONE)
+    if x.op is Op.SUM and (terms := rescale(x.args[0])).is_bare:  # as masked exponentials are
+        return formulas.in_base(
+            root, _logsumexp(full_size(terms.exponent, x.args[0]), x, Shift.NONE)
+        )
     return formulas.in_base(root, logarithm(x))
 
 

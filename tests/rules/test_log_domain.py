@@ -102,3 +102,70 @@ def test_logarithms_along_a_chain_share_its_steps():
         fn(noise(steps, 3), noise(3, 3))
         sizes.append(len(record.graphs[0].graph.nodes) / (steps - 1))
     assert sizes[1] < 1.15 * sizes[0]
+
+
+WEIGHTED_MEANS = {
+    "sum": lambda x, w: (w * exp(x)).sum() / exp(x).sum(),
+    "reciprocal": lambda x, w: exp(x).sum().reciprocal() * (w * exp(x)).sum(),
+    "dot": lambda x, w: exp(x) @ w / exp(x).sum(),
+    "running": lambda x, w: (w * exp(x)).cumsum(0) / exp(x).cumsum(0),
+    "added": lambda x, w: (w[0] * exp(x[0]) + w[1] * exp(x[1])) / exp(x).sum(),
+    "scattered": lambda x, w: x.new_zeros(1).index_add(0, x.long() * 0, w * exp(x)) / exp(x).sum(),
+}
+
+
+@pytest.mark.parametrize("spelling", WEIGHTED_MEANS)
+def test_a_weight_of_zero_keeps_its_gradient(spelling):
+    fn, _ = rewritten(WEIGHTED_MEANS[spelling])
+    for x in ([0.0, -100], [0.0, -300], [300.0, 0], [100.0, 101], [-120.0, -121]):
+        for w in ([0.0, 1], [0.0, 0], [1.0, 0]):
+            given = [tensor(x), tensor(w)]
+            want = evaluate(WEIGHTED_MEANS[spelling], given, torch.float64)
+            assert_matches(evaluate(fn, given), want)
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [lambda p: p**30, lambda p: 0.5 ** (2 / p), lambda p: torch.nn.functional.softmin(2 / p, 0)],
+)
+def test_no_computed_weight_is_trusted_to_be_zero(weight):
+    def twice(x, p):
+        terms = weight(p) * exp(x)
+        return terms / terms.sum(), log((weight(p) * exp(x * 0))[1:].sum() * exp(x[1]) + 1e-3)
+
+    assert all(x.isnan().all() for x in rewritten(twice)[0](tensor([0.0, 150]), tensor([1, 0.01])))
+
+
+@pytest.mark.parametrize(
+    "fn, x, y",
+    [
+        (lambda x, y: log((y * y * exp(x)).sum()), [0, 150], [1, 1e-25]),
+        (lambda x, y: log(exp(x).sum(0).clamp(min=1.0)) * y, [0, -INF], [1, 1]),
+        (lambda x, y: log((((exp(x) - exp(y)) * (x > y)) ** 1.5).sum()), [1, 2], [0, 3]),
+        (lambda x, y: log((exp(x).detach() ** y.detach()).sum()) * y[1], [0, 1], [INF, 1]),
+        (lambda x, y: log(((x.exp() + y[:, None].exp()).tril()).sum(1)), [100, 300], [-200, 0]),
+    ],
+)
+def test_special_points(fn, x, y):
+    got, want = (
+        evaluate(f, [tensor(x).float(), tensor(y).float()], dtype)
+        for f, dtype in ((rewritten(fn)[0], None), (fn, torch.float64))
+    )
+    assert_matches(got, want)
+
+
+def test_a_diagonal_does_not_remove_a_nan():
+    fn, _ = rewritten(lambda a, b: log(torch.diag(exp(a)) @ exp(b)))
+    found = fn(tensor([0.0, 200]), tensor([[NAN, 1], [1, 1]]))
+    assert_matches([found], [tensor([[NAN, 1], [NAN, 201]])])
+
+
+def test_a_cumulative_share_never_falls():
+    fn, _ = rewritten(lambda z: (sums := exp(z).cumsum(1)) / sums[:, -1:])
+    shares = fn(noise(2000, 5) * 8)
+    assert (shares.diff() >= 0).all() and shares.max() == 1
+
+
+def test_a_large_product_inside_a_longer_expression_is_a_weight():
+    z, w = LARGE
+    checked(lambda z, w: log(((z.softmax(1) @ w.abs()) * exp(z[:, :96])).sum(1)), z, w, atol=1e-4)

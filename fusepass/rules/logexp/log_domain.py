@@ -21,12 +21,14 @@ from fusepass.rules.context import Context
 from fusepass.rules.shared.formulas import in_base
 from fusepass.rules.shared.log_domain import scaled
 from fusepass.rules.shared.log_domain.calls import Contraction, contraction_of
-from fusepass.rules.shared.log_domain.rescaling import logarithm, rescale
+from fusepass.rules.shared.log_domain.rescaling import as_number, logarithm, rescale
+from fusepass.rules.shared.log_domain.sums import too_many_terms
 from fusepass.rules.shared.log_domain.survey import (
-    Form,
+    MOVES,
     Part,
     form_of,
     is_a_share,
+    large_product_of,
     may_leave_the_format,
     operands_in,
 )
@@ -39,6 +41,8 @@ _TERMS_OF_A_DIVERGENCE = (Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.DIV, Op.CAST, Op.DE
 def rule_for_log_of(x: Value) -> str | None:
     """The name under which the logarithm of x is repaired, if it needs that."""
     form = form_of(x)
+    if large_product_of(x):
+        return "logexp.log_domain"
     if form is None or not may_leave_the_format(x):
         return None
     if form.parts == Part.SOFTMAX:
@@ -141,8 +145,9 @@ def repair_ratios(context: Context) -> None:
         return
     ratios = _ratios_that_are_read(view)
     with view.keeping_values():
-        for node, form in ratios:
-            chosen = RATIO_OF_SUMS if form.parts == _POINTWISE_SUM else log_domain
+        for node in ratios:
+            is_pointwise = (form := form_of(view[node])) and form.parts == _POINTWISE_SUM
+            chosen = RATIO_OF_SUMS if is_pointwise else log_domain
             if not context.allows(chosen):
                 continue
             with context.edit(chosen, node) as edit:
@@ -153,7 +158,7 @@ def repair_ratios(context: Context) -> None:
                 edit.report(new)
 
 
-def _ratios_that_are_read(view: View) -> list[tuple[Node, Form]]:
+def _ratios_that_are_read(view: View) -> list[Node]:
     """In graph order, those whose elements are needed as an ordinary tensor."""
     read: set[Node] = set()
     found = []
@@ -161,19 +166,35 @@ def _ratios_that_are_read(view: View) -> list[tuple[Node, Form]]:
         has_effects = not node.users and not view.effects.may_be_erased(node)
         if (node not in read and not has_effects) or op_of(node) is Op.QUERY:
             continue
-        value = view[node]
-        form = form_of(value) if value.dtype is None or value.dtype.is_floating_point else None
-        is_a_ratio = form is not None and form.needs_repair and value is value.core
-        is_a_ratio &= view.computes(node) or (value.op is Op.OPAQUE and value.node is node)
         # A logarithm that is still there has been left to the rules for 0 * log(0 / 0).
-        is_a_ratio &= not any(user in read and op_of(user) in table.LOGS for user in node.users)
-        sources = node.all_input_nodes
-        if form and is_a_ratio and not is_ours(node):
-            found.append((node, form))
-            if not form.has(Part.LARGE_PRODUCT):
-                sources = _read_as_they_are(view, node)
-        read.update(sources)
+        is_in_a_log = any(user in read and op_of(user) in table.LOGS for user in node.users)
+        if is_in_a_log or not _is_a_ratio(view, node):
+            read.update(node.all_input_nodes)
+            continue
+        found.append(node)
+        is_inside = not _large_product_in(view[node])
+        read.update(_read_as_they_are(view, node) if is_inside else node.all_input_nodes)
     return found[::-1]
+
+
+def _is_a_ratio(view: View, node: Node) -> bool:
+    value = view[node]
+    is_own = view.computes(node) or (value.op is Op.OPAQUE and value.node is node)
+    if not is_own or is_ours(node) or (value.dtype and not value.dtype.is_floating_point):
+        return False
+    form = form_of(value)
+    return bool(form and form.needs_repair) or _large_product_in(value) is not None
+
+
+def _large_product_in(ratio: Value) -> Contraction | None:
+    """One with exponentials, on one side of a quotient that has some on its other side too."""
+    sides = [side.behind(*MOVES) for side in ratio.args] if ratio.op is Op.DIV else []
+    for own, other in (sides, sides[::-1]) if sides else ():
+        product = large_product_of(own)
+        forms = map(form_of, product.operands) if product else ()
+        if any(form and form.has(Part.EXP) for form in forms):
+            return product if form_of(other) or large_product_of(other) else None
+    return None
 
 
 def _read_as_they_are(view: View, ratio: Node) -> list[Node]:
@@ -195,7 +216,9 @@ def _ratio(value: Value) -> Value:
     view = value.view
     product = contraction_of(value.args[0].core) if value.op is Op.DIV else None
     if product is None or not _is_attention(product, value.args[1]):
-        return scaled.as_number(rescale(value), view)
+        if _large_product_in(value):
+            raise too_many_terms()
+        return as_number(value)
     # Shares are at most 1, so they can be an ordinary operand of a product of any size.
     weights, source = product.operands[0], product.node.all_input_nodes[0]
     shares = scaled.as_number(scaled.quotient(rescale(weights), rescale(value.args[1])), view)

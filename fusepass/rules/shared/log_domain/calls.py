@@ -42,6 +42,7 @@ class Contraction:
     node: Node
     operands: tuple[Value, ...]
     labels: tuple[Labels, ...]
+    along_diagonals: Labels = ()  # the dims that a diagonal matrix scales
 
     @property
     def summed(self) -> list[int]:
@@ -94,7 +95,7 @@ def contraction_of(value: Value) -> Contraction | None:
     if node is None or found is None:
         return None
     operands = [value.view.read(operand, node) for operand in found[0]]
-    labels = found[1]
+    labels, scaled = found[1], []
     for position, operand in enumerate(operands):
         vector = _diagonal_of(operand)
         if vector and min(labels[position]) < 0 <= max(labels[position]):
@@ -104,7 +105,8 @@ def contraction_of(value: Value) -> Contraction | None:
             if not any(kept in each for each in others):
                 labels = [tuple(kept if x == summed else x for x in each) for each in labels]
                 operands[position], labels[position] = vector, (kept,)
-    return Contraction(node, tuple(operands), tuple(labels))
+                scaled.append(kept)
+    return Contraction(node, tuple(operands), tuple(labels), tuple(scaled))
 
 
 def _labelled_operands(node: Node) -> tuple[list[Any], list[Labels]] | None:
@@ -140,3 +142,9 @@ def _diagonal_of(matrix: Value) -> Value | None:
     vector = matrix.view.read(node.all_input_nodes[0], node)
     is_alike = len(vector.shape or ()) == 1 and vector.differentiable == matrix.differentiable
     return vector if is_alike else None
+
+
+def triangle_of(value: Value) -> Node | None:
+    """The call, if it is tril or triu."""
+    node = _plain_call(value)
+    return node if node is not None and name_of(node) in ("tril", "triu") else None

@@ -1,27 +1,38 @@
 """Emits the scaled form of a whole expression of exponentials."""
 
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
+from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
 from fusepass.graph.maths import absolute, detach, eq, exp, log_softmax, ne, where
-from fusepass.graph.names import op_of
+from fusepass.graph.names import first_argument
+from fusepass.graph.normal import is_constant
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.graph.table import INF, Op
 from fusepass.graph.values import Value
-from fusepass.graph.walking import walk
+from fusepass.graph.walking import BUDGET
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.formulas import Shift
 from fusepass.rules.shared.log_domain import scaled, sums
-from fusepass.rules.shared.log_domain.calls import contraction_of, scatter_of
+from fusepass.rules.shared.log_domain.calls import contraction_of, scatter_of, triangle_of
 from fusepass.rules.shared.log_domain.scaled import Number, Scaled, Zero, full_size, widened
-from fusepass.rules.shared.log_domain.survey import MOVES, Part, form_of, operands_in, power_of
+from fusepass.rules.shared.log_domain.survey import (
+    MOVES,
+    Part,
+    form_of,
+    large_product_of,
+    operands_in,
+    power_of,
+)
 
 MOST_SUMS = 256  # Each becomes some 40 operations, which Inductor must compile.
-_MAY_UNDERFLOW = {*table.OVERFLOWING, Op.SOFTMAX, Op.SIGMOID, Op.SOFTPLUS, Op.ERFC, Op.NDTR}
-_MAY_UNDERFLOW |= {Op.PROD, Op.CUMPROD}
+# The 0 that one of these gives is an operand's, or is exact.
+_KEEP_ZEROS_EXACT = {Op.ADD, Op.SUB, Op.NEG, Op.ABS, Op.SUM, Op.MEAN, Op.CAST, Op.DETACH, Op.WHERE}
+_KEEP_ZEROS_EXACT |= {Op.CLAMP, Op.RELU, Op.MAXIMUM, Op.MINIMUM, Op.SQRT, *MOVES, *table.JOINS}
 
 
 def rescale(value: Value) -> Scaled:
@@ -29,8 +40,6 @@ def rescale(value: Value) -> Scaled:
     view, form = value.view, form_of(value)
     if form is None:
         return _plain(value.core)
-    if form.has(Part.LARGE_PRODUCT):
-        raise sums.too_many_terms()
     if form.depth > MOST_SUMS:
         raise LimitReached(
             f"this expression of exponentials has more than {MOST_SUMS} sums in a row, too many to "
@@ -60,18 +69,33 @@ def rescale(value: Value) -> Scaled:
     return known[value.core]
 
 
+def as_number(value: Value) -> Value:
+    """A sum that is one side of the last product or quotient is shifted with the other in mind."""
+    view, sides = value.view, [operand.core for operand in operands_in(value)]
+    for index in range(2 if value.op is Op.MUL else 1 if value.op is Op.DIV else 0):
+        own, other = sides[index], sides[1 - index]
+        is_a_sum = own.op in (Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.CUMSUM, Op.OPAQUE)
+        is_a_sum &= own.shape is not None and fakes.same_sizes(own.shape, value.shape or ())
+        if is_a_sum and form_of(own) and rescale(own).zero_has_slope and own.differentiable:
+            factor = rescale(other)
+            size = scaled.magnitude(scaled.undivided(factor), view)
+            unit = where(absolute(size) < INF, size if value.op is Op.DIV else -size, -INF)
+            terms = [rescale(x) if form_of(x) else x.core for x in operands_in(own)]
+            combine = scaled.quotient if value.op is Op.DIV else scaled.product
+            # Bringing a tiny rest near 1 would take its gradient out of range.
+            total = replace(_step(own, terms, full_size(unit, own)), spread=0)
+            return scaled.as_number(combine(total, factor), view)
+    return scaled.as_number(rescale(value), view)
+
+
 def logarithm(value: Value) -> Value:
-    view, form = value.view, form_of(value)
-    assert form is not None
-    if not form.has(Part.LARGE_PRODUCT):
-        result = scaled.logarithm(found := rescale(value), view)
-        return scaled.with_nan_slope(result, found.exponent) if form.has(Part.EXP) else result
-    contraction = contraction_of(value.core)
-    if contraction is None or contraction.is_small:
-        raise sums.too_many_terms()
-    factors = [rescale(operand) for operand in contraction.operands]
-    result = sums.log_of_large_product(value.core, contraction, factors)
-    return result if value.differentiable else detach(result)
+    if contraction := large_product_of(value):
+        factors = [rescale(operand) for operand in contraction.operands]
+        result = sums.log_of_large_product(value.core, contraction, factors)
+        return result if value.differentiable else detach(result)
+    form, found = form_of(value), rescale(value)
+    result = scaled.logarithm(found, value.view)
+    return scaled.with_nan_slope(result, found.exponent) if form and form.has(Part.EXP) else result
 
 
 def log_probabilities(softmax: Value) -> Value:
@@ -88,26 +112,39 @@ def _detached(part: Value) -> Value:
     return detach(part) if part.differentiable else part
 
 
-def _plain(value: Value) -> Scaled:
+def _plain(value: Value, depth: int = 2) -> Scaled:
     if value.number is not None:
         return scaled.constant(value.number)
     if value.op is Op.SCALAR:
         return Scaled(rest=scaled.as_tensor(value.view, 1.0) * value, spread=INF, zero=Zero.WEIGHT)
+    if depth and value.op is Op.MUL and value.dtype and all(map(_is_a_weight, value.args)):
+        # A product of weights may underflow, and its factors' shifts do not.
+        found = scaled.product(*(_plain(factor.core, depth - 1) for factor in value.args))
+        return found if value.differentiable else found.mapped(_detached)
     rest = widened(value) if value.dtype else value * 1.0
-    return Scaled(rest=rest, spread=INF, zero=_zero_of(value))
+    zero = Zero.WEIGHT if _has_exact_zeros(value) else Zero.UNSURE
+    return Scaled(rest=rest, spread=INF, zero=zero, zero_has_slope=value.differentiable)
 
 
-def _zero_of(weight: Value) -> Zero:
-    """A weight that comes from an exponential, by steps that we cannot follow, may underflow."""
-    if weight.node is None:
-        return _zero_of(weight.args[0]) if weight.args else Zero.WEIGHT
-    sources = walk(
-        [weight.node], lambda n: () if op_of(n) in table.LAYERS else n.all_input_nodes, ""
-    )
-    for count, node in enumerate(sources):
-        if op_of(node) in _MAY_UNDERFLOW or count > 64:
-            return Zero.UNSURE
-    return Zero.WEIGHT
+def _is_a_weight(factor: Value) -> bool:
+    return not is_constant(factor) and not is_mask(factor)
+
+
+def _has_exact_zeros(weight: Value) -> bool:
+    """Whether a 0 in it is no underflow, and an infinity no overflow."""
+
+    def is_given(x: Value) -> bool:
+        is_an_input = x.op is Op.OPAQUE and x.producer is not None and "call" not in x.producer.op
+        is_cut_off = x.op is Op.RELU or (x.op is Op.CLAMP and x.args[1].number == 0)
+        is_cut_off = is_cut_off and x.args[0].bounds.low < 0
+        return is_an_input or is_cut_off or not _is_a_weight(x)
+
+    def passes_on(x: Value) -> bool:
+        is_scaled = x.op in (Op.MUL, Op.DIV) and not all(map(_is_a_weight, x.args))
+        return (x.op in _KEEP_ZEROS_EXACT or is_scaled) and not is_given(x)
+
+    behind = list(islice(weight.cone(passes_on), BUDGET))
+    return len(behind) < BUDGET and all(is_given(x) or passes_on(x) for x in behind)
 
 
 def _leaf(value: Value) -> Scaled:
@@ -120,10 +157,10 @@ def _leaf(value: Value) -> Scaled:
     is_large = x > 1
     near = formulas.stable_expm1(where(is_large, 0.0, x))
     rest = where(is_large, 1 - exp(-where(is_large, x, 1.0)), near)
-    return Scaled(where(is_large, x, 0.0), rest=rest, spread=INF)
+    return Scaled(where(is_large, x, 0.0), rest=rest, spread=INF, zero_has_slope=True)
 
 
-def _step(value: Value, operands: list[Scaled | Value]) -> Scaled:
+def _step(value: Value, operands: list[Scaled | Value], unit: Value | None = None) -> Scaled:
     op, view = value.op, value.view
     if not operands:
         return _leaf(value)
@@ -136,25 +173,28 @@ def _step(value: Value, operands: list[Scaled | Value]) -> Scaled:
     x, y = found[0], found[-1]
     is_zero = [isinstance(each, Value) and each.number == 0 for each in operands]
     if contraction := contraction_of(value):
-        return sums.contracted(value, contraction, found)
+        return sums.contracted(value, contraction, found, unit)
     if scatter := scatter_of(value):
-        added = sums.scattered(value, scatter, y)
-        return added if is_zero[0] else sums.added(value, x, added)
+        added = sums.scattered(scatter, y, unit)
+        return added if is_zero[0] else sums.added(value, x, added, unit)
+    if node := triangle_of(value):
+        like = view.holder(full_size(x.tensors[0], value))
+        ones = view.insert(torch.ones_like, like, dtype=torch.bool)
+        return scaled.masked(x, view[view.repeat(node, {first_argument(node): ones})])
     if op in (Op.MUL, Op.DIV):
         return scaled.product(x, y) if op is Op.MUL else scaled.quotient(x, y)
     if op is Op.NEG or (op is Op.SUB and is_zero[0]):
-        return replace(y, rest=-y.rest)
+        return replace(y, rest=-y.rest, zero_has_slope=True)
     if op in (Op.ADD, Op.SUB):
-        return y if is_zero[0] else x if is_zero[1] else sums.added(value, x, y, op)
+        return y if is_zero[0] else x if is_zero[1] else sums.added(value, x, y, unit, op)
     if op is Op.WHERE:
         return scaled.selected(value.args[0], x, y)
     if op is Op.CLAMP:
-        floor = value.args[1].number
-        return scaled.selected(scaled.as_number(x, view) < floor, scaled.constant(floor), x)
+        return _clamped(value, x)
     if op in (Op.SUM, Op.MEAN):
-        return sums.reduced(value, x)
+        return sums.reduced(value, x, unit)
     if op is Op.CUMSUM:
-        return sums.running_sum(value, x)
+        return sums.running_sum(value, x, unit)
     if op in (Op.PROD, Op.CUMPROD):
         return sums.multiplied_along(value, x)
     if op in MOVES:
@@ -167,6 +207,14 @@ def _step(value: Value, operands: list[Scaled | Value]) -> Scaled:
     return scaled.power(x, power) if power else _to_a_tensor_power(x, value.args[1])
 
 
+def _clamped(value: Value, x: Scaled) -> Scaled:
+    """At the floor and below it the user's own call serves, since its slope at a tie varies."""
+    view, floor = value.view, value.args[1].number
+    is_low = scaled.as_number(x, view) <= floor
+    low = scaled.as_number(scaled.selected(is_low, x, scaled.constant(floor)), view)
+    return scaled.selected(is_low, Scaled(rest=view.repeated(value, low), spread=INF), x)
+
+
 def _joined(value: Value, pieces: list[Scaled]) -> Scaled:
     view, join = value.view, torch.cat if value.op is Op.CAT else torch.stack
 
@@ -177,16 +225,17 @@ def _joined(value: Value, pieces: list[Scaled]) -> Scaled:
         whole = [view.holder(each) for each in map(full_size, parts, value.args)]
         return view[view.insert(join, whole, value.dims[0])]
 
-    spread, zero = max(x.spread for x in pieces), max(x.zero for x in pieces)
-    return Scaled(part("exponent"), part("shift"), part("rest"), spread, zero)
+    spread = max(x.spread for x in pieces)
+    return Scaled(part("exponent"), part("shift"), part("rest"), spread, *scaled.zeros_of(*pieces))
 
 
 def _to_a_tensor_power(x: Scaled, power: Value) -> Scaled:
-    """A base of 0 or inf gives 0, 1 or inf, and no gradient."""
+    """Where an operand is 0, 1 or infinite in a way that decides the result, it has no slope."""
     if isinstance(x.rest, Value) or isinstance(x.divisor, Value):
         raise Refusal("the base of this power may be negative, and its exponent is not a constant")
     size = scaled.logarithm(x, power.view)
     power = scaled.as_tensor(power.view, 1.0) * power if power.op is Op.SCALAR else power
-    is_infinite = eq(absolute(size), INF)
-    extreme = where(ne(power, 0), detach(size) * detach(power), 0.0)
-    return Scaled(where(is_infinite, extreme, where(is_infinite, 0.0, size) * power))
+    is_one = (eq(size, 0) | eq(power, 0)) & ~(absolute(size * power) < INF)
+    is_special = is_one | eq(absolute(size), INF) | eq(absolute(power), INF)
+    ordinary = where(is_special, 0.0, size) * where(is_special, 0.0, power)
+    return Scaled(where(is_one, 0.0, where(is_special, detach(size * power), ordinary)))

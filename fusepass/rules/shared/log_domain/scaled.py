@@ -43,6 +43,7 @@ class Scaled:
     rest: Number = 1.0
     spread: float = 0  # bounds the logarithm of the rest, in size
     zero: Zero = Zero.EXACT
+    zero_has_slope: bool = False  # A weight of 0 may be trained, and a difference may cancel.
     # Only a quotient has one. Dividing last keeps a term's share of its sum at 1 or less.
     divisor: Number = 1.0
 
@@ -144,12 +145,16 @@ def undivided(x: Scaled) -> Scaled:
     return replace(above, shift=shift, rest=rest, spread=above.spread + below.spread)
 
 
+def zeros_of(*parts: Scaled) -> tuple[Zero, bool]:
+    return max(x.zero for x in parts), any(x.zero_has_slope for x in parts)
+
+
 def product(a: Scaled, b: Scaled) -> Scaled:
     a, b = undivided(a), undivided(b)
     if a.rest != 1 and b.rest != 1:
         a, b = normalised(a), normalised(b)
     exponent, shift = plus(a.exponent, b.exponent), plus(a.shift, b.shift)
-    return Scaled(exponent, shift, times(a.rest, b.rest), a.spread + b.spread, max(a.zero, b.zero))
+    return Scaled(exponent, shift, times(a.rest, b.rest), a.spread + b.spread, *zeros_of(a, b))
 
 
 def quotient(a: Scaled, b: Scaled) -> Scaled:
@@ -157,19 +162,27 @@ def quotient(a: Scaled, b: Scaled) -> Scaled:
     # Dividing by an infinite weight gives a 0, and that infinity may be an overflow.
     zero = Zero.UNSURE if b.zero is Zero.UNSURE else a.zero
     exponent, shift = minus(a.exponent, b.exponent), minus(a.shift, b.shift)
-    return Scaled(exponent, shift, a.rest, a.spread, zero, b.rest)
+    return Scaled(exponent, shift, a.rest, a.spread, zero, a.zero_has_slope, b.rest)
+
+
+def _unsigned_where_absent(x: Scaled) -> Scaled:
+    """A negative factor of 0 gives -0, which has a root and a logarithm."""
+    if not isinstance(x.exponent, Value) or (not isinstance(x.rest, Value) and x.rest > 0):
+        return x
+    rest = as_tensor(x.exponent.view, x.rest)
+    return replace(x, rest=where(eq(x.exponent, -INF) & (rest < 0), -rest, rest))
 
 
 def power(x: Scaled, exponent: float) -> Scaled:
     x = normalised(undivided(x), _NARROW / abs(exponent))
-    rest = x.rest
+    rest = _unsigned_where_absent(x).rest if exponent % 1 else x.rest
     if isinstance(rest, Value):
         rest = rest.apply("pow", rest, exponent)
     else:
         rest = rest**exponent if rest > 0 or exponent % 1 == 0 else math.nan
     zero = Zero.EXACT if exponent < 0 and x.zero is Zero.WEIGHT else x.zero
     parts = (part if part == 0 else times(part, exponent) for part in (x.exponent, x.shift))
-    return Scaled(next(parts), next(parts), rest, x.spread * abs(exponent), zero)
+    return Scaled(next(parts), next(parts), rest, x.spread * abs(exponent), zero, x.zero_has_slope)
 
 
 def masked(x: Scaled, live: Value) -> Scaled:
@@ -192,13 +205,15 @@ def selected(condition: Value, a: Scaled, b: Scaled) -> Scaled:
         return where(condition, *sides, origin=origin)
 
     parts = part(a.exponent, b.exponent), part(a.shift, b.shift), part(a.rest, b.rest)
-    return Scaled(*parts, max(a.spread, b.spread), max(a.zero, b.zero))
+    return Scaled(*parts, max(a.spread, b.spread), *zeros_of(a, b))
 
 
-def magnitude(x: Scaled, view: View) -> Value:
-    """About the logarithm of its size, with no gradient."""
+def magnitude(x: Scaled, view: View, counts_zeros: bool = False) -> Value:
+    """About the logarithm of its size, with no gradient. A rest of 0 may count as one of 1."""
     size = detach(as_tensor(view, plus(x.exponent, x.shift)))
     if not isinstance(x.rest, Value):
+        return size
+    if counts_zeros:
         return size
     if x.spread > WIDE:
         limit = 0.9 * log_of_largest(view)
@@ -243,14 +258,9 @@ def as_number(x: Scaled, view: View) -> Value:
 
 
 def logarithm(x: Scaled, view: View) -> Value:
-    size = plus(x.exponent, x.shift)
-    if x.rest == 1 and isinstance(x.divisor, Value):
-        return as_tensor(view, minus(size, log(x.divisor)))
     x = undivided(x) if x.spread > WIDE else replace(x, rest=over(x.rest, x.divisor))
-    size = plus(x.exponent, x.shift)
-    if x.rest == 1:
-        return as_tensor(view, size)
-    return as_tensor(view, plus(size, log(as_tensor(view, x.rest))))
+    size, rest = plus(x.exponent, x.shift), _unsigned_where_absent(x).rest
+    return as_tensor(view, size if rest == 1 else plus(size, log(as_tensor(view, rest))))
 
 
 def with_nan_slope(result: Value, exponent: Number) -> Value:

@@ -2,14 +2,16 @@
 lost.
 """
 
+import math
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
 import torch
 
 from fusepass.graph.dims import Labels
-from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, total, where
+from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, ne, total, where
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import INF, Op
 from fusepass.graph.values import Value
@@ -20,6 +22,7 @@ from fusepass.rules.shared.log_domain.scaled import (
     WIDE,
     Number,
     Scaled,
+    Zero,
     as_tensor,
     full_size,
     magnitude,
@@ -30,6 +33,8 @@ from fusepass.rules.shared.log_domain.scaled import (
 # A sum is taken to have few enough terms, and enough digits left where they cancel, for this.
 _SPREAD_OF_A_SUM = WIDE
 _LOWEST_WITH_DIGITS = 1e-290  # in float64
+# Emits the largest magnitude among the terms of each sum, counting those with a rest of 0 or not.
+Largest = Callable[[bool], Value]
 
 
 def _usable(maximum: Value, *terms: Scaled) -> Value:
@@ -38,86 +43,136 @@ def _usable(maximum: Value, *terms: Scaled) -> Value:
     return where(eq(shift, shift), shift, 0.0)  # A mask may yet discard a NaN, but not its shift.
 
 
-def _shift_for(maximum: Value, *terms: Scaled) -> Value:
-    return _usable(scaled.rounded(maximum), *terms)
-
-
 def _term(x: Scaled) -> Scaled:
     """The rest of a sum is no wider than those of its terms allow."""
     x = undivided(x)
     return replace(x, spread=INF) if x.spread > WIDE / 2 else x
 
 
-def _sum(shift: Value, rest: Value) -> Scaled:
-    return Scaled(0.0, shift, rest, _SPREAD_OF_A_SUM)
+def _sum(shift: Value, rest: Value, *terms: Scaled) -> Scaled:
+    zero, has_slope = scaled.zeros_of(*terms)
+    zero = zero if zero is Zero.UNSURE else Zero.EXACT
+    return Scaled(0.0, shift, rest, INF if has_slope else _SPREAD_OF_A_SUM, zero, has_slope)
 
 
-def added(value: Value, a: Scaled, b: Scaled, op: Op = Op.ADD) -> Scaled:
+def _levels(largest: Largest, unit: Value | None, *terms: Scaled) -> tuple[Value, Value | None]:
+    """A level for each sum that has a term other than 0, and if need be one for those without.
+
+    A term of 0 may have a huge slope. The level rises to keep that in range, as far as the other
+    terms can bear, or as far as `unit`: the level at which the sum adds 1 to the final result.
+    """
+    level = largest(False)
+    if not any(x.zero_has_slope for x in terms):
+        return level, None
+    with_zeros, limit = largest(True), scaled.log_of_largest(level.view)
+    bearable = level + 0.7 * limit
+    if unit is not None:
+        bearable = Op.MAXIMUM(bearable, unit.apply("reshape_as", unit, level) - limit / 2)
+    raised = Op.MAXIMUM(level, Op.MINIMUM(with_zeros - limit / 2, bearable))
+    return where(level > -INF, raised, level), with_zeros
+
+
+def _shift(largest: Largest, unit: Value | None, *terms: Scaled) -> Value:
+    level, with_zeros = _levels(largest, unit, *terms)
+    level = level if with_zeros is None else where(eq(level, -INF), with_zeros, level)
+    return _usable(scaled.rounded(level), *terms)
+
+
+def added(value: Value, a: Scaled, b: Scaled, unit: Value | None, op: Op = Op.ADD) -> Scaled:
     view, (a, b) = value.view, map(_term, (a, b))
-    maximum = Op.MAXIMUM(magnitude(a, view), magnitude(b, view))
+
+    def largest(counts_zeros: bool) -> Value:
+        found = Op.MAXIMUM(*(magnitude(x, view, counts_zeros) for x in (a, b)))
+        return found if unit is None else full_size(found, value)
+
     if op is Op.SUB and a.is_bare and b.is_bare:
         # One of the two is 0, and the other keeps the digits that would cancel.
-        shift = _usable(maximum, a, b)
+        shift = _usable(largest(False), a, b)
         first, second = (formulas.stable_expm1(x.exponent - shift) for x in (a, b))
-        return Scaled(shift, 0.0, first - second, INF)
-    shift = _shift_for(maximum, a, b)
-    return _sum(shift, op(relative(a, shift, view), relative(b, shift, view)))
+        return Scaled(shift, 0.0, first - second, INF, zero_has_slope=True)
+    shift = _shift(largest, unit, a, b)
+    found = _sum(shift, op(relative(a, shift, view), relative(b, shift, view)), a, b)
+    return replace(found, zero_has_slope=True) if op is Op.SUB else found
 
 
-def _along(x: Scaled, size: Value, dims: tuple[int, ...]) -> tuple[Value, Value]:
-    """The shift of each sum along dims, and the terms relative to it."""
-    shift = _shift_for(formulas.row_maximum(size, dims), x)
-    return shift, relative(x, shift, size.view)
+def reduced(value: Value, x: Scaled, unit: Value | None) -> Scaled:
+    view, x, operand, keepdim = value.view, _term(x), value.args[0], value.params["keepdim"]
+
+    def largest(counts_zeros: bool) -> Value:
+        sizes = full_size(magnitude(x, view, counts_zeros), operand)
+        return formulas.row_maximum(sizes, value.dims)
+
+    shift = _shift(largest, unit, x)
+    terms = full_size(relative(x, shift, view), operand)
+    rest = value.apply(value.op, terms, list(value.dims), keepdim=keepdim)
+    return _sum(shift if keepdim else formulas.squeezed(shift, value.dims), rest, x)
 
 
-def reduced(value: Value, x: Scaled) -> Scaled:
-    x, operand, keepdim = _term(x), value.args[0], value.params["keepdim"]
-    shift, terms = _along(x, full_size(magnitude(x, value.view), operand), value.dims)
-    rest = value.apply(value.op, full_size(terms, operand), list(value.dims), keepdim=keepdim)
-    return _sum(shift if keepdim else formulas.squeezed(shift, value.dims), rest)
-
-
-def scattered(value: Value, scatter: Scatter, x: Scaled) -> Scaled:
+def scattered(scatter: Scatter, x: Scaled, unit: Value | None) -> Scaled:
     """Without the scatter's base."""
-    view, x, dim = value.view, _term(x), scatter.dim
+    view, x, dim = scatter.source.view, _term(x), scatter.dim
     index = view.clone_if_overwritten_later(view.unchanged(scatter.index, scatter.node))
-    size = view.holder(full_size(magnitude(x, view), scatter.source))
+    like = view.holder(full_size(x.tensors[0] if x.tensors else 0.0, scatter.source))
     sizes, each = view.sizes(view.holder(scatter.base)), index
     if scatter.indexes_slices:
         shape = [-1 if d == dim % len(sizes) else 1 for d in range(len(sizes))]
-        each = view.insert("expand_as", view.insert("reshape", index, shape), size)
+        each = view.insert("expand_as", view.insert("reshape", index, shape), like)
     each = view.insert("long", each)
-    absent = view.filled(size, sizes, -INF, view.precision)
-    shift = _shift_for(view[view.insert("scatter_reduce", absent, dim, each, size, "amax")], x)
+
+    def largest(counts_zeros: bool) -> Value:
+        size = view.holder(full_size(magnitude(x, view, counts_zeros), scatter.source))
+        absent = view.filled(size, sizes, -INF, view.precision)
+        return view[view.insert("scatter_reduce", absent, dim, each, size, "amax")]
+
+    shift = _shift(largest, unit, x)
     own = view[view.insert("gather", view.holder(shift), dim, each)]
     terms = view.holder(full_size(relative(x, own, view), scatter.source))
     zeros = view.filled(terms, sizes, 0.0, view.precision)
     if scatter.reduce == "sum":
         name = "index_add" if scatter.indexes_slices else "scatter_add"
-        return _sum(shift, view[view.insert(name, zeros, dim, index, terms)])
+        return _sum(shift, view[view.insert(name, zeros, dim, index, terms)], x)
     counted = {"include_self": scatter.includes_base}
     mean = view.insert("scatter_reduce", zeros, dim, index, terms, "mean", **counted)
-    return _sum(shift, view[mean])
+    return _sum(shift, view[mean], x)
 
 
-def running_sum(value: Value, x: Scaled) -> Scaled:
-    """A scan that doubles its reach in each step. Unlike logcumsumexp it takes signed terms, and
-    has derivatives of any order.
-    """
+def _running_maximum(x: Value, dim: int) -> Value:
+    view = x.view
+    return view[view.insert(operator.getitem, view.insert("cummax", view.holder(x), dim), 0)]
+
+
+def running_sum(value: Value, x: Scaled, unit: Value | None) -> Scaled:
+    """Unlike logcumsumexp, this takes signed terms and has derivatives of any order."""
     view, x, dim = value.view, _term(x), value.dims[0]
     length = value.shape[dim] if value.shape is not None else None
     if not isinstance(length, int):
         return _running_sum_of_any_length(value, x)
-    size = view.holder(full_size(magnitude(x, view), value))
-    maximum = scaled.rounded(
-        view[view.insert(operator.getitem, view.insert("cummax", size, dim), 0)]
-    )
-    shift = _usable(maximum, x)
-    # Shifts must not fall, so the positions before the first term take the shift of that term.
-    is_early = shift > maximum
+
+    def largest(counts_zeros: bool) -> Value:
+        return _running_maximum(full_size(magnitude(x, view, counts_zeros), value), dim)
+
+    # Shifts must not fall, so each position takes no higher unit or shift than a later one has.
+    if unit is not None:
+        unit = -Op.FLIP(_running_maximum(Op.FLIP(-unit, [dim]), dim), [dim])
+    level, with_zeros = _levels(largest, unit, x)
+    shift = _usable(level := scaled.rounded(level), x)
+    is_early = shift > level
     first = Op.AMIN(where(is_early, INF, shift), [dim], keepdim=True)
-    shift = where(is_early & (first < INF), first, shift)
-    rest, reach = full_size(relative(x, shift, view), value), 1
+    own = 0.0 if with_zeros is None else _usable(scaled.rounded(with_zeros), x)
+    shift = where(is_early, Op.MINIMUM(first, as_tensor(view, own)), shift)
+    scanned = _scanned(full_size(relative(x, shift, view), value), shift, dim, length)
+    # Only torch's own order keeps the sums of positive terms from falling, as a CDF must not.
+    limit = scaled.log_of_largest(view)
+    is_high = shift > 0.85 * limit
+    plain = Op.CUMSUM(full_size(relative(x, where(is_high, shift, 0.0), view), value), dim)
+    is_far = is_high | (shift < -0.75 * limit)
+    found = _sum(where(is_far, shift, 0.0), where(is_far, scanned, plain), x)
+    return replace(found, spread=INF)
+
+
+def _scanned(terms: Value, shift: Value, dim: int, length: int) -> Value:
+    """Each step doubles how far back a position's sum reaches."""
+    view, reach = terms.view, 1
 
     def part(whole: Value, start: int, count: int) -> Value:
         return whole.apply("narrow", whole, dim, start, count)
@@ -125,10 +180,10 @@ def running_sum(value: Value, x: Scaled) -> Scaled:
     while reach < length:
         count = length - reach
         decay = exp(clamp(part(shift, 0, count) - part(shift, reach, count), None, 0))
-        pieces = part(rest, 0, reach), part(rest, reach, count) + part(rest, 0, count) * decay
-        rest = view[view.insert(torch.cat, [view.holder(piece) for piece in pieces], dim)]
+        pieces = part(terms, 0, reach), part(terms, reach, count) + part(terms, 0, count) * decay
+        terms = view[view.insert(torch.cat, [view.holder(piece) for piece in pieces], dim)]
         reach *= 2
-    return _sum(shift, rest)
+    return terms
 
 
 def _running_sum_of_any_length(value: Value, x: Scaled) -> Scaled:
@@ -168,7 +223,8 @@ def multiplied_along(value: Value, x: Scaled) -> Scaled:
     sizes = log(absolute(where(is_zero, 1.0, rest)))
     signs = where(is_zero, rest, rest.apply("sign", detach(rest)))
     signs = value.view.repeated(value, full_size(signs, operand))
-    return Scaled(summed(scaled.plus(x.exponent, sizes)), summed(x.shift), signs, 0, x.zero)
+    exponent = summed(scaled.plus(x.exponent, sizes))
+    return Scaled(exponent, summed(x.shift), signs, 0, *scaled.zeros_of(x))
 
 
 def _aligned(part: Value, labels: Labels, order: list[int]) -> Value:
@@ -182,21 +238,32 @@ def _aligned(part: Value, labels: Labels, order: list[int]) -> Value:
     return part
 
 
-def contracted(value: Value, contraction: Contraction, factors: list[Scaled]) -> Scaled:
+def contracted(
+    value: Value, contraction: Contraction, factors: list[Scaled], unit: Value | None
+) -> Scaled:
     """Term by term, since the largest term of a row times a column may lie anywhere."""
     view, summed = value.view, contraction.summed
     order = [*range(-len(value.shape or ()), 0), *summed]
 
     def spread_out(x: Scaled, operand: Value, labels: Labels) -> Scaled:
         x = undivided(x) if x.tensors else replace(x, exponent=full_size(x.exponent, operand))
+        if len(labels) > 1 and (mixed := set(labels) & set(contraction.along_diagonals)):
+            x = _with_nans_spread(x, operand, [labels.index(label) for label in mixed])
         return x.mapped(lambda part: _aligned(full_size(part, operand), labels, order))
 
     x = reduce(scaled.product, map(spread_out, factors, contraction.operands, contraction.labels))
     if not summed:
         return x
     x, dims = _term(x), tuple(range(-len(summed), 0))
-    shift, terms = _along(x, magnitude(x, view), dims)
-    return _sum(formulas.squeezed(shift, dims), total(terms, list(dims)))
+    shift = _shift(lambda zeros: formulas.row_maximum(magnitude(x, view, zeros), dims), unit, x)
+    return _sum(formulas.squeezed(shift, dims), total(relative(x, shift, view), list(dims)), x)
+
+
+def _with_nans_spread(x: Scaled, operand: Value, dims: list[int]) -> Scaled:
+    """The zeros beside a diagonal do not remove a NaN."""
+    is_nan = reduce(operator.or_, (ne(part, part) for part in x.tensors))
+    count = total(full_size(where(is_nan, 1.0, 0.0), operand), dims, keepdim=True)
+    return replace(x, exponent=scaled.plus(x.exponent, where(count > 0, math.nan, 0.0)))
 
 
 def log_of_large_product(value: Value, contraction: Contraction, factors: list[Scaled]) -> Value:
@@ -206,7 +273,7 @@ def log_of_large_product(value: Value, contraction: Contraction, factors: list[S
     -inf, as in eager.
     """
     view, precision, node = value.view, value.view.precision, contraction.node
-    sources = [x for x in node.all_input_nodes]
+    sources = node.all_input_nodes
     if precision == torch.float64 or not _has_float64(value) or len(sources) != len(factors):
         raise too_many_terms()
     order, shifts, substitutes = list(range(-len(value.shape or ()), 0)), [], {}
@@ -215,7 +282,8 @@ def log_of_large_product(value: Value, contraction: Contraction, factors: list[S
         source = next((n for n in sources if view.read(n, node) is operand), None)
         if source is None or not dims:
             raise too_many_terms()
-        shift = _shift_for(formulas.row_maximum(full_size(magnitude(x, view), operand), dims), x)
+        sizes = full_size(magnitude(x, view), operand)
+        shift = _usable(scaled.rounded(formulas.row_maximum(sizes, dims)), x)
         kept = tuple(label for label in labels if label < 0)
         shifts.append(_aligned(formulas.squeezed(shift, dims), kept, order))
         view.precision = torch.float64

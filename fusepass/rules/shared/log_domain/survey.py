@@ -11,11 +11,17 @@ from enum import Flag, auto
 import torch
 
 from fusepass.graph import table
+from fusepass.graph.names import first_argument
 from fusepass.graph.normal import is_constant
 from fusepass.graph.table import INF, Op
 from fusepass.graph.values import Value
 from fusepass.rules.shared.formulas import has_elements
-from fusepass.rules.shared.log_domain.calls import Contraction, contraction_of, scatter_of
+from fusepass.rules.shared.log_domain.calls import (
+    Contraction,
+    contraction_of,
+    scatter_of,
+    triangle_of,
+)
 from fusepass.rules.shared.maxima import subtracted_maximum
 
 MOVES = {*table.REARRANGEMENTS, Op.FLIP, Op.ROLL}
@@ -36,7 +42,6 @@ class Part(Flag):
     REDUCTION = auto()
     OTHER_SUM = auto()  # a scatter, a running sum or a matrix product
     OTHER_STEP = auto()  # a power, a product along a dim, a clamp or a join
-    LARGE_PRODUCT = auto()  # a matrix product with too many terms to shift each one
 
 
 SUMS = Part.ADDITION | Part.REDUCTION | Part.OTHER_SUM
@@ -64,7 +69,10 @@ def operands_in(value: Value) -> tuple[Value, ...]:
     if op is Op.OPAQUE:
         if scatter := scatter_of(value):
             return scatter.base, scatter.source
-        return found.operands if (found := contraction_of(value)) else ()
+        if node := triangle_of(value):
+            return (value.view.read(first_argument(node), node),)
+        found = contraction_of(value)
+        return found.operands if found and found.is_small else ()
     if op is Op.WHERE:
         return args[1:]
     return args[:1] if op in (Op.POW, Op.CLAMP) else args if op in _STEPS else ()
@@ -95,6 +103,15 @@ def largest_exponent(value: Value) -> float:
 def may_leave_the_format(value: Value) -> bool:
     form = form_of(value)
     return form is not None and (form.overflows or form.low < -largest_exponent(value.core))
+
+
+def large_product_of(value: Value) -> Contraction | None:
+    """A product of exponentials that may leave the format, with too many terms to shift each one.
+    In a longer expression it counts as a weight.
+    """
+    found = contraction_of(value.core)
+    is_at_risk = found and not found.is_small and any(map(may_leave_the_format, found.operands))
+    return found if is_at_risk else None
 
 
 def power_of(value: Value) -> float | None:
@@ -161,12 +178,14 @@ def _step(value: Value, operands: list[Value], found: list[Form | None]) -> Form
         return _product(value, forms, found)
     if op in (Op.POW, *_POWERS):
         return _power(value, forms[0])
-    if op in (Op.NEG, Op.DETACH, *MOVES):
+    if op in (Op.NEG, Op.DETACH, *MOVES) or triangle_of(value):
         return replace(_merged(forms), is_signed=forms[0].is_signed or op is Op.NEG)
     if op is Op.CLAMP:
         floor, has_ceiling = value.args[1].number, value.args[2].op is not Op.CONST
         has_ceiling |= value.args[2].number is not None
         if has_ceiling or not floor or not 0 < floor < INF:
+            return None
+        if abs(math.log(floor)) > largest_exponent(value) / 0.92:  # Eager may round it to 0.
             return None
         return replace(_merged(forms, Part.OTHER_STEP), low=max(forms[0].low, math.log(floor)))
     if op in table.REDUCTIONS or op in table.ROWWISE:
@@ -274,5 +293,4 @@ def _contraction(
     if any(operand.number == 0 for operand in contraction.operands):
         return None
     part = Part.OTHER_SUM if contraction.summed else Part.OTHER_STEP
-    form = _merged(forms, part if contraction.is_small else part | Part.LARGE_PRODUCT)
-    return _multiplied(value, forms, found, form)
+    return _multiplied(value, forms, found, _merged(forms, part))
