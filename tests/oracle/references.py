@@ -178,7 +178,7 @@ class Jitter(TorchDispatchMode):
     """
 
     EXACT = "where clone neg abs floor clamp clamp_min clamp_max maximum minimum masked_fill relu"
-    ALSO_ROUNDED = "mm mv dot prod cumprod scatter_add scatter_reduce index_add"
+    ALSO_ROUNDED = "mm mv dot prod scatter_add scatter_reduce index_add"
 
     def __init__(self, epsilon, seed):
         super().__init__()

@@ -1,6 +1,9 @@
 """Emits the scaled form of a whole expression of exponentials."""
 
+import math
+import operator
 from dataclasses import replace
+from functools import reduce
 from itertools import islice
 
 import torch
@@ -95,7 +98,14 @@ def logarithm(value: Value) -> Value:
         return result if value.differentiable else detach(result)
     form, found = form_of(value), rescale(value)
     result = scaled.logarithm(found, value.view)
-    return scaled.with_nan_slope(result, found.exponent) if form and form.has(Part.EXP) else result
+    if not isinstance(found.exponent, Value) or not result.differentiable:
+        return result
+    # The logarithm of a product with a NaN has a slope of NaN, and not of 1, in the exponent.
+    parts = [found.exponent] if form and form.has(Part.EXP) else []
+    parts += [x for x in (found.rest, found.divisor) if isinstance(x, Value)]
+    if not parts:
+        return result
+    return result * where(reduce(operator.or_, (ne(x, x) for x in parts)), math.nan, 1.0)
 
 
 def log_probabilities(softmax: Value) -> Value:
@@ -195,7 +205,7 @@ def _step(value: Value, operands: list[Scaled | Value], unit: Value | None = Non
         return sums.reduced(value, x, unit)
     if op is Op.CUMSUM:
         return sums.running_sum(value, x, unit)
-    if op in (Op.PROD, Op.CUMPROD):
+    if op is Op.PROD:
         return sums.multiplied_along(value, x)
     if op in MOVES:
         return x.mapped(lambda part: view.repeated(value, full_size(part, value.args[0])))
@@ -208,10 +218,13 @@ def _step(value: Value, operands: list[Scaled | Value], unit: Value | None = Non
 
 
 def _clamped(value: Value, x: Scaled) -> Scaled:
-    """At the floor and below it the user's own call serves, since its slope at a tie varies."""
+    """Unless x is above the floor the user's own call serves, with its slopes at a tie and NaN."""
     view, floor = value.view, value.args[1].number
-    is_low = scaled.as_number(x, view) <= floor
-    low = scaled.as_number(scaled.selected(is_low, x, scaled.constant(floor)), view)
+    number = scaled.as_number(x, view)
+    is_low = ~(number > floor)
+    # The shift of a NaN may be huge, and would spoil the gradient of 0 that the clamp gives it.
+    own = replace(x, shift=where(ne(number, number), 0.0, scaled.as_tensor(view, x.shift)))
+    low = scaled.as_number(scaled.selected(is_low, own, scaled.constant(floor)), view)
     return scaled.selected(is_low, Scaled(rest=view.repeated(value, low), spread=INF), x)
 
 

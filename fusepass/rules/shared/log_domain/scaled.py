@@ -8,7 +8,7 @@ from enum import IntEnum
 import torch
 
 from fusepass._torch import fakes
-from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, ne, where
+from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, where
 from fusepass.graph.names import tensor_of
 from fusepass.graph.origins import Origin
 from fusepass.graph.table import INF
@@ -261,10 +261,3 @@ def logarithm(x: Scaled, view: View) -> Value:
     x = undivided(x) if x.spread > WIDE else replace(x, rest=over(x.rest, x.divisor))
     size, rest = plus(x.exponent, x.shift), _unsigned_where_absent(x).rest
     return as_tensor(view, size if rest == 1 else plus(size, log(as_tensor(view, rest))))
-
-
-def with_nan_slope(result: Value, exponent: Number) -> Value:
-    """log(exp(NaN)) has a slope of NaN, not of 1."""
-    if not result.differentiable or not isinstance(exponent, Value):
-        return result
-    return result * where(ne(exponent, exponent), detach(exponent), 1.0)

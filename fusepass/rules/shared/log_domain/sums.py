@@ -206,14 +206,12 @@ def _has_float64(value: Value) -> bool:
 
 
 def multiplied_along(value: Value, x: Scaled) -> Scaled:
-    """prod and cumprod. Only the signs and the zeros of the rest are multiplied."""
+    """Only the signs and the zeros of the rest are multiplied."""
     x, operand, dims = undivided(x), value.args[0], list(value.dims)
 
     def summed(part: Number) -> Number:
         if part == 0:
             return 0.0
-        if value.op is Op.CUMPROD:
-            return Op.CUMSUM(full_size(part, operand), dims[0])
         return total(full_size(part, operand), dims, keepdim=value.params["keepdim"])
 
     if x.rest == 1:

@@ -28,7 +28,7 @@ MOVES = {*table.REARRANGEMENTS, Op.FLIP, Op.ROLL}
 _POWERS = {Op.SQRT: 0.5, Op.RSQRT: -0.5}
 _HIGHEST_POWER = 64  # of a rest near 1, which must stay in range
 _STEPS = {Op.MUL, Op.DIV, Op.ADD, Op.SUB, Op.NEG, Op.DETACH, *MOVES, *table.JOINS, *_POWERS}
-_STEPS |= {Op.SUM, Op.MEAN, Op.CUMSUM, Op.PROD, Op.CUMPROD}
+_STEPS |= {Op.SUM, Op.MEAN, Op.CUMSUM, Op.PROD}
 
 
 class Part(Flag):
@@ -260,7 +260,7 @@ def _power(value: Value, base: Form) -> Form | None:
 
 
 def _along_dims(value: Value, x: Value, term: Form) -> Form | None:
-    if value.op in (Op.PROD, Op.CUMPROD):
+    if value.op is Op.PROD:
         low, high = -INF if term.low < 0 else 0, INF if term.high > 0 else 0
         form = replace(_merged([term], Part.OTHER_STEP), low=low, high=high)
         return form if value.shape is not None else None
