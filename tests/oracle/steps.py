@@ -76,6 +76,7 @@ log(torch.zeros_like({a}).scatter_reduce({d}, k % 4, exp({a}), "mean", include_s
 log({a}.softmax(1).scatter_add(1, k % 4, {b}.softmax({d}) * {c}))
 (q := exp({a}) / exp({a}).sum(0)).t() / q.sum(1)
 q = exp({a}); q = q / q.sum(1, keepdim=True); q = q / q.sum(0); {v} = q / q.sum(1, keepdim=True).clamp(min=1e-8)
+q = exp({a}); q = q / (q.sum(1, keepdim=True) + 1e-8); {v} = (q / (q.sum(0) + 1e-8)) ** 0.25
 u = {b}[0] / exp({a}).sum(1); w = {b}[1] / (u @ exp({a})); {v} = u[:, None] * exp({a}) * w
 (p := {a}.softmax({d}) ** {c}) / p.sum(1, keepdim=True)
 (e := exp({a}) * {b}) / e.sum({d}, keepdim=True)

@@ -169,3 +169,27 @@ def test_a_cumulative_share_never_falls():
 def test_a_large_product_inside_a_longer_expression_is_a_weight():
     z, w = LARGE
     checked(lambda z, w: log(((z.softmax(1) @ w.abs()) * exp(z[:, :96])).sum(1)), z, w, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "guard", [lambda total: total + 1e-8, lambda total: total.clamp(min=1e-30)]
+)
+def test_a_chain_of_ratios_stays_scaled_in_spite_of_epsilons(guard):
+    def balanced(x):
+        q = exp(x)
+        for dim in (1, 0) * 4:
+            q = q / guard(q.sum(dim, keepdim=True))
+        return q.sqrt()
+
+    checked(balanced, tensor([[100.0, -20], [100, -25]]), atol=1e-4)
+
+
+@pytest.mark.parametrize("weight", [lambda w: w, lambda w: w**2, lambda w: (w * 1e-20).relu()])
+def test_a_weight_of_zero_under_an_epsilon_gives_what_eager_does(weight):
+    def fn(x, w):
+        return log((exp(x) * weight(w)).sum() + 1e-3)
+
+    checked(fn, tensor([0.0, -200]), tensor([0.0, 1]))
+    found = rewritten(fn)[0](tensor([125.0, 0]), tensor([1e-30, 1]).requires_grad_())
+    truth = fn(tensor([125.0, 0]).double(), tensor([1e-30, 1]).double())
+    assert found.isnan() or found.item() == pytest.approx(truth.item(), rel=1e-5)

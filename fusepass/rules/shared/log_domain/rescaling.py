@@ -12,7 +12,7 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
 from fusepass.graph.maths import absolute, detach, eq, exp, log_softmax, ne, where
-from fusepass.graph.names import first_argument
+from fusepass.graph.names import first_argument, op_of
 from fusepass.graph.normal import is_constant
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.graph.table import INF, Op
@@ -127,13 +127,17 @@ def _plain(value: Value, depth: int = 2) -> Scaled:
         return scaled.constant(value.number)
     if value.op is Op.SCALAR:
         return Scaled(rest=scaled.as_tensor(value.view, 1.0) * value, spread=INF, zero=Zero.WEIGHT)
-    if depth and value.op is Op.MUL and value.dtype and all(map(_is_a_weight, value.args)):
+    if depth and value.op is Op.MUL and value.dtype and all(map(_is_a_factor, value.args)):
         # A product of weights may underflow, and its factors' shifts do not.
         found = scaled.product(*(_plain(factor.core, depth - 1) for factor in value.args))
         return found if value.differentiable else found.mapped(_detached)
     rest = widened(value) if value.dtype else value * 1.0
     zero = Zero.WEIGHT if _has_exact_zeros(value) else Zero.UNSURE
     return Scaled(rest=rest, spread=INF, zero=zero, zero_has_slope=value.differentiable)
+
+
+def _is_a_factor(x: Value) -> bool:
+    return _is_a_weight(x) or (x.number is not None and 0 < abs(x.number) < INF)
 
 
 def _is_a_weight(factor: Value) -> bool:
@@ -146,12 +150,14 @@ def _has_exact_zeros(weight: Value) -> bool:
     def is_given(x: Value) -> bool:
         is_an_input = x.op is Op.OPAQUE and x.producer is not None and "call" not in x.producer.op
         is_cut_off = x.op is Op.RELU or (x.op is Op.CLAMP and x.args[1].number == 0)
-        is_cut_off = is_cut_off and x.args[0].bounds.low < 0
+        source = x.args[0].core if is_cut_off else x
+        is_a_layer = source.producer is not None and op_of(source.producer) in table.LAYERS
+        is_cut_off = is_cut_off and (is_a_layer or source.op is Op.SUB)
         return is_an_input or is_cut_off or not _is_a_weight(x)
 
     def passes_on(x: Value) -> bool:
-        is_scaled = x.op in (Op.MUL, Op.DIV) and not all(map(_is_a_weight, x.args))
-        return (x.op in _KEEP_ZEROS_EXACT or is_scaled) and not is_given(x)
+        is_masked = x.op is Op.MUL and any(map(is_mask, x.args))
+        return (x.op in _KEEP_ZEROS_EXACT or is_masked) and not is_given(x)
 
     behind = list(islice(weight.cone(passes_on), BUDGET))
     return len(behind) < BUDGET and all(is_given(x) or passes_on(x) for x in behind)

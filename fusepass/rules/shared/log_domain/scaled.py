@@ -26,7 +26,7 @@ class Zero(IntEnum):
 
     EXACT = 0  # it is 0, unless the exponent itself is infinite
     WEIGHT = 1  # it is 0
-    UNSURE = 2  # the 0 may be an underflow, so the NaN stays
+    UNSURE = 2  # the 0 may be an underflow, so a product or quotient keeps eager's NaN
 
 
 @dataclass(frozen=True)
@@ -149,19 +149,39 @@ def zeros_of(*parts: Scaled) -> tuple[Zero, bool]:
     return max(x.zero for x in parts), any(x.zero_has_slope for x in parts)
 
 
+def _unknown_where(
+    exponent: Number, unsure: Scaled, rest: float, other: Scaled, sign: int
+) -> Number:
+    """NaN where an unsure rest is this 0 or infinity, and the other operand leaves the format."""
+    if unsure.zero is not Zero.UNSURE or not isinstance(unsure.rest, Value):
+        return exponent
+    view = unsure.rest.view
+    size, limit = magnitude(other, view), log_of_largest(view) + 1
+    is_out = size > limit if sign > 0 else size < -1.17 * limit
+    if rest == 0 and (own := plus(unsure.exponent, unsure.shift)) != 0:
+        is_out = is_out & (size * sign + own > 0.8 * limit)  # or what is lost stays negligible
+    return plus(exponent, where(eq(absolute(unsure.rest), rest) & is_out, math.nan, 0.0))
+
+
 def product(a: Scaled, b: Scaled) -> Scaled:
     a, b = undivided(a), undivided(b)
-    if a.rest != 1 and b.rest != 1:
+    exponent = _unknown_where(plus(a.exponent, b.exponent), a, 0, b, 1)
+    exponent = _unknown_where(exponent, b, 0, a, 1)
+    if isinstance(a.rest, Value) and isinstance(b.rest, Value):
         a, b = normalised(a), normalised(b)
-    exponent, shift = plus(a.exponent, b.exponent), plus(a.shift, b.shift)
-    return Scaled(exponent, shift, times(a.rest, b.rest), a.spread + b.spread, *zeros_of(a, b))
+    else:  # A constant near 1 does not take a tensor out of range.
+        a, b = (x if isinstance(x.rest, Value) else normalised(x, 0.5) for x in (a, b))
+    shift, rest = plus(a.shift, b.shift), times(a.rest, b.rest)
+    return Scaled(exponent, shift, rest, a.spread + b.spread, *zeros_of(a, b))
 
 
 def quotient(a: Scaled, b: Scaled) -> Scaled:
     a, b = undivided(a), normalised(undivided(b), WIDE)
+    exponent = _unknown_where(minus(a.exponent, b.exponent), a, 0, b, -1)
+    exponent = _unknown_where(exponent, b, INF, a, 1)
     # Dividing by an infinite weight gives a 0, and that infinity may be an overflow.
     zero = Zero.UNSURE if b.zero is Zero.UNSURE else a.zero
-    exponent, shift = minus(a.exponent, b.exponent), minus(a.shift, b.shift)
+    shift = minus(a.shift, b.shift)
     return Scaled(exponent, shift, a.rest, a.spread, zero, a.zero_has_slope, b.rest)
 
 
@@ -227,19 +247,10 @@ def _relative_exponent(x: Scaled, shift: Number, view: View) -> Value:
     exponent = as_tensor(view, plus(own, minus(x.shift, shift)))
     if not isinstance(x.rest, Value):
         return exponent
-    limit, is_zero = log_of_largest(view) - 1e-3, eq(x.rest, 0)
-    is_lost = is_zero & (exponent > limit)
-    if x.zero is Zero.EXACT:
+    is_lost = eq(x.rest, 0) & (exponent > log_of_largest(view) - 1e-3)
+    if x.zero is not Zero.WEIGHT:
         is_lost = is_lost & (exponent < INF)
-    kept = where(is_lost, -INF, exponent)
-    if x.zero is not Zero.UNSURE:
-        return kept
-    # What has underflowed would count here, and eager leaves the format too.
-    fails_in_eager = as_tensor(view, plus(x.exponent, x.shift)) > limit
-    if isinstance(shift, Value):
-        fails_in_eager = fails_in_eager | (shift < -1.15 * limit)
-    is_unknown = is_zero & (exponent > 0.8 * limit) & fails_in_eager
-    return kept + where(is_unknown, math.nan, 0.0)
+    return where(is_lost, -INF, exponent)
 
 
 def relative(x: Scaled, shift: Number, view: View) -> Value:

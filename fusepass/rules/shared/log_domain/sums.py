@@ -40,7 +40,10 @@ Largest = Callable[[bool], Value]
 def _usable(maximum: Value, *terms: Scaled) -> Value:
     exponents = [term.exponent for term in terms if isinstance(term.exponent, Value)]
     shift = formulas.usable_shift(maximum, *exponents)
-    return where(eq(shift, shift), shift, 0.0)  # A mask may yet discard a NaN, but not its shift.
+    # A mask may yet discard a NaN, but not its shift. And huge shifts do not add exactly.
+    has_both = any(isinstance(x.exponent, Value) and x.shift != 0 for x in terms)
+    most = 2 / torch.finfo(shift.dtype or torch.float32).eps if has_both else INF
+    return where(absolute(shift) < most, shift, 0.0)
 
 
 def _term(x: Scaled) -> Scaled:
@@ -49,33 +52,47 @@ def _term(x: Scaled) -> Scaled:
     return replace(x, spread=INF) if x.spread > WIDE / 2 else x
 
 
-def _sum(shift: Value, rest: Value, *terms: Scaled) -> Scaled:
+def _sum(scale: Scaled, rest: Value, *terms: Scaled) -> Scaled:
     zero, has_slope = scaled.zeros_of(*terms)
-    zero = zero if zero is Zero.UNSURE else Zero.EXACT
-    return Scaled(0.0, shift, rest, INF if has_slope else _SPREAD_OF_A_SUM, zero, has_slope)
+    zero = Zero.UNSURE if has_slope or zero is Zero.UNSURE else Zero.EXACT
+    spread = INF if has_slope else _SPREAD_OF_A_SUM
+    return Scaled(scale.exponent, scale.shift, rest, spread, zero, has_slope)
 
 
-def _levels(largest: Largest, unit: Value | None, *terms: Scaled) -> tuple[Value, Value | None]:
+def _levels(
+    largest: Largest, unit: Value | None, *terms: Scaled, may_give_up: bool = True
+) -> tuple[Value, Value | None]:
     """A level for each sum that has a term other than 0, and if need be one for those without.
 
     A term of 0 may have a huge slope. The level rises to keep that in range, as far as the other
     terms can bear, or as far as `unit`: the level at which the sum adds 1 to the final result.
+    Where that is not enough, or the 0 may be an underflow that would count, a sum that eager
+    would lose anyway is not shifted.
     """
     level = largest(False)
-    if not any(x.zero_has_slope for x in terms):
+    zero, has_slope = scaled.zeros_of(*terms)
+    if not has_slope and zero is not Zero.UNSURE:
         return level, None
     with_zeros, limit = largest(True), scaled.log_of_largest(level.view)
     bearable = level + 0.7 * limit
     if unit is not None:
         bearable = Op.MAXIMUM(bearable, unit.apply("reshape_as", unit, level) - limit / 2)
     raised = Op.MAXIMUM(level, Op.MINIMUM(with_zeros - limit / 2, bearable))
+    if may_give_up:
+        is_unknown = with_zeros > (level if zero is Zero.UNSURE else raised) + 0.9 * limit
+        raised = where(is_unknown & (level < -1.18 * limit), clamp(raised, 0), raised)
     return where(level > -INF, raised, level), with_zeros
 
 
-def _shift(largest: Largest, unit: Value | None, *terms: Scaled) -> Value:
+def _scale(largest: Largest, unit: Value | None, *terms: Scaled) -> tuple[Scaled, Value]:
+    """What each sum is a multiple of, and its shift."""
     level, with_zeros = _levels(largest, unit, *terms)
-    level = level if with_zeros is None else where(eq(level, -INF), with_zeros, level)
-    return _usable(scaled.rounded(level), *terms)
+    if with_zeros is None:
+        shift = _usable(scaled.rounded(level), *terms)
+        return Scaled(0.0, shift), shift
+    shift = _usable(scaled.rounded(where(eq(level, -INF), with_zeros, level)), *terms)
+    # Later sums must not take one that has no terms for a 0 with a slope.
+    return Scaled(where(eq(with_zeros, -INF), with_zeros, 0.0), shift), shift
 
 
 def added(value: Value, a: Scaled, b: Scaled, unit: Value | None, op: Op = Op.ADD) -> Scaled:
@@ -90,8 +107,8 @@ def added(value: Value, a: Scaled, b: Scaled, unit: Value | None, op: Op = Op.AD
         shift = _usable(largest(False), a, b)
         first, second = (formulas.stable_expm1(x.exponent - shift) for x in (a, b))
         return Scaled(shift, 0.0, first - second, INF, zero_has_slope=True)
-    shift = _shift(largest, unit, a, b)
-    found = _sum(shift, op(relative(a, shift, view), relative(b, shift, view)), a, b)
+    scale, shift = _scale(largest, unit, a, b)
+    found = _sum(scale, op(relative(a, shift, view), relative(b, shift, view)), a, b)
     return replace(found, zero_has_slope=True) if op is Op.SUB else found
 
 
@@ -102,10 +119,11 @@ def reduced(value: Value, x: Scaled, unit: Value | None) -> Scaled:
         sizes = full_size(magnitude(x, view, counts_zeros), operand)
         return formulas.row_maximum(sizes, value.dims)
 
-    shift = _shift(largest, unit, x)
+    scale, shift = _scale(largest, unit, x)
     terms = full_size(relative(x, shift, view), operand)
     rest = value.apply(value.op, terms, list(value.dims), keepdim=keepdim)
-    return _sum(shift if keepdim else formulas.squeezed(shift, value.dims), rest, x)
+    scale = scale if keepdim else scale.mapped(lambda part: formulas.squeezed(part, value.dims))
+    return _sum(scale, rest, x)
 
 
 def scattered(scatter: Scatter, x: Scaled, unit: Value | None) -> Scaled:
@@ -124,16 +142,16 @@ def scattered(scatter: Scatter, x: Scaled, unit: Value | None) -> Scaled:
         absent = view.filled(size, sizes, -INF, view.precision)
         return view[view.insert("scatter_reduce", absent, dim, each, size, "amax")]
 
-    shift = _shift(largest, unit, x)
+    scale, shift = _scale(largest, unit, x)
     own = view[view.insert("gather", view.holder(shift), dim, each)]
     terms = view.holder(full_size(relative(x, own, view), scatter.source))
     zeros = view.filled(terms, sizes, 0.0, view.precision)
     if scatter.reduce == "sum":
         name = "index_add" if scatter.indexes_slices else "scatter_add"
-        return _sum(shift, view[view.insert(name, zeros, dim, index, terms)], x)
+        return _sum(scale, view[view.insert(name, zeros, dim, index, terms)], x)
     counted = {"include_self": scatter.includes_base}
     mean = view.insert("scatter_reduce", zeros, dim, index, terms, "mean", **counted)
-    return _sum(shift, view[mean], x)
+    return _sum(scale, view[mean], x)
 
 
 def _running_maximum(x: Value, dim: int) -> Value:
@@ -154,7 +172,7 @@ def running_sum(value: Value, x: Scaled, unit: Value | None) -> Scaled:
     # Shifts must not fall, so each position takes no higher unit or shift than a later one has.
     if unit is not None:
         unit = -Op.FLIP(_running_maximum(Op.FLIP(-unit, [dim]), dim), [dim])
-    level, with_zeros = _levels(largest, unit, x)
+    level, with_zeros = _levels(largest, unit, x, may_give_up=False)
     shift = _usable(level := scaled.rounded(level), x)
     is_early = shift > level
     first = Op.AMIN(where(is_early, INF, shift), [dim], keepdim=True)
@@ -166,7 +184,7 @@ def running_sum(value: Value, x: Scaled, unit: Value | None) -> Scaled:
     is_high = shift > 0.85 * limit
     plain = Op.CUMSUM(full_size(relative(x, where(is_high, shift, 0.0), view), value), dim)
     is_far = is_high | (shift < -0.75 * limit)
-    found = _sum(where(is_far, shift, 0.0), where(is_far, scanned, plain), x)
+    found = _sum(Scaled(0.0, where(is_far, shift, 0.0)), where(is_far, scanned, plain), x)
     return replace(found, spread=INF)
 
 
@@ -253,8 +271,11 @@ def contracted(
     if not summed:
         return x
     x, dims = _term(x), tuple(range(-len(summed), 0))
-    shift = _shift(lambda zeros: formulas.row_maximum(magnitude(x, view, zeros), dims), unit, x)
-    return _sum(formulas.squeezed(shift, dims), total(relative(x, shift, view), list(dims)), x)
+    scale, shift = _scale(
+        lambda zeros: formulas.row_maximum(magnitude(x, view, zeros), dims), unit, x
+    )
+    scale = scale.mapped(lambda part: formulas.squeezed(part, dims))
+    return _sum(scale, total(relative(x, shift, view), list(dims)), x)
 
 
 def _with_nans_spread(x: Scaled, operand: Value, dims: list[int]) -> Scaled:

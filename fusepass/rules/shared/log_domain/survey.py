@@ -58,6 +58,7 @@ class Form:
     divides: bool = False  # by an expression
     depth: int = 0  # the most sums that follow one another
     needs_repair: bool = False  # it is a ratio whose operands may leave the format
+    is_repaired: bool = False  # it is, or is computed from, such a ratio
 
     def has(self, parts: Part) -> bool:
         return bool(self.parts & parts)
@@ -166,6 +167,7 @@ def _merged(forms: list[Form], part: Part | None = None) -> Form:
         any(form.is_signed for form in forms),
         any(form.divides for form in forms),
         max(form.depth for form in forms) + bool(part and part & SUMS),
+        is_repaired=any(form.is_repaired for form in forms),
     )
 
 
@@ -214,6 +216,9 @@ def _multiplied(value: Value, forms: list[Form], found: list[Form | None], form:
     lows, highs = [each.low for each in forms], [each.high for each in forms]
     needs_repair = sum(map(bool, found)) > 1 and form.divides and form.overflows
     needs_repair &= form.has(SUMS | Part.SOFTMAX) and form.has(Part.EXP | Part.SOFTMAX)
+    # What underflows in a repaired ratio counts again in a later one, whatever its epsilon.
+    needs_repair |= value.op is Op.DIV and forms[1].is_repaired and bool(found[0])
+    form = replace(form, is_repaired=form.is_repaired or needs_repair)
     low, high = -INF if -INF in lows else sum(lows), INF if INF in highs else sum(highs)
     overflows = form.overflows and not needs_repair
     return replace(form, low=low, high=high, overflows=overflows, needs_repair=needs_repair)
@@ -256,7 +261,8 @@ def _power(value: Value, base: Form) -> Form | None:
     if not 0 < abs(power) <= _HIGHEST_POWER or _is_a_weighted_mean(base):
         return None
     low, high = sorted((base.low * power, base.high * power))
-    return replace(form, low=low, high=high, divides=form.divides or power < 0)
+    form = replace(form, low=low, high=high, divides=form.divides or power < 0)
+    return replace(form, needs_repair=base.is_repaired and 0 < power < 1)  # It lifts an underflow.
 
 
 def _along_dims(value: Value, x: Value, term: Form) -> Form | None:
