@@ -442,7 +442,7 @@ def test_a_mask_inside_a_product_with_a_logarithm_discards_its_nan():
     assert_matches(got, evaluate(loss, [z, q, keep], torch.float64), atol=1e-4)
 
 
-@pytest.mark.parametrize("logarithm", [torch.log, torch.log2, lambda x: (x / 2).log()])
+@pytest.mark.parametrize("logarithm", [torch.log, torch.log2, lambda x: (x * 2).log()])
 def test_the_smallest_epsilon_is_left_to_inductor(logarithm):
     def loss(z):
         return (5 * torch.ones_like(z) * logarithm((z * 10).softmax(-1) + 1.2e-38)).mean()

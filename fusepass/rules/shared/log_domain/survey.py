@@ -90,20 +90,21 @@ def form_of(value: Value) -> Form | None:
             continue
         last, found = pending.pop(), [forms[operand] for operand in operands]
         form = _step(last, operands, found) if any(found) else _leaf(last)
-        may_overflow = form is not None and form.high > largest_exponent(last)
+        # The margin is for the length of a sum.
+        may_overflow = form is not None and form.high > 0.9 * math.log(_limits(last).max)
         forms[last] = replace(form, overflows=True) if form and may_overflow else form
     return forms[value.core]
 
 
-def largest_exponent(value: Value) -> float:
-    """With a margin for the length of a sum, and about as far from underflow."""
-    dtype = value.dtype if value.dtype and value.dtype.is_floating_point else torch.float32
-    return 0.9 * math.log(torch.finfo(dtype).max)
+def _limits(value: Value) -> torch.finfo:
+    return torch.finfo(
+        value.dtype if value.dtype and value.dtype.is_floating_point else torch.float32
+    )
 
 
 def may_leave_the_format(value: Value) -> bool:
     form = form_of(value)
-    return form is not None and (form.overflows or form.low < -largest_exponent(value.core))
+    return form is not None and (form.overflows or form.low < math.log(_limits(value.core).tiny))
 
 
 def large_product_of(value: Value) -> Contraction | None:
@@ -185,9 +186,7 @@ def _step(value: Value, operands: list[Value], found: list[Form | None]) -> Form
     if op is Op.CLAMP:
         floor, has_ceiling = value.args[1].number, value.args[2].op is not Op.CONST
         has_ceiling |= value.args[2].number is not None
-        if has_ceiling or not floor or not 0 < floor < INF:
-            return None
-        if abs(math.log(floor)) > largest_exponent(value) / 0.92:  # Eager may round it to 0.
+        if has_ceiling or not floor or not _limits(value).tiny <= floor < _limits(value).max:
             return None
         return replace(_merged(forms, Part.OTHER_STEP), low=max(forms[0].low, math.log(floor)))
     if op in table.REDUCTIONS or op in table.ROWWISE:
