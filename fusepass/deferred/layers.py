@@ -14,7 +14,7 @@ from fusepass._torch import autograd
 from fusepass.deferred.sites import Site
 from fusepass.graph.source import Place
 from fusepass.kernels.rows.chunks import rows_per_chunk
-from fusepass.rows.heads import chunk_bytes
+from fusepass.rows.layers import chunk_bytes
 from fusepass.rows.plan import slices
 
 _FEWEST_BLOCK_ROWS = 8  # below this, matmuls take other kernels

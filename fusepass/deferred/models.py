@@ -25,7 +25,7 @@ from fusepass.deferred.sites import Site
 from fusepass.engine.settings import split_options
 from fusepass.listeners import listeners_for
 from fusepass.options import Given, Options
-from fusepass.rows.heads import chunk_bytes
+from fusepass.rows.layers import chunk_bytes
 from fusepass.rules.rows import SHORTEST_ROW
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -34,7 +34,7 @@ from fusepass.graph.table import POINTWISE, Op
 from fusepass.graph.walking import walk
 from fusepass.options import Options
 from fusepass.reporting.findings import Miss
-from fusepass.rows.heads import Layer, layer_of
+from fusepass.rows.layers import Layer, layer_of
 from fusepass.rules.rows import DEFER
 
 # No rule would repair these after a layer, so they lose nothing by running uncompiled.

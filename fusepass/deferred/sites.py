@@ -14,7 +14,7 @@ from fusepass.listeners import Listener
 from fusepass.log import logger
 from fusepass.options import Options
 from fusepass.reporting.findings import Miss, Rewrite
-from fusepass.rows.heads import chunk_bytes
+from fusepass.rows.layers import chunk_bytes
 from fusepass.rules.rows import DEFER, HEAD, PROGRAM, SHORTEST_ROW
 
 _FIRST_PAUSE = 16  # calls

@@ -36,6 +36,7 @@ class Params(TypedDict, total=False):
     written: object  # the call's own text, for arguments that are not modelled
     spelled: str
     item: int  # of a tuple
+    rank: int  # how many elements of its row are larger
     order: tuple[int, ...]
     inserted: int | None  # the dim that an unsqueeze adds
     broadcasts: bool

@@ -30,6 +30,11 @@ _CHANGES_METADATA = {
 _WATCHES_GRADIENT = {"register_hook", "retain_grad", "requires_grad_", "grad", "backward"}
 # Dynamo's own helpers, none of which writes to a tensor.
 _HARMLESS_MODULES = (*fakes.TRANSFORM_MODULES, "torch.amp", "math")
+_ONLY_GIVE_A_RESULT = {
+    *table.SUMS_OF_PRODUCTS,
+    *"diag diag_embed cdist cosine_similarity eye tril triu scatter topk searchsorted".split(),
+    *("arange", "one_hot"),
+}
 _MAY_ALIAS = table.REARRANGEMENTS | {Op.CAST, Op.DETACH, Op.TUPLE}
 
 
@@ -245,9 +250,10 @@ class Effects:
         return (parse(node) is not None or op_of(node) is Op.QUERY) and node not in self.writers
 
     def may_be_erased(self, node: Node) -> bool:
-        """If it is unused. This adds the calls that an expression of exponentials goes through."""
-        is_a_sum = op_of(node) is Op.SCATTER_ADD or name_of(node) in table.SUMS_OF_PRODUCTS
-        is_known = is_a_sum or name_of(node) in ("diag", "diag_embed")
+        """If it is unused. This adds the opaque calls that rules read through and replace."""
+        is_known = op_of(node) is Op.SCATTER_ADD or name_of(node) in _ONLY_GIVE_A_RESULT
+        if name_of(node) in ("getitem", "getattr") and isinstance(node.args[0], Node):
+            is_known = name_of(node.args[0]) == "topk"
         return self.is_pure(node) or (is_known and node not in self.writers)
 
     def obstacle(self, node: Node) -> str | None:

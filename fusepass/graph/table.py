@@ -208,6 +208,7 @@ class Op(Enum):
     ALL = reduction()
     ARGMAX = reduction()
     ARGMIN = reduction()
+    RANKED = reduction(slope=Slope.CONSTANT)  # Only `rows/ranking.py` writes it.
     SOFTMAX = normalising("_softmax", range=UNIT)
     LOG_SOFTMAX = normalising("_log_softmax", range=(-INF, 0))
     LOGCUMSUMEXP = cumulative(steep_at=(-INF,))

@@ -18,7 +18,9 @@ def lifted(lifter: "Lifter", value: Value, dim: int) -> Lifted | None:
     """None leaves the lifter to read the composite's body."""
     if value.op is Op.LOG_OF_MIXED_PROBABILITY:
         # Its two branches differ only in rounding, and the second has the cheaper slope.
-        chosen, logs = (lifter.wide(x, dim) for x in (lifter.body_of(value), value.args[1]))
+        chosen, logs = (
+            lifter.wide(x, dim) for x in (lifter.stand_ins.formula(value), value.args[1])
+        )
         return Lifted(calculus.pointwise(chosen.traced.expr, (logs.traced, ONE)), chosen.frame)
     if value.op is Op.WEIGHT_OF_VANISHING_LOG:
         # It needs no gate if the program makes its slope, the logarithm, 0 wherever it is 0.

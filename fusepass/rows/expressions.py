@@ -67,6 +67,7 @@ class Fn(Enum):
         "one(in{slot} + *in{label})", "tl.load(in{slot} + label{label}, live, 0).to(tl.float32)"
     )
     IS_LABEL = _input("columns(i) == label{label}", "i == label{label}")  # (label)
+    COLUMN = _input("__builtin_convertvector(columns(i), Floats)", "i.to(tl.float32)")  # its index
     TANGENT = _input("all(*tangent{slot})", "tl.load(tangent{slot})")  # a result's gradient
 
     SHIFT_MAX = FnRow(Kind.REDUCTION)  # (x): the maximum, clamped to be finite so that x can shift
@@ -175,7 +176,7 @@ def node(
     stage = max((arg.stage for arg in args), default=0)
     if fn in REDUCTIONS:  # a running sum shares the pass of the maxima that it uses
         stage = max(stage, 1) if fn is Fn.RUNNING else stage + 1
-    is_wide = fn in (Fn.LOAD, Fn.IS_LABEL) or (
+    is_wide = fn in (Fn.LOAD, Fn.IS_LABEL, Fn.COLUMN) or (
         fn not in REDUCTIONS and any(a.is_wide for a in args)
     )
     found = _interned[key] = Expr(fn, args, number, slot, absorbs_infinity, is_wide, stage)
@@ -343,6 +344,8 @@ def at(x: Expr, label: Expr) -> Expr:
     def one(part: Expr) -> Expr | None:
         if part.fn is Fn.LOAD:
             return node(Fn.AT, label, slot=part.slot)
+        if part.fn is Fn.COLUMN:
+            return label
         if part.fn is Fn.IS_LABEL:
             return TRUE if part.args[0] is label else node(Fn.EQ, part.args[0], label)
         return None if part.is_wide else part

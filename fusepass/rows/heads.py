@@ -2,8 +2,7 @@
 
 import math
 import operator
-from dataclasses import dataclass, replace
-from itertools import permutations
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,37 +10,21 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph.calls import parse
-from fusepass.graph.dims import labels_of, operands_of
 from fusepass.graph.downstream import elements_read_by, without_gradient
-from fusepass.graph.names import by_position, callee_text, example_of, has_as_many_elements, op_of
+from fusepass.graph.names import callee_text, example_of, has_as_many_elements
 from fusepass.graph.refusals import Refusal
-from fusepass.graph.table import HALVES, Op
+from fusepass.graph.table import HALVES
 from fusepass.graph.view import View
 from fusepass.graph.walking import walk
-from fusepass.options import Options
+from fusepass.rows.layers import Layer, chunk_bytes, layer_of
 from fusepass.rows.operators import HEAD_PROGRAM, ROW_PROGRAM
 from fusepass.rows.plan import chunks_lower_the_peak
-from fusepass.rows.precision import FLOATS
 from fusepass.rows.program import Head, RowProgram, Schedule, Shape
 from fusepass.rows.tails import tail_of
 from fusepass.rules.context import Context, Edit
 from fusepass.rules.rows import HEAD
 
-_LAYERS = (Op.LINEAR, Op.MATMUL, Op.ADDMM, Op.EINSUM)
-_DEFAULT_MB = {"cpu": 32, "cuda": 512}
 _ONLY_THE_LOSS = "keep the layer and the loss in one graph, and let nothing else in it read them"
-
-
-@dataclass(frozen=True)
-class Layer:
-    hidden: Node
-    weight: Node
-    bias: Node | None = None
-    is_transposed: bool = False  # the weight is hidden x vocabulary
-
-
-def chunk_bytes(options: Options, device: torch.device) -> int:
-    return int((options.chunk_mb or _DEFAULT_MB.get(device.type, 0)) * 2**20)
 
 
 def fuse_heads(context: Context) -> None:
@@ -55,28 +38,6 @@ def fuse_heads(context: Context) -> None:
         if call.users:
             with context.edit(HEAD, call) as edit:
                 _fuse(edit, no_gradient, is_alone=len(trained) <= 1)
-
-
-def layer_of(node: Node) -> Layer | None:
-    """Any product whose last dim is a weight's, and whose others are those of the hidden states."""
-    op, (args, kwargs) = op_of(node), by_position(node)
-    if op not in _LAYERS or kwargs or example_of(node).dtype not in FLOATS:
-        return None
-    operands, logits = operands_of(node), example_of(node)
-    bias = args[0] if op is Op.ADDMM else args[2] if op is Op.LINEAR and len(args) > 2 else None
-    if bias is not None and not fakes.same_sizes(example_of(bias).shape, logits.shape[-1:]):
-        return None
-    factors = range(1 if op is Op.ADDMM else 0, len(operands))
-    for i, j in permutations(factors) if len(factors) == 2 else ():
-        hidden, weight = labels_of(node, i) or (), labels_of(node, j) or ()
-        lines_up = len(hidden) >= 2 and hidden[:-1] == tuple(range(-logits.ndim, -1))
-        if lines_up and hidden[-1] >= 0 and sorted(weight) == [-1, hidden[-1]]:
-            width = example_of(operands[j]).size(weight.index(hidden[-1]))
-            if fakes.known(example_of(operands[i]).size(-1) == width) and not fakes.known(
-                width == 0
-            ):
-                return Layer(operands[i], operands[j], bias, is_transposed=weight[1] == -1)
-    return None
 
 
 def _other_reader(view: View, logits: Node, call: Node) -> Node | None:

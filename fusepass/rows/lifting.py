@@ -21,21 +21,22 @@ from fusepass.graph.normal import affine
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.rows import agreement, calculus, composites, pointwise, precision
+from fusepass.rows import agreement, calculus, composites, pairs, pointwise, precision, ranking
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Softmax, Traced, constant
 from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, equal, node
 from fusepass.rows.frames import Frame, Lifted, RowLayout, source_dim, with_size_one
 from fusepass.rows.precision import FLOATS
 from fusepass.rows.program import Shape
-from fusepass.rules.context import Context
+from fusepass.rows.stand_ins import StandIns
 from fusepass.rules.shared import formulas
 from fusepass.rules.where.edges import edge_rule_for
 
 Values = tuple[Value, ...]
 Build = Callable[[RowLayout], Node]
-_LIFTED_AS_WHAT_THEY_COMPUTE = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.CAST)
-ROW_REDUCTIONS = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
+_LIFTED_AS_WHAT_THEY_COMPUTE = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.CAST, Op.RANKED)
+ROW_REDUCTIONS: tuple[Op, ...] = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
+ROW_REDUCTIONS += (Op.ARGMAX, Op.ARGMIN, Op.RANKED)
 # What lies deeper than this is computed outside the program, and becomes one of its inputs.
 _DEEPEST, _DEEPEST_PER_ROW = 48, 8
 
@@ -63,8 +64,9 @@ def row_dim(value: Value) -> int | None:
 class Lifter:
     """With `guards`, what is discarded or absent sends no gradient back: a repair."""
 
-    def __init__(self, context: Context, guards: bool, sees_through_slices: bool) -> None:
-        self.context, self.guards, self.sees_through_slices = context, guards, sees_through_slices
+    def __init__(self, stand_ins: StandIns, guards: bool, sees_through_slices: bool) -> None:
+        self.context, self.stand_ins = stand_ins.context, stand_ins
+        self.guards, self.sees_through_slices = guards, sees_through_slices
         self.operands: list[Operand] = []
         self.operand_values: set[Value] = set()  # what they are made from
         self.softmaxes: dict[Traced, Softmax] = {}
@@ -79,18 +81,13 @@ class Lifter:
         self._known: dict[object, Lifted] = {}
         self._depth = 0
         self._need_guards: set[Expr] = set()  # per-row operands with a risk behind them
-        self._bodies: dict[Value, Value] = {}
 
-    def body_of(self, composite: Value) -> Value:
-        """A composite in plain operations. What no program comes to read is removed as unused."""
-        view = self.context.view
-        if composite not in self._bodies:
-            assert composite.node is not None
-            with view.transaction() as changes:
-                self._bodies[composite] = view.expansion(composite.node)
-                changes.is_committed = True
-            self.context.adopt(changes.inserted, composite.node)
-        return self._bodies[composite]
+    def stand_in(self, value: Value, dim: int) -> Value | None:
+        """What is lifted in the place of a wide value."""
+        if is_formula(value):
+            return self.stand_ins.formula(value)
+        is_along_the_row = value.op in table.ROWWISE and row_dim(value) == dim
+        return None if is_along_the_row else self.stand_ins.wide(value)
 
     def is_input(self, value: Value) -> bool:
         return any(each.shape is Shape.WIDE and value in each.values for each in self.operands)
@@ -134,6 +131,11 @@ class Lifter:
         example, shape = value.example, (like or value).shape or ()
         if example is None or example.dtype == torch.float64:
             raise Refusal("it is computed in float64")
+        if like is None and value in self.stand_ins.products:
+            traced = self._operand(
+                (value, dim), Shape.WIDE, (value,), lambda _: pairs.copy_along(value, dim)
+            )
+            return Lifted(traced, Frame.of(shape, dim))
         is_dense = example.ndim >= -dim and fakes.known(example.stride(dim) == 1)
         if not is_dense:
             raise Refusal("the elements of a row do not lie next to each other in memory")
@@ -169,8 +171,10 @@ class Lifter:
         op, args = value.op, value.args
         if value.dtype == torch.float64:
             raise Refusal("it is computed in float64")
-        if is_formula(value):
-            return composites.lifted(self, value, dim) or self.wide(self.body_of(value), dim)
+        if is_formula(value) and (found := composites.lifted(self, value, dim)):
+            return found
+        if other := self.stand_in(value, dim):
+            return self.wide(other, dim)
         if op in (Op.SOFTMAX, Op.LOG_SOFTMAX) and row_dim(value) == dim:
             x = self.wide(args[0], dim)
             softmax = self.softmax(x, value)
@@ -238,7 +242,11 @@ class Lifter:
         lifted = {v: self.wide(v, dim) for v in values if not _is_number(v) and fits(v, shape)}
         inside = {v: self.row_inside(v, shape, dim) for v in values if v not in lifted}
         frame = _common([*lifted.values(), *filter(None, inside.values())])
-        if not lifted or frame is None:
+        if self.stand_ins.matrices and len(shape) == 2:
+            frame = frame or Frame.of(shape, dim)  # as for a mask that is made from two vectors
+        elif not lifted:
+            return None
+        if frame is None:
             return None
         found = (lifted.get(v) or inside[v] or self.narrow(v, like, dim, frame) for v in values)
         return [each.traced for each in found], frame
@@ -250,7 +258,9 @@ class Lifter:
         if like.node is None:  # as for the a == b that the view sees inside a != b
             like = next(a.behind(Op.DETACH) for a in like.args if fits(a, like.shape or ()))
         shape = value.shape or ()
-        if self.guards and not fakes.known(math.prod(shape) == 1) and _has_a_pole_or_an_edge(value):
+        is_shared = fakes.known(math.prod(shape) == 1)
+        sets = pairs.operands_of_products(self.stand_ins.products)
+        if self.guards and not is_shared and _has_a_pole_or_an_edge(value, sets):
             raise Refusal(
                 "no mask in it could reach the singular operation behind a trained factor"
             )
@@ -273,7 +283,7 @@ class Lifter:
             return rows.insert("expand", source, rows.shape(like, dim))
 
         traced = self.per_row((value,), frame, build, (str(like.shape), dim))
-        if value.hazards.zero_grad_may_become_nan and not fakes.known(math.prod(shape) == 1):
+        if not is_shared and _has_a_risk(value, sets):
             self._need_guards.add(traced.expr)
         return Lifted(traced)
 
@@ -285,7 +295,7 @@ class Lifter:
 
     def _row(self, value: Value, length: fakes.Size, depth: int) -> Lifted | None:
         if is_formula(value):
-            return self._row(self.body_of(value), length, depth)
+            return self._row(self.stand_ins.formula(value), length, depth)
         if value.op in ROW_REDUCTIONS:
             dim, shape = row_dim(value), value.args[0].shape or ()
             return self.reduced(value, dim) if dim and fakes.known(shape[dim] == length) else None
@@ -313,11 +323,12 @@ class Lifter:
                 return None
         elif value.op is Op.SUM and value.dtype not in (*FLOATS, torch.int64):
             return None  # it wraps around, or is a logical or
-        elif value.op in (Op.AMAX, Op.AMIN) and "item" in value.params and value.differentiable:
-            return None  # it gives the gradient to one of several ties
         x = self.wide(source, dim)
         assert x.frame is not None
         elements, guards = x.traced.as_number(), self.guards
+        if ranking.is_ranked(value):
+            ranked = ranking.lifted(value, elements, guards)
+            return _like(value, Lifted(ranked, x.frame)) if ranked else None
         if value.op is Op.GATHER:
             self.labels[value] = self.label(value.params["index"], x.frame)
             result = calculus.pick(elements, self.labels[value], guards)
@@ -459,9 +470,20 @@ def _common(parts: list[Lifted]) -> Frame | None:
     return next(iter(frames), None)
 
 
-def _has_a_pole_or_an_edge(value: Value) -> bool:
-    behind = value.cone(lambda each: each.hazards.zero_grad_may_become_nan)
-    return any(x.differentiable and x.is_singular and x.op is not Op.EXP for x in behind)
+def _at_risk(value: Value, sets: set[Value]) -> list[Value]:
+    """A NaN in one of two sets reaches the gradient through their product, whatever the masks."""
+    behind = value.cone(lambda each: each.hazards.zero_grad_may_become_nan and each not in sets)
+    return [x for x in behind if x.differentiable and x not in sets]
+
+
+def _has_a_pole_or_an_edge(value: Value, sets: set[Value]) -> bool:
+    return any(x.is_singular and x.op is not Op.EXP for x in _at_risk(value, sets))
+
+
+def _has_a_risk(value: Value, sets: set[Value]) -> bool:
+    if not sets or not value.hazards.zero_grad_may_become_nan:
+        return value.hazards.zero_grad_may_become_nan
+    return any(x.is_singular for x in _at_risk(value, sets))
 
 
 def _may_meet_a_pole(xlogy: Value) -> bool:

@@ -5,41 +5,58 @@ the same logits form a group. A group becomes a program unless one of its softma
 full size anyway.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from torch.fx import Node
 
 from fusepass._torch import fakes
-from fusepass.graph import table
+from fusepass.graph import source, table
 from fusepass.graph.calls import parsed_op
-from fusepass.graph.downstream import without_gradient
-from fusepass.graph.names import callee_text, example_of, name_of, op_of, tensor_of
+from fusepass.graph.downstream import elements_read_by, without_gradient
+from fusepass.graph.names import callee_text, example_of, op_of, tensor_of
+from fusepass.graph.origins import is_ours
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
+from fusepass.graph.values import Value
 from fusepass.graph.walking import walk
-from fusepass.rows import agreement, assembly, placing
+from fusepass.rows import agreement, assembly, pairs, placing
 from fusepass.rows.lifting import Lifter, Misaligned, Operand
 from fusepass.rows.program import Shape
 from fusepass.rows.replacing import replace_by_program
 from fusepass.rows.results import Result, maxima_in, result_of
+from fusepass.rows.stand_ins import StandIns
+from fusepass.rows.unfused import report_unfused_losses
 from fusepass.rules.context import Context
-from fusepass.rules.rows import DISCARDED, PROGRAM, is_possible, row_length
+from fusepass.rules.rows import DISCARDED, HEAD, PROGRAM, is_possible, row_length
 
 Lengths = dict[Node, fakes.Size]  # of the rows of each softmax
 _CACHED_ROW = 4096
+_MOST_COPIES = 4  # Each takes three or four matmuls, where the whole matrix takes three in all.
 _ELEMENTWISE = (*table.POINTWISE, Op.RESHAPE, Op.PERMUTE)
 
 
 def fuse_rows(context: Context) -> None:
-    softmaxes = {n: length for n in context.graph.nodes if (length := row_length(n)) is not None}
-    if not softmaxes or not is_possible(context):
+    if not is_possible(context):
         return
-    # Each program is an edit of its own. This one only turns a failure of the search into a miss.
-    with context.edit(PROGRAM, next(iter(softmaxes))):
-        try:
-            _Search(context, softmaxes, sees_through_slices=True).run()
-        except Misaligned:
-            _Search(context, softmaxes, sees_through_slices=False).run()
+    softmaxes = {n: length for n in context.graph.nodes if (length := row_length(n)) is not None}
+    matrices = pairs.score_matrices(context)
+    if first := [*softmaxes, *matrices]:
+        # Each program is an edit of its own. This one turns a failure of the search into a miss.
+        with context.edit(PROGRAM, first[0]):
+            while (search := _planned(context, softmaxes, matrices)).kept_whole:
+                matrices = [node for node in matrices if node not in search.kept_whole]
+                for node, refusal in search.kept_whole.items():
+                    context.missed(HEAD, node, refusal)
+            search.replace()
+    report_unfused_losses(context)
+
+
+def _planned(context: Context, softmaxes: Lengths, matrices: list[Node]) -> "_Search":
+    try:
+        return _Search(StandIns(context, matrices), softmaxes, sees_through_slices=True)
+    except Misaligned:
+        return _Search(StandIns(context, matrices), softmaxes, sees_through_slices=False)
 
 
 @dataclass
@@ -51,45 +68,109 @@ class _Group:
 
 
 class _Search:
-    def __init__(self, context: Context, softmaxes: Lengths, sees_through_slices: bool) -> None:
-        self.context, self.view, self.softmaxes = context, context.view, softmaxes
-        self.without_gradient = without_gradient(context.view)
-        self.lengths = set(map(str, softmaxes.values()))
-        self.lifter = Lifter(context, context.allows(DISCARDED), sees_through_slices)
+    """A plan, which changes nothing that the graph computes until `replace` is called."""
+
+    def __init__(self, stand_ins: StandIns, softmaxes: Lengths, sees_through_slices: bool) -> None:
+        self.stand_ins, self.softmaxes = stand_ins, softmaxes
+        self.context, self.view = stand_ins.context, stand_ins.view
+        self.without_gradient = without_gradient(self.view)
+        sides = (size for node in stand_ins.matrices for size in example_of(node).shape)
+        self.lengths = set(map(str, [*softmaxes.values(), *sides]))
+        self.lifter = Lifter(stand_ins, self.context.allows(DISCARDED), sees_through_slices)
         self.refusals: dict[Node, Refusal] = {}
         self.reported: set[Node] = set()
+        self.respelled: dict[Node, Node] = {}  # small results, each with its stand-in
+        self.groups, self.live = self._plan()
+        # The score matrices that would exist whole in spite of their programs, and why.
+        self.kept_whole = {n: why for n in stand_ins.matrices if (why := self._why_whole(n))}
 
-    def run(self) -> None:
+    def _plan(self) -> tuple[list[_Group], set[Node]]:
         found: dict[Node, Result] = {}
         self._live(found, search=True)
         while True:
-            groups = [g for g in self._grouped(list(found.values())[::-1]) if maxima_in(g.results)]
+            groups = [g for g in self._grouped(list(found.values())[::-1]) if self._pays(g.results)]
             chosen = {r.node: r for group in groups for r in group.results}
+            self.respelled = {
+                old: new
+                for old, new in self.respelled.items()
+                if self.stand_ins.matrices or not chosen.keys().isdisjoint(new.all_input_nodes)
+            }
             live = self._live(chosen)
             left_out = [node for node, r in chosen.items() if self._picks_from_a_copy(r, live)]
             if not left_out:
-                break
+                return groups, live
             found = {node: r for node, r in found.items() if node not in left_out}
+
+    def replace(self) -> None:
+        view, live = self.view, self.live
+        groups = [g for g in self.groups if not self._is_better_in_inductor(g)]
+        for old, new in self.respelled.items() if groups else ():
+            with self.context.edit(PROGRAM, old) as edit:
+                new = view.insert("clone", new)
+                is_a_view = parsed_op(old) is Op.SLICE  # Nobody sees the strides of a diagonal.
+                new = view.cast_like(new, old) if is_a_view else view.conform(new, old)
+                view.replace(old, new)
+                view.assume_equal(new, old)
+                live.update(edit.changes.inserted)
+                edit.commit()
+        self.respelled = {}
         for group in groups:
-            if self._is_as_fast_in_inductor(group) or self._is_needed_whole(group, live):
-                continue
-            for results in placing.runs(self.view, group.results, live, self._sources):
-                if maxima_in(results):
+            for results in placing.runs(view, group.results, live, self._sources):
+                if self._pays(results):
                     with self.context.edit(PROGRAM, results[-1].node) as edit:
                         replace_by_program(edit, self.lifter, results, live)
         self._report_misses(self._live({}))
 
+    def _pays(self, results: list[Result]) -> bool:
+        """Whether a program for them would keep a softmax or a score matrix from existing."""
+        return bool(maxima_in(results) or self._matrices_in(results))
+
+    def _matrices_in(self, results: list[Result]) -> list[Node]:
+        """With one entry for each copy."""
+        products, operands = self.stand_ins.products, self._operands(results)
+        return [products[x] for each in operands for x in each.values if x in products]
+
+    def _why_whole(self, scores: Node) -> Refusal | None:
+        size = fakes.size_hint(example_of(scores).numel()) * example_of(scores).itemsize / 2**20
+        whole = f"{size:.0f} MB of scores exist whole, because"
+        copies = [x.node for x, source in self.stand_ins.products.items() if source is scores]
+        if not self.live.isdisjoint([scores, *copies]):
+            readers = pairs.readers_of_whole(scores)
+            if refusal := next((self.refusals[n] for n in readers if n in self.refusals), None):
+                return Refusal(f"{whole} {refusal.reason}", refusal.hint)
+            needed = [n for n in readers if n in self.live and n not in self._chosen()]
+            stop = next((n for n in needed if parsed_op(n) not in _ELEMENTWISE), scores)
+            why = "they are returned" if stop.op == "output" else f"{callee_text(stop)} needs them"
+            return Refusal(f"{whole} {why}", "take only sums, maxima and picks by label from them")
+        runs = (placing.runs(self.view, g.results, self.live, self._sources) for g in self.groups)
+        count = sum(self._matrices_in(run).count(scores) for each in runs for run in each)
+        count += scores in self.stand_ins.picked_from
+        if count > 1 and pairs.comparison_of_copies(scores):
+            return Refusal(f"{whole} a score may be compared with a copy that rounds otherwise")
+        if count > _MOST_COPIES:
+            return Refusal(f"{whole} they would be computed {count} times")
+        return None
+
+    def _chosen(self) -> set[Node]:
+        return {result.node for group in self.groups for result in group.results}
+
     def _live(self, results: dict[Node, Result], search: bool = False) -> set[Node]:
         """The nodes that are still needed once these results come from programs."""
         view, live = self.view, set()
-        for node in reversed(view.graph.nodes):
-            is_pure = view.effects.is_pure(node) or name_of(node) in ("one_hot", "arange")
-            if op_of(node) is Op.QUERY or (is_pure and node not in live):
+        node = view.graph.output_node().next
+        while (node := node.prev).op != "root":  # The search inserts nodes just before this one.
+            if op_of(node) is Op.QUERY or (view.effects.may_be_erased(node) and node not in live):
                 continue
             live.add(node)
             if search and (result := self._result(node)):
                 results[node] = result
-            live.update(self._sources([results[node]]) if node in results else node.all_input_nodes)
+            if node in results:
+                live.update(self._sources([results[node]]))
+            elif node in self.respelled:
+                live.add(self.respelled[node])
+            else:  # A matrix may stay in the graph for its dtype's sake, and is never computed.
+                reads = elements_read_by(node) if self.stand_ins.matrices else node.all_input_nodes
+                live.update(reads)
         return live
 
     def _result(self, node: Node) -> Result | None:
@@ -99,6 +180,13 @@ class _Search:
         # Whoever asks for this value may be given any copy of it, so all copies must be alike.
         gets_a_gradient = not self.without_gradient.issuperset([node, *view[node].holders])
         try:
+            if other := self.stand_ins.small(node, self.lengths):
+                view.cursor = node
+                self.respelled[node] = view.holder(other)
+                if not gets_a_gradient:
+                    behind = walk([self.respelled[node]], _emitted_inputs, None)
+                    self.without_gradient.update(filter(is_ours, behind))
+                return None
             return result_of(self.lifter, node, self.lengths, gets_a_gradient)
         except Misaligned:
             if self.lifter.sees_through_slices:
@@ -114,7 +202,12 @@ class _Search:
 
     def _sources(self, results: list[Result]) -> list[Node]:
         values = (value for operand in self._operands(results) for value in operand.values)
-        return [max(value.holders) for value in values if value.holders]
+        sources = []
+        for value in values:  # A head takes in a copy of a product, and so needs only its operands.
+            is_copied = value in self.stand_ins.products
+            own = [max(value.holders)] if value.holders else []
+            sources += own[0].all_input_nodes if is_copied else own
+        return sources
 
     def _grouped(self, results: list[Result]) -> list[_Group]:
         groups: list[_Group] = []
@@ -131,10 +224,39 @@ class _Search:
 
     def _picks_from_a_copy(self, result: Result, live: set[Node]) -> bool:
         """Whether it is an element of a value that the graph has too, and may compare it with."""
-        if result.value.op not in (Op.AMAX, Op.AMIN, Op.GATHER, Op.INDEX):
+        if result.value.op not in (Op.AMAX, Op.AMIN, Op.RANKED, Op.GATHER, Op.INDEX):
             return False
         inside = agreement.rounded_inside([result.like], self.lifter.operand_values)
         return not inside.isdisjoint(live)
+
+    def _is_better_in_inductor(self, group: _Group) -> bool:
+        if self._matrices_in(group.results):
+            return False
+        is_partial = self._is_needed_whole(group, self.live) or self._is_half_a_loss(group)
+        return self._is_as_fast_in_inductor(group) or is_partial
+
+    def _is_half_a_loss(self, group: _Group) -> bool:
+        """Whether another softmax of the same logits is trained outside any program. Inductor sums
+        the two gradients as it writes them, and would otherwise get ours as one more tensor.
+        """
+        wide = (x for each in self._operands(group.results) for x in each.values)
+        trained = {x for x in wide if x.differentiable and self.lifter.is_input(x)}
+        for node in self.softmaxes.keys() & self.live - self._chosen() - self.without_gradient:
+            value = self.view[node]
+            if value.op is Op.AMAX or not value.differentiable or not value.args:
+                continue
+            logits = value.args[0].cone(lambda x: x.op in _ELEMENTWISE and x not in trained)
+            if any(
+                x in trained and x.example is not None and _is_as_large(x, value) for x in logits
+            ):
+                line = source.location(node)[1]
+                reason = (
+                    f"the softmax of the same logits at line {line} cannot join this loss's row "
+                    "program, and half a program would cost more than it saves"
+                )
+                self.context.missed(PROGRAM, group.results[-1].node, Refusal(reason))
+                return True
+        return False
 
     def _is_as_fast_in_inductor(self, group: _Group) -> bool:
         """A bare logsumexp with no gradient, over rows that stay in the first cache."""
@@ -190,3 +312,12 @@ class _Search:
             refusal = Refusal(reason, "take only sums, maxima and picks by label from it")
         reason = f"this softmax is not part of a row program, because {refusal.reason}"
         self.context.missed(PROGRAM, softmax, Refusal(reason, refusal.hint))
+
+
+def _is_as_large(logits: Value, softmax: Value) -> bool:
+    counts = (math.prod(map(fakes.size_hint, x.shape or ())) for x in (logits, softmax.args[0]))
+    return next(counts) == next(counts)
+
+
+def _emitted_inputs(node: Node) -> list[Node]:
+    return node.all_input_nodes if is_ours(node) else []

@@ -14,10 +14,10 @@ from fusepass.graph import table
 from fusepass.graph.names import example_of, name_of, named_arguments
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.rows import calculus, composites
+from fusepass.rows import calculus, composites, ranking
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Traced, constant
-from fusepass.rows.frames import Frame, Lifted, RowLayout, without
+from fusepass.rows.frames import Frame, Lifted, RowLayout
 from fusepass.rows.lifting import ROW_REDUCTIONS, Lifter, fits
 from fusepass.rows.precision import FLOATS
 from fusepass.rows.program import Shape
@@ -60,7 +60,8 @@ def result_of(
     """
     outer = lifter.context.view[node]
     value, shape = outer.core, outer.core.args[0].shape if outer.core.args else None
-    if value.dtype not in FLOATS or not shape or fakes.data_dependent_symbols(shape):
+    is_held = value.dtype in FLOATS or ranking.gives_positions(value)
+    if not is_held or not shape or fakes.data_dependent_symbols(shape):
         return None
     found: list[tuple[int, Lifted, Finish]] = []
     for dim in (d for d in range(-1, -len(shape) - 1, -1) if str(shape[d]) in lengths):
@@ -199,13 +200,7 @@ def _indexed(lifter: Lifter, value: Value) -> tuple[Lifted, Finish] | None:
         is_one_a_row &= all(fakes.same_sizes(own, (*shape[:-1], 1)) for own in shapes)
         source = index if is_one_a_row else None
     else:
-        is_pair = isinstance(index, (tuple, list)) and len(index) == len(shape) == 2
-        rows, source = index if is_pair else (None, None)
-        is_one_a_row = all(
-            isinstance(n, Node) and fakes.same_sizes(example_of(n).shape, without(shape, -1))
-            for n in (rows, source)
-        )
-        source = source if is_one_a_row and _counts_from_zero(value.view.read(rows, node)) else None
+        source = index[1] if len(shape) == 2 and ranking.picks_by_label(value) else None
     if not isinstance(source, Node) or example_of(source).dtype != torch.int64:
         return None
     x, labels = lifter.wide(value.args[0], -1), value.view.read(source, node)
@@ -221,10 +216,3 @@ def _indexed(lifter: Lifter, value: Value) -> tuple[Lifted, Finish] | None:
     keeps_dim = len(value.shape or ()) == len(shape)
     picked = Lifted(calculus.pick(x.traced.as_number(), label, lifter.guards), x.frame)
     return picked, lambda rows, result: result if keeps_dim else rows.insert("squeeze", result, -1)
-
-
-def _counts_from_zero(index: Value) -> bool:
-    call = index.producer
-    if call is None or name_of(call) != "arange":
-        return False
-    return len(call.args) == 1 and call.kwargs.keys().isdisjoint({"start", "end", "step"})

@@ -20,6 +20,7 @@ from fusepass.graph.calls import parse
 from fusepass.graph.composites import gate
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
+from fusepass.rows import ranking
 from fusepass.rows.expressions import Expr
 from fusepass.rows.frames import Frame, source_dim
 from fusepass.rows.lifting import ROW_REDUCTIONS, Lifter, fits, is_formula, row_dim
@@ -27,7 +28,7 @@ from fusepass.rows.precision import compared_in
 
 # Keys of node.meta.
 DTYPE, SLOT, IS_POINTWISE = "dtype", "slot", "is_pointwise"
-COLUMNS = -1  # the slot of a placeholder that stands for arange(n)
+COLUMNS = -1  # the slot of a placeholder that stands for arange(n) in each row
 
 # The view gives these one canonical form, which need not be that of the user's call.
 _CANONICAL: dict[Op, Callable[..., Any]] = {
@@ -82,8 +83,8 @@ class Twin:
 
     def _wide(self, value: Value, dim: int) -> Node:
         lifter, op, args = self.lifter, value.op, value.args
-        if is_formula(value):
-            return self.wide(lifter.body_of(value), dim)
+        if other := lifter.stand_in(value, dim):
+            return self.wide(other, dim)
         lifted = lifter.wide(value, dim)
         assert lifted.frame is not None
         if (value, dim) in lifter.inputs:
@@ -97,7 +98,10 @@ class Twin:
         if op in table.REDUCTIONS:
             stack = self.call(None, torch.stack, [self.wide(x, dim) for x in args[0].core.args])
             return self.call(value, str(op), self._widened(stack, value), 0)
-        return self._pointwise(value, [self.operand(x, value, dim, lifted.frame) for x in args])
+        found = self._pointwise(value, [self.operand(x, value, dim, lifted.frame) for x in args])
+        if any(fits(x, value.shape or ()) and x.op is not Op.CONST for x in args):
+            return found
+        return self.call(None, "expand_as", found, self.input(None))
 
     def operand(self, value: Value, like: Value, dim: int, frame: Frame) -> Any:
         """One that is broadcast to the shape of `like`."""
@@ -112,7 +116,7 @@ class Twin:
 
     def _per_row(self, value: Value) -> Any:
         if is_formula(value):
-            return self._per_row(self.lifter.body_of(value))
+            return self._per_row(self.lifter.stand_ins.formula(value))
         if value.op is Op.CONST:
             is_tensor = value.example is not None
             number = value.number
@@ -128,6 +132,9 @@ class Twin:
         return self._known[value, None]
 
     def reduced(self, value: Value, dim: int) -> Node:
+        if ranking.is_ranked(value):
+            x = self.wide(value.args[0], dim)
+            return self.call(value, ranking.by_torch, x, *ranking.twin_arguments(value))
         x = self._widened(self.wide(value.args[0], dim), value)
         if value.op in (Op.GATHER, Op.INDEX):
             return self.call(value, "gather", x, -1, self.input(self.lifter.labels[value]))

@@ -2,6 +2,7 @@
 
 import sys
 
+from torch import Tensor
 from torch.fx import Node
 
 from fusepass._torch import fakes
@@ -42,6 +43,10 @@ DEFER = Rule(
 SHORTEST_ROW = 256
 
 
+def has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cuda or (tensor.device.type == "cpu" and sys.platform != "win32")
+
+
 def row_length(node: Node) -> fakes.Size | None:
     """That of a softmax, logsumexp or cross-entropy over rows that are long enough."""
     call = parse(node) if op_of(node) in _SOFTMAXES else None
@@ -51,9 +56,8 @@ def row_length(node: Node) -> fakes.Size | None:
     dims = (min(1, tensor.ndim - 1),) if call.op is Op.LOSS else call.params["dims"] or ()
     if len(dims) != 1 or any(fakes.known(size == 0) for size in tensor.shape):
         return None
-    has_kernels = tensor.is_cuda or (tensor.device.type == "cpu" and sys.platform != "win32")
     length = tensor.size(dims[0])
-    return length if has_kernels and fakes.size_hint(length) >= SHORTEST_ROW else None
+    return length if has_kernels(tensor) and fakes.size_hint(length) >= SHORTEST_ROW else None
 
 
 _SOFTMAXES = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.CROSS_ENTROPY, Op.AMAX)

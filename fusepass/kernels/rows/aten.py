@@ -39,6 +39,8 @@ def _evaluated(
                 return read(x)
             case Fn.AT:
                 return read(x).expand(rows, n).gather(1, args[0]).float()
+            case Fn.COLUMN:
+                return torch.arange(n, device=device, dtype=torch.float32)
             case Fn.IS_LABEL:
                 return torch.arange(n, device=device) == args[0]
             case Fn.MAX | Fn.SHIFT_MAX:

@@ -73,6 +73,7 @@ def _inputs(
 
 def _results(twin: Graph, inputs: list[Tensor], how: Arithmetic) -> list[Tensor]:
     rows, length = inputs[0].shape
+    columns = torch.arange(length, device=inputs[0].device).expand(rows, length)
     values: dict[Node, Any] = {}
     for node in twin.nodes:
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
@@ -81,7 +82,7 @@ def _results(twin: Graph, inputs: list[Tensor], how: Arithmetic) -> list[Tensor]
             break
         if node.op == "placeholder":
             slot = node.meta[SLOT]
-            x = torch.arange(length, device=inputs[0].device) if slot == COLUMNS else inputs[slot]
+            x = columns if slot == COLUMNS else inputs[slot]
             values[node] = how.typed(x, dtype)
             continue
         function = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
