@@ -8,7 +8,7 @@ from torch.fx import Node
 from fusepass import rules
 from fusepass.engine.lowering import lower_composites, lower_gates
 from fusepass.graph.calls import parse
-from fusepass.graph.functional import remove_private_mutation, skip_identities
+from fusepass.graph.functional import remove_private_mutation, skip_identities, split_broadcasts
 from fusepass.graph.origins import Origin, origin_of
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
@@ -31,6 +31,7 @@ def turn_writes_into_values(context: Context) -> None:
     """This comes before the view is built, since it changes which nodes are aliases."""
     around = context.surroundings
     skip_identities(context.graph, around.assume_gradients)
+    split_broadcasts(context.graph, around.grad_enabled)
     remove_private_mutation(context.graph, around.grad_enabled, around.assume_gradients)
 
 

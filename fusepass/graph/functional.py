@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
 from itertools import takewhile
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -56,6 +57,27 @@ def _may_return_an_operand(node: Node) -> bool:
     name = spelled_name(node)
     is_torch_s_own = name is not None and "." not in name and not written_by(node)
     return is_torch_s_own and (op_of(node) in _MAY_BE_IDENTITIES or name == "as_tensor")
+
+
+def split_broadcasts(graph: Graph, grad_enabled: bool) -> None:
+    """Each result of broadcast_tensors becomes the expand that it is, which reads no other."""
+    calls = [node for node in graph.nodes if spelled_name(node) == "broadcast_tensors"]
+    editor = Editor(graph, grad_enabled, Origin.USER) if calls else None
+    for call in calls:
+        assert editor is not None
+        operands, items = nodes_in(call.args), list(call.users)
+        is_plain = all(tensor_of(n) is not None for n in (*operands, *items)) and not call.kwargs
+        if not is_plain or not all(item.target is operator.getitem for item in items):
+            continue
+        editor.cursor = call
+        with suppress(Refusal), editor.transaction() as changes:
+            for item in items:
+                position: Any = item.args[1]
+                expanded = editor.insert("expand", operands[position], editor.sizes(item))
+                editor.replace(item, expanded)
+            changes.is_committed = True
+        for node in (*items, call) if changes.is_committed else ():
+            editor.erase(node)
 
 
 def remove_private_mutation(

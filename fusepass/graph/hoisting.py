@@ -11,7 +11,7 @@ from fusepass.graph.calls import parse
 from fusepass.graph.names import example_of, first_argument, name_of, op_of
 from fusepass.graph.origins import is_ours
 from fusepass.graph.refusals import Refusal
-from fusepass.graph.table import Op
+from fusepass.graph.table import COMPARISONS, Op
 from fusepass.graph.view import View
 
 # As in x.expand_as(y) and x.type_as(y), where y may not exist yet.
@@ -53,6 +53,8 @@ class Hoister:
             return None
         if not (parse(node) or op_of(node) is Op.QUERY or name_of(node) in _MAKES_MASKS):
             return None
+        if op_of(node) in COMPARISONS and any(op_of(n) is Op.SOFTMAX for n in node.all_input_nodes):
+            return None  # It would keep a whole softmax, which a row program can do without.
         if self.view[node].op is Op.CONST:
             return [n for write in writes for n in write.all_input_nodes[1:]]
         reads_one = op_of(node) in READS_SECOND_ARG_FOR_METADATA

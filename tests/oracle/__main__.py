@@ -1,5 +1,5 @@
 """From tests/:
-python -m oracle [--rows KERNELS] [--inductor | --deferred | --watch | --second-order] FIRST N
+python -m oracle [--rows KERNELS] [--inductor | --deferred | --pairs | --watch | --second-order] FIRST N
 """
 
 import argparse
@@ -13,7 +13,7 @@ from helpers import unfused
 
 from fusepass._torch import inductor
 from fusepass.kernels.rows import launching
-from oracle import losses, rows, scripts, second_order, sequences, shards, stock
+from oracle import losses, pairs, rows, scripts, second_order, sequences, shards, stock
 from oracle.programs import generate, in_one_graph
 
 BATCH = 25
@@ -65,6 +65,16 @@ def failures_of_sequences(seeds, options, fired):
             yield f"{sequence}\n{found}"
 
 
+def failures_of_pairs(seeds, options, fired):
+    for loss in map(pairs.generate, seeds):
+        try:
+            found = pairs.breach(loss, fired)
+        except Exception as error:
+            found = f"this loss or its judge raised {error!r:.600}"
+        if found:
+            yield f"{loss}\n{found}"
+
+
 def failures_of_scripts(seeds, options, fired):
     for script in map(scripts.generate, seeds):
         if found := scripts.breach(script):
@@ -79,10 +89,11 @@ def main():
     parser.add_argument("--inductor", action="store_true", help="through the real backend")
     parser.add_argument("--backend", help="with --rows: tests the judge on another backend")
     parser.add_argument("--deferred", action="store_true", help="sequences on deferred logits")
+    parser.add_argument("--pairs", action="store_true", help="losses over all pairs of two sets")
     parser.add_argument("--watch", action="store_true", help="training scripts under the watch")
     parser.add_argument("--second-order", action="store_true", help="gradients of gradients")
     options = parser.parse_args()
-    if options.rows == "unfused":
+    if options.rows == "unfused" or (options.pairs and options.rows != "cpp"):
         launching.built = unfused
     if options.deferred and options.rows != "cpp":  # as on a machine with no compiler
         inductor.cpp_compiler = lambda: None
@@ -93,6 +104,7 @@ def main():
 
     find = failures_of_losses if options.rows else failures_of_programs
     find = failures_of_sequences if options.deferred else find
+    find = failures_of_pairs if options.pairs else find
     find = failures_of_scripts if options.watch else find
     find = failures_at_second_order if options.second_order else find
     failures, fired, began = 0, Counter(), time.perf_counter()

@@ -209,6 +209,9 @@ GRAMMAR = {
         1 reuse {row} + ({logits1} > {logits1}.gather(-1, ids[..., None])).sum(-1)
         2 reuse {row} * {mask} + {row}
         1 reuse {row} + {side}
+        2 selections {row} + {logits}.{extreme}(-1).values
+        1 selections {row} + {logits}.topk(3).values.mean(-1)
+        1 other {row} - torch.distributions.Categorical(logits={logits}, validate_args=False).log_prob(ids)
         1 reuse {row1} * (({row1} > 6).to(torch.uint8) - 1)
         1 reuse F.cross_entropy({logits}.movedim(-1, 1), ids, 1 / (torch.arange(V) < V - 1), reduction="none")
         1 reuse F.cross_entropy({logits}.movedim(-1, 1), labels, 1 / (torch.arange(V) > 0), reduction="none")
