@@ -1,6 +1,4 @@
-"""From tests/:
-python -m oracle [--rows KERNELS] [--inductor | --deferred | --pairs | --watch | --second-order] FIRST N
-"""
+"""From tests/: python -m oracle [--rows KERNELS] [--inductor | a kind of program] FIRST N"""
 
 import argparse
 import gc

@@ -1,4 +1,3 @@
-# ruff: noqa: E501
 """Seeded losses over all pairs of two sets, held to float64.
 
 A result may be as far from it as eight times what eager is, or what a rounding error in the sets

@@ -1,0 +1,87 @@
+"""Losses over all pairs of two sets, whose matrix never exists whole."""
+
+from collections import Counter
+
+import pytest
+import torch
+from helpers import assert_matches, evaluate, rewritten
+from oracle import pairs
+from pair_losses import LOSSES, chamfer, clip, inputs, siglip
+
+from fusepass.graph.downstream import elements_read_by
+from fusepass.graph.names import name_of
+from fusepass.graph.table import SUMS_OF_PRODUCTS
+from fusepass.graph.walking import walk
+
+pytestmark = pytest.mark.usefixtures("no_row_kernels")
+COUNT, CHUNK_MB = 272, 0.1
+GIVEN = inputs(COUNT, 8)
+
+
+def checked(loss, dynamic=False, given=GIVEN, device=None):
+    fn, record = rewritten(loss, dynamic, chunk_mb=CHUNK_MB)
+    got, want = evaluate(fn, given, device=device), evaluate(loss, given, torch.float64)
+    for ours, truth in zip(got, want, strict=True):
+        assert (ours - truth).norm() <= 1e-5 * truth.norm()
+    return record
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_it_is_right_and_no_product_is_whole(loss, device):
+    record = checked(loss, device=device)
+    assert "rows.head" in record.rules and not record.misses
+    output = record.graphs[0].graph.output_node()
+    computed = {name_of(node) for node in walk([output], elements_read_by, None)}
+    assert computed.isdisjoint([*SUMS_OF_PRODUCTS, "cdist", "cosine_similarity"])
+
+
+@pytest.mark.parametrize("loss", [clip, siglip, chamfer])
+def test_any_number_of_pairs(loss):
+    assert "rows.head" in checked(loss, dynamic=True).rules
+
+
+@pytest.mark.parametrize(
+    "loss, reason",
+    [
+        (lambda s: s.logsumexp(1).mean() + s.median(0).values.mean(), "median needs them"),
+        (lambda s: s.logsumexp(0).mean() + (s > s.diagonal()).sum(), "compared with a copy"),
+        (lambda s: s.logsumexp(0) * s.diagonal().mul_(2), "exist whole"),
+    ],
+)
+def test_a_matrix_that_must_stay_is_reported(loss, reason):
+    record = checked(lambda a, b, *_: loss(a @ b.T), given=GIVEN[:2])
+    assert reason in record.reasons and "rows.head" not in record.rules
+
+
+def test_attention_and_hidden_layers_are_no_pairs():
+    record = checked(lambda a, b: (a @ b.T).softmax(1) @ b + (a @ b.T).relu() @ a, given=GIVEN[:2])
+    assert not record.misses and not any(rule.startswith("rows") for rule in record.rules)
+
+
+def test_a_small_matrix_is_left_whole_to_inductor():
+    fn, record = rewritten(clip)
+    evaluate(fn, GIVEN)
+    assert "rows.program" not in record.rules and "half a program" in record.reasons
+
+
+def test_a_nan_in_a_set_reaches_the_loss_and_both_gradients():
+    given = [x.clone() for x in GIVEN]
+    given[1][5, 0] = torch.nan
+    got = evaluate(rewritten(clip, chunk_mb=CHUNK_MB)[0], given)
+    assert all(x.isnan().any() for x in got)
+
+
+def test_the_first_of_equally_near_neighbours_gets_the_gradient():
+    def nearest(a, b):
+        return (a @ b.T).max(1).values.sum()
+
+    given = [(x * 2).round() for x in GIVEN[:2]]
+    fn, record = rewritten(nearest, chunk_mb=CHUNK_MB)
+    assert_matches(evaluate(fn, given), evaluate(nearest, given))
+    assert "rows.head" in record.rules
+
+
+def test_generated_losses_agree_with_float64():
+    fired = Counter()
+    found = [(pairs.breach(loss, fired), str(loss)) for loss in map(pairs.generate, range(12))]
+    assert not [each for each in found if each[0]] and fired["rows.head"] >= 6
