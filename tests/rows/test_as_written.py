@@ -63,8 +63,7 @@ def a_truncated_normaliser(z, t, y, a):
 
 
 def rows_counted_from_the_end(z, t, y, a):
-    logs = z.log_softmax(-1)
-    return logs[torch.arange(-1, end=N - 1), y] + z.logsumexp(-1)
+    return z.tanh()[torch.arange(-1, end=N - 1), y] + z.logsumexp(-1)
 
 
 def a_masked_ratio_beside_an_unmasked_result(z, t, y, a):

@@ -179,11 +179,11 @@ def test_a_loop_over_small_pieces_does_not_hold_a_weight_gradient_for_each():
 def test_scores_that_another_loss_reads_are_not_said_to_be_returned():
     def loss(a, b):
         scores, partners = a @ b.T, torch.arange(len(a))
-        return F.cross_entropy(scores, partners) + F.cross_entropy(scores.T, partners)
+        return F.cross_entropy(scores, partners) + F.multi_margin_loss(scores.T, partners)
 
     fn, record = rewritten(loss, chunk_mb=0.1)
     fn(torch.randn(300, 4), torch.randn(300, 4))
-    assert "cross_entropy needs them too" in record.reasons
+    assert "multi_margin_loss needs them too" in record.reasons
 
 
 def by_sequence(z, t, y, a):
@@ -303,13 +303,13 @@ def test_anomaly_mode_keeps_the_head_and_stays_on():
     assert "recomputes" not in summary(record) and not record.misses
 
 
-def test_logits_that_are_compared_with_their_own_maximum_are_computed_once():
+def test_logits_that_are_compared_with_their_own_median_are_computed_once():
     def loss(z, t, y, a):
-        return (z.softmax(-1) * (z == z.max(-1, keepdim=True).values)).sum(-1)
+        return (z.softmax(-1) * (z == z.median(-1, keepdim=True).values)).sum(-1)
 
     fn, record = rewritten(headed(loss), chunk_mb=FOUR_ROWS)
     assert_matches(evaluate(fn, given()), evaluate(headed(loss), given(), torch.float64))
-    assert "rows.head" not in record.rules and "max needs them too" in record.reasons
+    assert "rows.head" not in record.rules and "median needs them too" in record.reasons
 
 
 def written_through_the_loss(each):

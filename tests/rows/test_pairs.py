@@ -44,8 +44,8 @@ def test_any_number_of_pairs(loss):
     "loss, reason",
     [
         (lambda s: s.logsumexp(1).mean() + s.median(0).values.mean(), "median needs them"),
-        (lambda s: s.logsumexp(0).mean() + (s > s.diagonal()).sum(), "compared with a copy"),
-        (lambda s: s.logsumexp(0) * s.diagonal().mul_(2), "exist whole"),
+        (lambda s: s.logsumexp(0).mean() + (s > s.diagonal()).float().mean(), "compared with a copy"),
+        (lambda s: s.logsumexp(0) * s.detach().clone().diagonal().mul_(2), "exist whole"),
     ],
 )
 def test_a_matrix_that_must_stay_is_reported(loss, reason):
