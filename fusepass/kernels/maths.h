@@ -88,13 +88,19 @@ FUSEPASS_INLINE Floats log1p(Floats x) {
   Bits shift = offset & kExponentBits;
   Floats r = (Floats)((Bits)x - shift) + fma((Floats)(0x40800000u - shift), 0.25f, -1.0f);
   Floats e = exponent(offset);
+#if defined(FUSEPASS_AVX512)
+  // One instruction puts in the results for a sum that is NaN, 0, infinite or negative.
+  Floats result = _mm512_fixupimm_ps(Natural::log(e, r), sum, _mm512_set1_epi32(0x03530433), 0);
+#else
   if (__builtin_expect(any(unusual(sum)), 0)) {
     Ints usual = (sum > 0) & (sum < kInf);
     r = usual ? r : all(0);
     e = usual ? e : (sum == 0 ? all(-kInf) : (sum < 0 ? all(kNaN) : sum));
   }
+  Floats result = Natural::log(e, r);
+#endif
   // The result has the sign of x, which matters for -0.
-  return (Floats)((Bits)Natural::log(e, r) | ((Bits)x & 0x80000000u));
+  return (Floats)((Bits)result | ((Bits)x & 0x80000000u));
 }
 
 // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
