@@ -41,6 +41,9 @@ FUSEPASS_INLINE Floats inside(Tail part, Floats x, float otherwise) {
 
 template <typename V, typename T, typename Part>
 FUSEPASS_INLINE V raw(const T* source, Part part) {
+#if defined(FUSEPASS_AVX512)
+  if constexpr (sizeof(T) == 4 && sizeof(Part) > 1) return _mm512_maskz_loadu_ps((1u << part.count) - 1, source);
+#endif
   V x = {};
   std::memcpy(&x, source, part.count * sizeof(T));
   return x;
@@ -108,6 +111,9 @@ FUSEPASS_INLINE Floats one(const T* source) {
 
 template <typename T, typename Part>
 FUSEPASS_INLINE void store(T* target, Floats x, Part part) {
+#if defined(FUSEPASS_AVX512)
+  if constexpr (sizeof(T) == 4 && sizeof(Part) > 1) return _mm512_mask_storeu_ps(target, (1u << part.count) - 1, x);
+#endif
   if constexpr (sizeof(T) == 4) {
     std::memcpy(target, &x, part.count * sizeof(T));
   } else {

@@ -44,7 +44,10 @@ def test_any_number_of_pairs(loss):
     "loss, reason",
     [
         (lambda s: s.logsumexp(1).mean() + s.median(0).values.mean(), "median needs them"),
-        (lambda s: s.logsumexp(0).mean() + (s > s.diagonal()).float().mean(), "compared with a copy"),
+        (
+            lambda s: s.logsumexp(0).mean() + (s > s.diagonal()).float().mean(),
+            "compared with a copy",
+        ),
         (lambda s: s.logsumexp(0) * s.detach().clone().diagonal().mul_(2), "exist whole"),
     ],
 )

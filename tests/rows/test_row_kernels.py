@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import INF, assert_matches, evaluate, rewritten, unfused
-from idioms import divergence
+from idioms import divergence, jensen_shannon, js_kl_div
 from oracle import rows, shards
 from row_losses import causal, clipped_policy, inputs, learned_temperature_and_bias
 from torch._inductor.utils import run_and_get_code
@@ -121,3 +121,10 @@ def test_several_losses_share_one_file_of_inductors_kernels_each_way():
     got, wrappers = run_and_get_code(lambda: evaluate(compiled, given))
     assert_matches(got, evaluate(losses, given, torch.float64))
     assert [code.count("async_compile.cpp_pybinding(") for code in wrappers] == [1, 1]
+
+
+def test_ordinary_elements_take_a_shortcut_beside_special_ones(device):
+    t, s = torch.randn(2, 4, 1001) * 3
+    t[0, 40:45], s[0, 43:300], t[1, -1], s[2, 7] = -INF, -INF, -95, -200
+    got = evaluate(rewritten(js_kl_div)[0], [t, s], device=device)
+    assert_matches(got, evaluate(jensen_shannon, [t, s], torch.float64), atol=1e-5)

@@ -1,12 +1,14 @@
 """A schedule as C++ with OpenMP. Each kernel returns 0, or 1 plus a row whose label is bad."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
 from fusepass import kernels
 from fusepass.kernels.rows.printing import Scope, filled
 from fusepass.rows.expressions import TRUE, Expr, Fn, node, ordered
+from fusepass.rows.ordinary import shortcut_for
 from fusepass.rows.program import Schedule, Shape, corrected
 
 _TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Half"}
@@ -126,9 +128,13 @@ def _pass(scope: Scope, name: str, reductions: list[Expr], streams: list[str]) -
     inner = block.inner()
     inner.names |= kept
     inner.write(*(f"prefetch<0>({stream}, i + kBlock);" for stream in streams))
-    for x, own in sums.items():
-        neutral = "-kInf" if x.fn is Fn.MAX else "0"
-        inner.write(_combined(x, own, f"inside(part, {inner[x.args[0]]}, {neutral})"))
+
+    def accumulate(scope: Scope, summands: list[str]) -> None:
+        for (x, own), summand in zip(sums.items(), summands, strict=True):
+            neutral = "-kInf" if x.fn is Fn.MAX else "0"
+            scope.write(_combined(x, own, f"inside(part, {summand}, {neutral})"))
+
+    _use(inner, [x.args[0] for x in sums], accumulate)
     block.write("});")
     for x, own in sums.items():
         across_lanes = "largest" if x.fn is Fn.MAX else "total"
@@ -146,6 +152,19 @@ def _pass(scope: Scope, name: str, reductions: list[Expr], streams: list[str]) -
     start = ", ".join(first.get(x.fn, "Floats{}") for x in reductions)
     scope.write(f"const auto {name} = pass(a, {state}{{{{{start}}}}}, block_{name}, merge_{name});")
     scope.names |= {x: f"{name}.{at[x]}" for x in reductions}
+
+
+def _use(scope: Scope, roots: list[Expr], use: Callable[[Scope, list[str]], None]) -> None:
+    """Ends the body of a loop. It computes all the roots before they are used, since a store may
+    be in place.
+    """
+    if shortcut := shortcut_for(roots):
+        scope.write(f"if (__builtin_expect(!any(~{scope[shortcut.applies]}), 1)) {{")
+        short = scope.inner()
+        use(short, [short[x] for x in shortcut.values])
+        short.write("return;")
+        scope.write("}")
+    use(scope, [scope[x] for x in roots])
 
 
 def _combined(reduction: Expr, own: str, other: str) -> str:
@@ -191,9 +210,13 @@ def backward(schedule: Schedule) -> str:
         streams = _streams(schedule, [gradients[i] for i in along])
         inner.write(*(f"prefetch<0>({stream}, i + {2 * _AHEAD});" for stream in streams))
         inner.write(*(f"prefetch<1>({names[i]}, i + {_AHEAD});" for i in by_shape[Shape.WIDE]))
-        values = {i: inner[gradients[i]] for i in along}  # before any store, which may be in place
-        for i, value in values.items():
-            earlier = f"load({names[i]} + i, part) + " if inputs[i].shape is Shape.COLUMN else ""
-            inner.write(f"store({names[i]} + i, {earlier}{value}, part);")
+
+        def store(scope: Scope, values: list[str]) -> None:
+            for i, value in zip(along, values, strict=True):
+                is_summed = inputs[i].shape is Shape.COLUMN
+                earlier = f"load({names[i]} + i, part) + " if is_summed else ""
+                scope.write(f"store({names[i]} + i, {earlier}{value}, part);")
+
+        _use(inner, [gradients[i] for i in along], store)
         scope.write("});")
     return _end(scope)
