@@ -171,6 +171,8 @@ def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
     if bare == "setitem":
         return _assignment(editor, target, *args[1:]) or _overwrite(editor, node, target, *args[2:])
     if name == "fill_diagonal_" and is_number(args[-1]) and not kwargs:
+        if len(args) == 2 and getattr(tensor_of(target), "ndim", None) == 2:
+            return _with_diagonal(editor, target, args[-1])
         return _overwrite(editor, node, target, args[-1]) if len(args) == 2 else None
     if name == "index_put_" and not any(args[3:]) and not kwargs:
         return _assignment(editor, target, args[1], args[2])
@@ -192,6 +194,15 @@ def _out_of_place(editor: Editor, node: Node, target: Node) -> Node | None:
     if name.endswith("_") and args and hasattr(torch.Tensor, bare) and is_known:
         return editor.insert(bare, *args, **kwargs)
     return None
+
+
+def _with_diagonal(editor: Editor, matrix: Node, number: object) -> Node:
+    """Unlike a mask that is written to, torch.eye need never be stored."""
+    kind = {"dtype": torch.bool, "device": example_of(matrix).device}
+    lost = with_origin(Origin.RULE, editor.insert(torch.eye, *editor.sizes(matrix), **kind))
+    return with_origin(
+        Origin.STANDS_FOR_DISCARD, editor.insert("masked_fill", matrix, lost, number)
+    )
 
 
 def _overwrite(editor: Editor, node: Node, target: Node, value: object) -> Node | None:

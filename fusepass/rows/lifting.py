@@ -38,7 +38,7 @@ _LIFTED_AS_WHAT_THEY_COMPUTE = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.CAS
 ROW_REDUCTIONS: tuple[Op, ...] = (Op.SUM, Op.MEAN, Op.AMAX, Op.AMIN, Op.LOGSUMEXP, Op.GATHER)
 ROW_REDUCTIONS += (Op.ARGMAX, Op.ARGMIN, Op.RANKED)
 # What lies deeper than this is computed outside the program, and becomes one of its inputs.
-_DEEPEST, _DEEPEST_PER_ROW = 48, 8
+_DEEPEST, _DEEPEST_PER_ROW = 48, 20
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ class Lifter:
         # A twin reads the bodies of composites too, and has torch's own slopes for them.
         self.is_for_a_twin = False
         self._known: dict[object, Lifted] = {}
+        self._rows: dict[object, Lifted | None] = {}
         self._depth = 0
         self._need_guards: set[Expr] = set()  # per-row operands with a risk behind them
 
@@ -294,6 +295,12 @@ class Lifter:
         return self._row(value, shape[dim], _DEEPEST_PER_ROW) if is_per_row else None
 
     def _row(self, value: Value, length: fakes.Size, depth: int) -> Lifted | None:
+        key = value, str(length), depth
+        if key not in self._rows:
+            self._rows[key] = self._new_row(value, length, depth)
+        return self._rows[key]
+
+    def _new_row(self, value: Value, length: fakes.Size, depth: int) -> Lifted | None:
         if is_formula(value):
             return self._row(self.stand_ins.formula(value), length, depth)
         if value.op in ROW_REDUCTIONS:

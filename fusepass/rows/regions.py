@@ -79,7 +79,7 @@ class _Search:
         self.lifter = Lifter(stand_ins, self.context.allows(DISCARDED), sees_through_slices)
         self.refusals: dict[Node, Refusal] = {}
         self.reported: set[Node] = set()
-        self.respelled: dict[Node, Node] = {}  # small results, each with its stand-in
+        self.respelled: dict[Node, Node] = {}  # each with its stand-in
         self.groups, self.live = self._plan()
         # The score matrices that would exist whole in spite of their programs, and why.
         self.kept_whole = {n: why for n in stand_ins.matrices if (why := self._why_whole(n))}
@@ -180,7 +180,7 @@ class _Search:
         # Whoever asks for this value may be given any copy of it, so all copies must be alike.
         gets_a_gradient = not self.without_gradient.issuperset([node, *view[node].holders])
         try:
-            if other := self.stand_ins.small(node, self.lengths):
+            if other := self.stand_ins.outside(node, self.lengths):
                 view.cursor = node
                 self.respelled[node] = view.holder(other)
                 if not gets_a_gradient:

@@ -70,13 +70,15 @@ class StandIns:
             self.products |= {x: node for x in cone if x.node and pairs.is_a_product(x.node)}
         return found
 
-    def small(self, node: Node, lengths: set[str]) -> Value | None:
-        """For a reduction or a pick that is no result of a row program as it is written."""
+    def outside(self, node: Node, lengths: set[str]) -> Value | None:
+        """For a node that stays in the graph, such as a pick that no program gives as written."""
         value = self.view[node]
         if tensor_of(node) is None or value.producer is not node:
             return None
         if top := ranking.top_of(self.view, node, lengths):
             return self._emitted(value, node, top)
+        if name_of(node) == "scatter":  # Inductor would store this mask, and not its stand-in.
+            return self.wide(value)
         if not self.matrices or not value.args or len(value.args[0].shape or ()) != 2:
             return None
         scores = next((n for n in self.matrices if node in pairs.readers_of_whole(n)), None)

@@ -5,6 +5,7 @@ import warnings
 
 os.environ["TRITON_INTERPRET"] = "1"
 
+import pair_losses
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,6 +51,12 @@ torch.manual_seed(0)
 given = [*map(torch.randn, [(7, 4), (301, 4), (301,)]), torch.tensor([3, -100] + [300] * 5)]
 want = evaluate(head, given, torch.float64)
 assert_matches(evaluate(rewritten(head, chunk_mb=0.004)[0], given), want, atol=1e-5)
+
+# Pairs bring masks from two vectors, and ranks bring each column's own index.
+for loss in (pair_losses.ranking, pair_losses.with_accuracy):
+    given = pair_losses.inputs(256, 4)
+    got = evaluate(rewritten(loss, chunk_mb=0.2)[0], given)
+    assert_matches(got, evaluate(loss, given, torch.float64), atol=1e-5)
 
 # A wrong constant in the emitter is caught on the first call, whose result is right all the same.
 triton.LOG2_OF_E = 1.44

@@ -9,9 +9,10 @@ from oracle import pairs
 from pair_losses import LOSSES, chamfer, clip, inputs, siglip
 
 from fusepass.graph.downstream import elements_read_by
-from fusepass.graph.names import name_of
+from fusepass.graph.names import example_of, name_of
 from fusepass.graph.table import SUMS_OF_PRODUCTS
 from fusepass.graph.walking import walk
+from fusepass.rows.operators import HEAD_PROGRAM
 
 pytestmark = pytest.mark.usefixtures("no_row_kernels")
 COUNT, CHUNK_MB = 272, 0.1
@@ -32,7 +33,9 @@ def test_it_is_right_and_no_product_is_whole(loss, device):
     assert "rows.head" in record.rules and not record.misses
     output = record.graphs[0].graph.output_node()
     computed = {name_of(node) for node in walk([output], elements_read_by, None)}
-    assert computed.isdisjoint([*SUMS_OF_PRODUCTS, "cdist", "cosine_similarity"])
+    assert computed.isdisjoint([*SUMS_OF_PRODUCTS, "cdist", "cosine_similarity", "scatter"])
+    for head in (node for node in output.graph.nodes if node.target is HEAD_PROGRAM):
+        assert all(example_of(x).numel() < COUNT**2 / 4 for x in head.args[1])
 
 
 @pytest.mark.parametrize("loss", [clip, siglip, chamfer])
