@@ -86,7 +86,7 @@ class Fn(Enum):
     DIV = _function("div", "{} / {}", "tl.div_rn({}, {})")
     NEG = _function("neg", "-{}", "{} * -1.0")
     ABS = _function("abs", triton="tl.abs({})")
-    FLOOR = _function("floor")
+    FLOOR = _function("floor", triton="tl.floor({})")
     POW = _function("pow", "pow({}, {})", "libdevice.pow({}, {})")
     SQRT = _function("sqrt", triton="tl.sqrt_rn({})")
     EXP = _function("exp", triton="exponential({})")
