@@ -15,9 +15,6 @@ import fusepass
 from fusepass import rules
 from fusepass.engine import lowering
 
-# Its slope in the far tail is a difference of large numbers, in float32.
-LOSES_DIGITS = {"logexp.log_of_special-erfc"}
-
 
 @pytest.fixture(autouse=True)
 def attention_with_two_derivatives():
@@ -65,7 +62,7 @@ def true_curvatures(idiom):
     return [mean.where(mean.isfinite(), e) for mean, e in zip(means, exact, strict=True)]
 
 
-@pytest.mark.parametrize("idiom", [i for i in IDIOMS if str(i) not in LOSES_DIGITS], ids=str)
+@pytest.mark.parametrize("idiom", IDIOMS, ids=str)
 def test_at_singular_points(idiom):
     got = curvatures(rewritten(idiom.fn, kernels=False)[0], idiom.inputs)
     checked = 0
@@ -106,6 +103,19 @@ def test_at_ordinary_points(idiom):
     fn, record = rewritten(idiom.fn, kernels=False)
     assert torch.autograd.gradgradcheck(lambda *x: roots_of(fn(*x)), inputs, fast_mode=True)
     assert idiom.rule in record.rules or idiom.rule.startswith("rows.")
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x.cosh() * x.flip(0).cosh()).log(),
+        lambda x: (x + 10).exp().cumsum(0).log() * torch.tensor([1.0, 0, 1]),
+    ],
+)
+def test_a_special_function_at_an_ordinary_point_beside_a_far_one(fn):
+    x = [torch.tensor([0.0, 1, 20])]
+    got = curvatures(rewritten(fn, kernels=False)[0], x)
+    assert_matches(got, curvatures(fn, x, torch.float64))
 
 
 ROWS = torch.tensor([[3.0, 4, 12], [0, 0, 0], [1, -2, 2]])

@@ -48,16 +48,25 @@ def _sign_where(is_negative: Value) -> Value:
     return where(is_negative, -1.0, 1.0)
 
 
+def _log_erfcx(x: Value) -> Value:
+    """Autograd's second derivative loses digits as x^2 grows, so it takes float64."""
+    precision, device = x.view.precision, getattr(x.example, "device", None)
+    if not (x.view.any_order and precision and device and device.type in ("cpu", "cuda")):
+        return log(x.apply("erfcx", x))
+    return x.apply("to", log(x.apply("erfcx", x.apply("to", x, torch.float64))), precision)
+
+
 def _log_ndtr(x: Value) -> Value:
     """Autograd's slope for log_ndtr is a difference of two large numbers in the lower tail."""
     is_low = x < -1
     low = where(is_low, x, -1.0)
-    tail = log(x.apply("erfcx", low * -(1 / _ROOT2))) - low * low * 0.5 - _LOG2
+    tail = _log_erfcx(low * -(1 / _ROOT2)) - low * low * 0.5 - _LOG2
     return where(is_low, tail, log1p(Op.ERFC(where(is_low, 0.0, x) * (1 / _ROOT2)) * -0.5))
 
 
 def _log_cosh(x: Value) -> Value:
-    return absolute(x) + log1p(exp(absolute(x) * -2)) - _LOG2
+    size = where(x < 0, -x, x) if x.view.any_order else absolute(x)  # abs loses the curvature at 0
+    return size + log1p(exp(size * -2)) - _LOG2
 
 
 def _log_sinh(x: Value) -> Value:

@@ -215,8 +215,16 @@ def _running_sum_of_any_length(value: Value, x: Scaled) -> Scaled:
     if not _has_float64(exponent):
         return Scaled(Op.LOGCUMSUMEXP(exponent, value.dims[0]))
     # Autograd's slope for logcumsumexp is rounded to the size of its operand.
-    wide = Op.LOGCUMSUMEXP(exponent.apply("to", exponent, torch.float64), value.dims[0])
-    return Scaled(wide.apply("to", wide, precision))
+    wide, dim = exponent.apply("to", exponent, torch.float64), value.dims[0]
+    found = Op.LOGCUMSUMEXP(wide, dim)
+    if value.view.any_order:
+        # Its second derivative is NaN at a gradient of 0, so it serves only beyond float64's range.
+        shift = formulas.row_maximum(wide, (dim,))
+        sums = Op.CUMSUM(exp(wide - shift), dim)
+        is_in_range = sums > 1e-100
+        direct = formulas.only_where(is_in_range, log(sums) + shift)
+        found = where(is_in_range, direct, formulas.only_where(~is_in_range, found))
+    return Scaled(found.apply("to", found, precision))
 
 
 def _has_float64(value: Value) -> bool:
