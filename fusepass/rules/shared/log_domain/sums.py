@@ -160,11 +160,11 @@ def _running_maximum(x: Value, dim: int) -> Value:
 
 
 def running_sum(value: Value, x: Scaled, unit: Value | None) -> Scaled:
-    """Unlike logcumsumexp, this takes signed terms and has derivatives of any order."""
+    """A scan takes signed terms and has derivatives of any order, but is slow to compile."""
     view, x, dim = value.view, _term(x), value.dims[0]
     length = value.shape[dim] if value.shape is not None else None
-    if not isinstance(length, int):
-        return _running_sum_of_any_length(value, x)
+    if not isinstance(length, int) or (x.is_bare and not view.any_order):
+        return _by_logcumsumexp(value, x)
 
     def largest(counts_zeros: bool) -> Value:
         return _running_maximum(full_size(magnitude(x, view, counts_zeros), value), dim)
@@ -204,7 +204,7 @@ def _scanned(terms: Value, shift: Value, dim: int, length: int) -> Value:
     return terms
 
 
-def _running_sum_of_any_length(value: Value, x: Scaled) -> Scaled:
+def _by_logcumsumexp(value: Value, x: Scaled) -> Scaled:
     if not x.is_bare:
         raise Refusal(
             "the terms of this cumsum have weights and its length is not fixed, so its "
@@ -224,7 +224,10 @@ def _running_sum_of_any_length(value: Value, x: Scaled) -> Scaled:
         is_in_range = sums > 1e-100
         direct = formulas.only_where(is_in_range, log(sums) + shift)
         found = where(is_in_range, direct, formulas.only_where(~is_in_range, found))
-    return Scaled(found.apply("to", found, precision))
+    whole = where(absolute(found) < INF, scaled.rounded(detach(found)), 0.0)
+    shift = whole.apply("to", whole, precision)
+    fraction = found - shift
+    return Scaled(fraction.apply("to", fraction, precision), shift)
 
 
 def _has_float64(value: Value) -> bool:
