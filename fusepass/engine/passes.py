@@ -16,8 +16,9 @@ from fusepass.patterns import Rule
 from fusepass.rows.heads import fuse_heads
 from fusepass.rows.regions import fuse_rows
 from fusepass.rules.context import Context
-from fusepass.rules.logexp.log_domain import repair_ratios
+from fusepass.rules.logexp.log_domain import log_domain, repair_ratios
 from fusepass.rules.mask.dense import densify_masks
+from fusepass.rules.shared.log_domain.survey import form_of
 from fusepass.rules.sieve import pair_sieves
 from fusepass.rules.where.branches import guard_branches
 from fusepass.rules.where.discarded import gate_discards
@@ -25,6 +26,10 @@ from fusepass.rules.where.edges import flatten_edges
 from fusepass.rules.where.padded_rows import clean_padded_rows
 
 _REPORTED_AT_AN_OBSTACLE = (Op.LOG, Op.XLOGY, Op.WHERE, Op.LOGIT)
+_EXPOSED = (
+    "its operand leaves the graph too, and a repair would bypass it in a gradient that is taken "
+    "with respect to it"
+)
 
 
 def turn_writes_into_values(context: Context) -> None:
@@ -47,8 +52,15 @@ def apply_patterns(context: Context, is_late: bool = False) -> None:
         if obstacle := view.effects.obstacle(node):
             if call.op in _REPORTED_AT_AN_OBSTACLE and by_root[call.op]:
                 context.missed(by_root[call.op][0], node, Refusal(obstacle))
+        elif call.op is Op.LOG and not is_late and _reads_an_exposed_exponential(context, node):
+            context.missed(log_domain, node, Refusal(_EXPOSED, "return it detached"))
         elif view.computes(node) and origin_of(node) is not Origin.ALREADY_GUARDED:
             any(_settles(context, node, rule) for rule in by_root[value.op])
+
+
+def _reads_an_exposed_exponential(context: Context, logarithm: Node) -> bool:
+    exposed = context.view.effects.exposed.intersection(logarithm.all_input_nodes)
+    return context.allows(log_domain) and any(form_of(context.view[node]) for node in exposed)
 
 
 def fuse_rows_and_lower_composites(context: Context) -> None:

@@ -136,6 +136,7 @@ class Effects:
     def __init__(self, graph: Graph, grad_enabled: bool = True) -> None:
         self.mode: dict[Node, Mode] = {}
         self.watched: set[Node] = set()  # by a gradient hook, or the like
+        self.exposed: set[Node] = set()  # results in which the caller may differentiate others
         self.writers: dict[Node, list[Node]] = {}  # with the tensors that each may overwrite
         self._storage: dict[Node, Hashable] = {}
         self._merged: dict[Hashable, Hashable] = {}
@@ -211,8 +212,9 @@ class Effects:
     def inherit(self, new: Node, old: Node) -> None:
         """Later writes and hooks on the old node now reach the new one."""
         self._storage[new] = self._storage[old]
-        if old in self.watched:
-            self.watched.add(new)
+        for observed in (self.watched, self.exposed):
+            if old in observed:
+                observed.add(new)
 
     def writes_to(self, node: Node) -> Sequence[Node]:
         """The nodes that write to this one or to an alias of it, in graph order."""

@@ -39,7 +39,7 @@ class Reader(Editor):
         self._assume_gradients = assume_gradients or not names.isdisjoint(_TRANSFORM_ENTRIES)
         self._values: dict[Node, Value] = {}
         self._interned: dict[Hashable, Value] = {}
-        self._opaques: dict[Node, dict[Version, Value]] = defaultdict(dict)
+        self._opaques: dict[Node, dict[tuple[Version, bool], Value]] = defaultdict(dict)
         self._held_by: dict[Node, list[Value]] = defaultdict(list)
         self._postponed: list[Node] | None = None
 
@@ -59,7 +59,7 @@ class Reader(Editor):
         self._held_by[node].append(value)
         if value.op not in (Op.OPAQUE, Op.SCALAR):
             value.node = min(value.node or node, node)
-            if node not in self.effects.watched:
+            if node not in self.effects.watched and node not in self.effects.exposed:
                 value.holders[node] = self.effects.version_created(node)
 
     def _invalidate(self, node: Node) -> None:
@@ -120,6 +120,8 @@ class Reader(Editor):
         version = effects.version_before(argument, reader)
         if version is not effects.version_created(argument) or argument in effects.watched:
             return self._opaque(argument, version)
+        if argument in effects.exposed:
+            return self._opaque(argument, version, is_exposed=True)
         if effects.mode[argument].grad_enabled or not effects.mode[reader].grad_enabled:
             return value
         if value.op in (Op.CONST, Op.SCALAR, Op.OPAQUE) or value.dtype == torch.bool:
@@ -131,17 +133,19 @@ class Reader(Editor):
         self._held_by[argument].append(detached)
         return detached
 
-    def _opaque(self, node: Node, version: Version, is_a_number: bool = False) -> Value:
-        if version not in self._opaques[node]:
+    def _opaque(
+        self, node: Node, version: Version, is_a_number: bool = False, is_exposed: bool = False
+    ) -> Value:
+        if (version, is_exposed) not in self._opaques[node]:
             tensor, effects = tensor_of(node), self.effects
             op = Op.SCALAR if is_a_number or is_symbolic_number(node) else Op.OPAQUE
             differentiable = op is Op.OPAQUE and self._may_need_gradient(tensor)
             value = self._new(op, (), {}, tensor, differentiable)
             value.node, value.holders = node, {node: version}
             is_overwritten = version is not effects.version_created(node)
-            value.is_altered = is_overwritten or node in effects.watched
-            self._opaques[node][version] = _analysed(value)
-        return self._opaques[node][version]
+            value.is_altered = is_overwritten or is_exposed or node in effects.watched
+            self._opaques[node][version, is_exposed] = _analysed(value)
+        return self._opaques[node][version, is_exposed]
 
     def _new(self, *fields: Any) -> Value:
         return Value(cast(Any, self), *fields)  # the only subclass is View

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from fusepass.graph import downstream, printing, source
 from fusepass.graph.composites import Composite
 from fusepass.graph.editor import Transaction
+from fusepass.graph.names import tensor_of
 from fusepass.graph.origins import mark_as_rewritten
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.view import View
@@ -60,6 +61,14 @@ class Context:
         around = self.surroundings
         view = View(self.graph, around.grad_enabled, around.assume_gradients)
         view.any_order = self.any_order
+        if not self.options.kernels:
+            # On ordinary autograd one result may be differentiated in another, so no rule may
+            # read past a result that needs a gradient.
+            returned = self.graph.output_node().all_input_nodes
+            computed = (node for node in returned if node.op.startswith("call"))
+            view.effects.exposed = {
+                n for n in computed if getattr(tensor_of(n), "requires_grad", 0)
+            }
         return view
 
     @cached_property

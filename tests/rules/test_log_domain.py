@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import INF, NAN, assert_matches, evaluate, rewritten
 from idioms import noise
-from idioms.log_domain import EDGES, ROWS, WEIGHTS, by_scatter_add, scaled_forward
+from idioms.log_domain import EDGES, ROWS, WEIGHTS, by_scatter_add, scaled_forward, scalings
 from torch import exp, log, tensor
 
 
@@ -61,7 +62,7 @@ def test_a_segment_softmax_that_is_already_shifted_is_left_alone():
 
 def test_a_weight_that_may_have_underflowed_does_not_remove_an_overflow():
     def shares(z, y):
-        terms = exp(z) * torch.nn.functional.pad(exp(y), (0, 0))
+        terms = exp(z) * F.pad(exp(y), (0, 0))
         return terms / terms.sum()
 
     fn, record = rewritten(shares)
@@ -126,7 +127,7 @@ def test_a_weight_of_zero_keeps_its_gradient(spelling):
 
 @pytest.mark.parametrize(
     "weight",
-    [lambda p: p**30, lambda p: 0.5 ** (2 / p), lambda p: torch.nn.functional.softmin(2 / p, 0)],
+    [lambda p: p**30, lambda p: 0.5 ** (2 / p), lambda p: F.softmin(2 / p, 0)],
 )
 def test_no_computed_weight_is_trusted_to_be_zero(weight):
     def twice(x, p):
@@ -193,3 +194,24 @@ def test_a_weight_of_zero_under_an_epsilon_gives_what_eager_does(weight):
     found = rewritten(fn)[0](tensor([125.0, 0]), tensor([1e-30, 1]).requires_grad_())
     truth = fn(tensor([125.0, 0]).double(), tensor([1e-30, 1]).double())
     assert found.isnan() or found.item() == pytest.approx(truth.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "fn, x, w",
+    [
+        (lambda x, w: (exp(x) * F.softplus(w)).prod(0) + 1e-3, [80, 80, 80], [1, 1, -120]),
+        (lambda x, w: (exp(x) * F.relu(exp(-w) - exp(-2 * w))).sum(), [200, 0], [120, 1]),
+        (lambda x, w: (exp(x) * F.softplus(w)).sum(), [89.2, -40], [-105, 1]),
+        (lambda x, w: (exp(x) * w).sum(), [0, INF], [1, 0]),
+    ],
+)
+def test_a_zero_that_cannot_be_trusted_keeps_the_nan(fn, x, w):
+    given = [tensor(x).float(), tensor(w).float()]
+    assert evaluate(rewritten(lambda x, w: log(fn(x, w)))[0], given)[0].isnan()
+
+
+def test_scalings_that_are_read_as_ordinary_tensors_are_right():
+    fn, _ = rewritten(scalings)
+    given = [ROWS.clamp(-95, 60), WEIGHTS[:, 0], WEIGHTS[0]]
+    want = scalings(*(x.double() for x in given))
+    assert_matches(fn(*given)[2:], want[2:], atol=0)

@@ -220,3 +220,29 @@ def test_the_judge_objects_to_a_formula_that_is_right_only_at_first_order(monkey
     monkeypatch.setattr(rules, "RULES", table)
     found = objections("log(1 + exp(x))", 0.0)
     assert found.startswith("second-order") and "further from the truth" in found
+
+
+@pytest.mark.parametrize(
+    "inner, outer",
+    [
+        (lambda x: x.softmax(0), lambda p, x: p.log() + p),
+        (lambda x: (x * x).log(), lambda d, x: d * x + d * d),
+        (lambda x: (1 + x.exp()).log(), lambda d, x: d * x),
+        (lambda x: x.exp(), lambda e, x: (e / (e + 1e-3).sum()).square()),
+    ],
+)
+def test_a_gradient_in_an_intermediate_has_every_path(inner, outer):
+    def both(x):
+        return (middle := inner(x)), outer(middle, x).sum()
+
+    x = torch.tensor([0.5, 2.0], requires_grad=True)
+    found = [torch.autograd.grad(*fn(x)[::-1]) for fn in (rewritten(both, kernels=False)[0], both)]
+    assert_matches(*found)
+
+
+def test_the_curvature_of_a_running_sum_with_large_terms():
+    def fn(x):
+        return (2 * x.exp()).cumsum(0).log()
+
+    x = [torch.tensor([60.0, 60, 100])]
+    assert_matches(curvatures(rewritten(fn, kernels=False)[0], x), curvatures(fn, x, torch.float64))

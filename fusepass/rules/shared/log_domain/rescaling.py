@@ -132,7 +132,8 @@ def _plain(value: Value, depth: int = 2) -> Scaled:
         found = scaled.product(*(_plain(factor.core, depth - 1) for factor in value.args))
         return found if value.differentiable else found.mapped(_detached)
     rest = widened(value) if value.dtype else value * 1.0
-    zero = Zero.WEIGHT if _has_exact_zeros(value) else Zero.UNSURE
+    exact = Zero.EXACT if value.differentiable else Zero.WEIGHT
+    zero = exact if _has_exact_zeros(value) else Zero.UNSURE
     return Scaled(rest=rest, spread=INF, zero=zero, zero_has_slope=value.differentiable)
 
 
@@ -152,7 +153,7 @@ def _has_exact_zeros(weight: Value) -> bool:
         is_cut_off = x.op is Op.RELU or (x.op is Op.CLAMP and x.args[1].number == 0)
         source = x.args[0].core if is_cut_off else x
         is_a_layer = source.producer is not None and op_of(source.producer) in table.LAYERS
-        is_cut_off = is_cut_off and (is_a_layer or source.op is Op.SUB)
+        is_cut_off = is_cut_off and is_a_layer
         return is_an_input or is_cut_off or not _is_a_weight(x)
 
     def passes_on(x: Value) -> bool:

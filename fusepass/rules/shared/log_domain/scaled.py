@@ -25,7 +25,7 @@ class Zero(IntEnum):
     """What a rest of 0 makes of an exponential that overflows beside it."""
 
     EXACT = 0  # it is 0, unless the exponent itself is infinite
-    WEIGHT = 1  # it is 0
+    WEIGHT = 1  # it is 0, as the weight needs no gradient
     UNSURE = 2  # the 0 may be an underflow, so a product or quotient keeps eager's NaN
 
 
@@ -156,7 +156,7 @@ def _unknown_where(
     if unsure.zero is not Zero.UNSURE or not isinstance(unsure.rest, Value):
         return exponent
     view = unsure.rest.view
-    size, limit = magnitude(other, view), log_of_largest(view) + 1
+    size, limit = magnitude(replace(other, spread=INF), view), log_of_largest(view)
     is_out = size > limit if sign > 0 else size < -1.17 * limit
     if rest == 0 and (own := plus(unsure.exponent, unsure.shift)) != 0:
         is_out = is_out & (size * sign + own > 0.8 * limit)  # or what is lost stays negligible
@@ -194,7 +194,9 @@ def _unsigned_where_absent(x: Scaled) -> Scaled:
 
 
 def power(x: Scaled, exponent: float) -> Scaled:
-    x = normalised(undivided(x), _NARROW / abs(exponent))
+    was_wide, x = x.spread > WIDE, normalised(undivided(x), _NARROW / abs(exponent))
+    if was_wide and abs(exponent) > 2:  # One step does not bring a subnormal weight near 1.
+        x = normalised(x, 0)
     rest = _unsigned_where_absent(x).rest if exponent % 1 else x.rest
     if isinstance(rest, Value):
         rest = rest.apply("pow", rest, exponent)
@@ -270,5 +272,7 @@ def as_number(x: Scaled, view: View) -> Value:
 
 def logarithm(x: Scaled, view: View) -> Value:
     x = undivided(x) if x.spread > WIDE else replace(x, rest=over(x.rest, x.divisor))
+    if view.any_order and x.spread > WIDE:  # The second derivative squares the rest.
+        x = normalised(x)
     size, rest = plus(x.exponent, x.shift), _unsigned_where_absent(x).rest
     return as_tensor(view, size if rest == 1 else plus(size, log(as_tensor(view, rest))))

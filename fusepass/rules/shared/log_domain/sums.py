@@ -251,6 +251,10 @@ def multiplied_along(value: Value, x: Scaled) -> Scaled:
     signs = where(is_zero, rest, rest.apply("sign", detach(rest)))
     signs = value.view.repeated(value, full_size(signs, operand))
     exponent = summed(scaled.plus(x.exponent, sizes))
+    if x.zero is Zero.UNSURE:
+        size = as_tensor(value.view, scaled.plus(exponent, summed(x.shift)))
+        is_unknown = eq(signs, 0) & (size > scaled.log_of_largest(value.view))
+        exponent = scaled.plus(exponent, where(is_unknown, math.nan, 0.0))
     return Scaled(exponent, summed(x.shift), signs, 0, *scaled.zeros_of(x))
 
 

@@ -217,6 +217,9 @@ def _multiplied(value: Value, forms: list[Form], found: list[Form | None], form:
     needs_repair &= form.has(SUMS | Part.SOFTMAX) and form.has(Part.EXP | Part.SOFTMAX)
     # What underflows in a repaired ratio counts again in a later one, whatever its epsilon.
     needs_repair |= value.op is Op.DIV and forms[1].is_repaired and bool(found[0])
+    # A weight over an overflow is a finite 0, which a repair beside it would let pass for right.
+    is_over_a_sum = value.op is Op.DIV and forms[1].has(Part.REDUCTION | Part.OTHER_SUM)
+    needs_repair |= is_over_a_sum and forms[1].overflows
     form = replace(form, is_repaired=form.is_repaired or needs_repair)
     low, high = -INF if -INF in lows else sum(lows), INF if INF in highs else sum(highs)
     overflows = form.overflows and not needs_repair
