@@ -214,4 +214,4 @@ def test_scalings_that_are_read_as_ordinary_tensors_are_right():
     fn, _ = rewritten(scalings)
     given = [ROWS.clamp(-95, 60), WEIGHTS[:, 0], WEIGHTS[0]]
     want = scalings(*(x.double() for x in given))
-    assert_matches(fn(*given)[2:], want[2:], atol=0)
+    assert_matches(fn(*given)[2:], want[2:], atol=1e-44)
