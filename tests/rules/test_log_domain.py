@@ -215,3 +215,29 @@ def test_scalings_that_are_read_as_ordinary_tensors_are_right():
     given = [ROWS.clamp(-95, 60), WEIGHTS[:, 0], WEIGHTS[0]]
     want = scalings(*(x.double() for x in given))
     assert_matches(fn(*given)[2:], want[2:], atol=1e-44)
+
+
+def full(number, last=None):
+    matrix = torch.full((128, 128), float(number))
+    matrix[-1] = number if last is None else last
+    return matrix
+
+
+@pytest.mark.parametrize(
+    "fn, given",
+    [
+        (lambda x, w, y: log(exp(x) * w**2 + exp(y)), [60, 1e-23, -104.3]),
+        (
+            lambda x, z: log((F.softplus(x) * exp(z * 0)).sqrt() * exp(z) + exp(z) * 1e-30),
+            [-105, -60],
+        ),
+        (lambda a, b: log(F.softplus(a.T) @ exp(b)), [full(-105, 0), full(0, -120)]),
+        (lambda a, c: log(((exp(a.T) @ exp(a)) * exp(c)).sum(-1)), [full(-52, -51.7), full(-5)]),
+        (lambda x, b: log(exp(x).sum()) + exp(x) / (exp(x).sum() + b), [[88, 88.5], 1]),
+        (lambda s, v: exp(s) @ v / exp(s).sum(-1, keepdim=True), [[[50, -60]], [[0], [1e20]]]),
+    ],
+)
+def test_what_comes_out_finite_is_right(fn, given):
+    given = [torch.as_tensor(x).float() for x in given]
+    got, want = rewritten(fn)[0](*given), fn(*(x.double() for x in given))
+    assert_matches([got], [want.where(got.isfinite(), got)], atol=0)

@@ -215,7 +215,7 @@ def _read_as_they_are(view: View, ratio: Node) -> list[Node]:
 def _ratio(value: Value) -> Value:
     view = value.view
     product = contraction_of(value.args[0].core) if value.op is Op.DIV else None
-    if product is None or not _is_attention(product, value.args[1]):
+    if product is None or product.has_few_terms or not _is_attention(product, value.args[1]):
         if _large_product_in(value):
             raise too_many_terms()
         return as_number(value)
@@ -237,4 +237,8 @@ def _is_attention(product: Contraction, total: Value) -> bool:
     is_by_rows = inner >= 0 and rows == list(range(-result.ndim, -1))
     is_for_each_row = fakes.same_sizes(total.shape or (), [*(weights.shape or ())[:-1], 1])
     has_same_gradient = total.view[node].differentiable or not weights.differentiable
-    return is_by_rows and is_for_each_row and has_same_gradient and is_a_share(weights, total)
+    sums = (
+        x for x in total.cone(lambda each: each is not weights.core) if x.op in table.REDUCTIONS
+    )
+    is_own = is_a_share(weights, total) and [x.dims for x in sums] == [(-1,)]
+    return is_by_rows and is_for_each_row and has_same_gradient and is_own

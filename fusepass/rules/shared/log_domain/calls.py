@@ -49,17 +49,24 @@ class Contraction:
         return sorted({label for labels in self.labels for label in labels if label >= 0})
 
     @property
-    def is_small(self) -> bool:
-        """Whether we can afford an exponential for each term."""
+    def terms(self) -> int:
         sizes: dict[int, int] = {}
         for operand, labels in zip(self.operands, self.labels, strict=True):
             for label, size in zip(labels, operand.shape or (), strict=True):
                 sizes[label] = max(sizes.get(label, 1), fakes.size_hint(size))
+        return math.prod(sizes.values())
+
+    @property
+    def has_few_terms(self) -> bool:
+        is_static = all(isinstance(size, int) for x in self.operands for size in x.shape or ())
+        return is_static and self.terms <= _MOST_TERMS
+
+    @property
+    def is_small(self) -> bool:
+        """Whether we can afford an exponential for each term."""
         shapes = [example_of(self.node).shape, *(x.shape or () for x in self.operands)]
         largest = max(math.prod(map(fakes.size_hint, shape)) for shape in shapes)
-        is_static = all(isinstance(size, int) for shape in shapes for size in shape)
-        most = max(largest * _MOST_TERMS_AN_ELEMENT, _MOST_TERMS * is_static)
-        return math.prod(sizes.values()) <= most
+        return self.has_few_terms or self.terms <= largest * _MOST_TERMS_AN_ELEMENT
 
 
 def _plain_call(value: Value) -> Node | None:

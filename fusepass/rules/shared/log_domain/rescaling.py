@@ -79,7 +79,7 @@ def as_number(value: Value) -> Value:
         own, other = sides[index], sides[1 - index]
         is_a_sum = own.op in (Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.CUMSUM, Op.OPAQUE)
         is_a_sum &= own.shape is not None and fakes.same_sizes(own.shape, value.shape or ())
-        if is_a_sum and form_of(own) and rescale(own).zero_has_slope and own.differentiable:
+        if is_a_sum and form_of(own) and rescale(own).zero is Zero.UNSURE:
             factor = rescale(other)
             size = scaled.magnitude(scaled.undivided(factor), view)
             unit = where(absolute(size) < INF, size if value.op is Op.DIV else -size, -INF)
@@ -87,6 +87,7 @@ def as_number(value: Value) -> Value:
             combine = scaled.quotient if value.op is Op.DIV else scaled.product
             # Bringing a tiny rest near 1 would take its gradient out of range.
             total = replace(_step(own, terms, full_size(unit, own)), spread=0)
+            total = total if own.differentiable else total.mapped(_detached)
             return scaled.as_number(combine(total, factor), view)
     return scaled.as_number(rescale(value), view)
 

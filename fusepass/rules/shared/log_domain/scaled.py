@@ -122,7 +122,7 @@ def constant(number: float) -> Scaled:
     return Scaled(0.0, shift, number * half * half, abs(size - shift))
 
 
-def normalised(x: Scaled, narrow: float = _NARROW) -> Scaled:
+def normalised(x: Scaled, narrow: float = _NARROW, keeps_underflow: bool = False) -> Scaled:
     """With a rest that is near 1, unless it is 0, infinite or NaN."""
     if x.spread <= narrow:
         return x
@@ -131,7 +131,10 @@ def normalised(x: Scaled, narrow: float = _NARROW) -> Scaled:
         return replace(x, shift=plus(x.shift, size), rest=x.rest * math.exp(-size), spread=0.5)
     limit = math.floor(log_of_largest(x.rest.view)) - 1
     sizes = rounded(log(absolute(detach(x.rest))))
-    sizes = where(absolute(sizes) < INF, clamp(sizes, -limit, limit), 0.0)
+    is_usable = absolute(sizes) < INF
+    if keeps_underflow and (is_lost := may_have_underflowed(x)) is not None:
+        is_usable = is_usable & ~is_lost
+    sizes = where(is_usable, clamp(sizes, -limit, limit), 0.0)
     return replace(x, shift=plus(x.shift, sizes), rest=x.rest * exp(-sizes), spread=0.5)
 
 
@@ -149,26 +152,31 @@ def zeros_of(*parts: Scaled) -> tuple[Zero, bool]:
     return max(x.zero for x in parts), any(x.zero_has_slope for x in parts)
 
 
-def _unknown_where(
-    exponent: Number, unsure: Scaled, rest: float, other: Scaled, sign: int
-) -> Number:
-    """NaN where an unsure rest is this 0 or infinity, and the other operand leaves the format."""
-    if unsure.zero is not Zero.UNSURE or not isinstance(unsure.rest, Value):
+def may_have_underflowed(x: Scaled) -> Value | None:
+    """Where an unsure rest is 0, or is subnormal and so has few digits."""
+    if x.zero is not Zero.UNSURE or not isinstance(x.rest, Value):
+        return None
+    return absolute(x.rest) < torch.finfo(x.rest.view.precision or torch.float32).tiny
+
+
+def _unknown_where(exponent: Number, unsure: Scaled, other: Scaled, sign: int) -> Number:
+    """NaN where an underflow meets a factor that overflows, or a divisor that underflows."""
+    if (is_lost := may_have_underflowed(unsure)) is None:
         return exponent
-    view = unsure.rest.view
-    size, limit = magnitude(replace(other, spread=INF), view), log_of_largest(view)
-    is_out = size > limit if sign > 0 else size < -1.17 * limit
-    if rest == 0 and (own := plus(unsure.exponent, unsure.shift)) != 0:
-        is_out = is_out & (size * sign + own > 0.8 * limit)  # or what is lost stays negligible
-    return plus(exponent, where(eq(absolute(unsure.rest), rest) & is_out, math.nan, 0.0))
+    view = is_lost.view
+    size, limit = magnitude(replace(other, spread=INF), view) * sign, log_of_largest(view)
+    is_out = size > (limit if sign > 0 else 1.1 * limit)
+    if (own := plus(unsure.exponent, unsure.shift)) != 0:
+        is_out = is_out & (size + own > limit / 4)  # or what is lost stays negligible
+    return plus(exponent, where(is_lost & is_out, math.nan, 0.0))
 
 
 def product(a: Scaled, b: Scaled) -> Scaled:
     a, b = undivided(a), undivided(b)
-    exponent = _unknown_where(plus(a.exponent, b.exponent), a, 0, b, 1)
-    exponent = _unknown_where(exponent, b, 0, a, 1)
+    exponent = _unknown_where(plus(a.exponent, b.exponent), a, b, 1)
+    exponent = _unknown_where(exponent, b, a, 1)
     if isinstance(a.rest, Value) and isinstance(b.rest, Value):
-        a, b = normalised(a), normalised(b)
+        a, b = (normalised(x, keeps_underflow=True) for x in (a, b))
     else:  # A constant near 1 does not take a tensor out of range.
         a, b = (x if isinstance(x.rest, Value) else normalised(x, 0.5) for x in (a, b))
     shift, rest = plus(a.shift, b.shift), times(a.rest, b.rest)
@@ -177,9 +185,10 @@ def product(a: Scaled, b: Scaled) -> Scaled:
 
 def quotient(a: Scaled, b: Scaled) -> Scaled:
     a, b = undivided(a), normalised(undivided(b), WIDE)
-    exponent = _unknown_where(minus(a.exponent, b.exponent), a, 0, b, -1)
-    exponent = _unknown_where(exponent, b, INF, a, 1)
+    exponent = _unknown_where(minus(a.exponent, b.exponent), a, b, -1)
     # Dividing by an infinite weight gives a 0, and that infinity may be an overflow.
+    if b.zero is Zero.UNSURE and isinstance(b.rest, Value):
+        exponent = _unknown_where(exponent, Scaled(rest=1 / detach(b.rest), zero=b.zero), a, 1)
     zero = Zero.UNSURE if b.zero is Zero.UNSURE else a.zero
     shift = minus(a.shift, b.shift)
     return Scaled(exponent, shift, a.rest, a.spread, zero, a.zero_has_slope, b.rest)
@@ -230,12 +239,20 @@ def selected(condition: Value, a: Scaled, b: Scaled) -> Scaled:
     return Scaled(*parts, max(a.spread, b.spread), *zeros_of(a, b))
 
 
-def magnitude(x: Scaled, view: View, counts_zeros: bool = False) -> Value:
-    """About the logarithm of its size, with no gradient. A rest of 0 may count as one of 1."""
-    size = detach(as_tensor(view, plus(x.exponent, x.shift)))
+def scale_of(x: Scaled, view: View) -> Value:
+    """The logarithm of what its rest is multiplied by, with no gradient."""
+    return detach(as_tensor(view, plus(x.exponent, x.shift)))
+
+
+def scale_of_underflows(x: Scaled, view: View) -> Value:
+    is_lost = may_have_underflowed(x)
+    return as_tensor(view, -INF) if is_lost is None else where(is_lost, scale_of(x, view), -INF)
+
+
+def magnitude(x: Scaled, view: View) -> Value:
+    """About the logarithm of its size, with no gradient."""
+    size = scale_of(x, view)
     if not isinstance(x.rest, Value):
-        return size
-    if counts_zeros:
         return size
     if x.spread > WIDE:
         limit = 0.9 * log_of_largest(view)

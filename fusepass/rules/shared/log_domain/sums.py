@@ -15,6 +15,7 @@ from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, ne, tota
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import INF, Op
 from fusepass.graph.values import Value
+from fusepass.graph.view import View
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.log_domain import scaled
 from fusepass.rules.shared.log_domain.calls import Contraction, Scatter
@@ -33,8 +34,8 @@ from fusepass.rules.shared.log_domain.scaled import (
 # A sum is taken to have few enough terms, and enough digits left where they cancel, for this.
 _SPREAD_OF_A_SUM = WIDE
 _LOWEST_WITH_DIGITS = 1e-290  # in float64
-# Emits the largest magnitude among the terms of each sum, counting those with a rest of 0 or not.
-Largest = Callable[[bool], Value]
+Measure = Callable[[Scaled, View], Value]
+Largest = Callable[[Measure], Value]  # emits the largest measure among the terms of each sum
 
 
 def _usable(maximum: Value, *terms: Scaled) -> Value:
@@ -59,38 +60,48 @@ def _sum(scale: Scaled, rest: Value, *terms: Scaled) -> Scaled:
     return Scaled(scale.exponent, scale.shift, rest, spread, zero, has_slope)
 
 
-def _levels(
-    largest: Largest, unit: Value | None, *terms: Scaled, may_give_up: bool = True
-) -> tuple[Value, Value | None]:
+def _levels(largest: Largest, unit: Value | None, *terms: Scaled) -> tuple[Value, Value | None]:
     """A level for each sum that has a term other than 0, and if need be one for those without.
 
     A term of 0 may have a huge slope. The level rises to keep that in range, as far as the other
     terms can bear, or as far as `unit`: the level at which the sum adds 1 to the final result.
-    Where that is not enough, or the 0 may be an underflow that would count, a sum that eager
-    would lose anyway is not shifted.
     """
-    level = largest(False)
-    zero, has_slope = scaled.zeros_of(*terms)
+    level, (zero, has_slope) = largest(magnitude), scaled.zeros_of(*terms)
     if not has_slope and zero is not Zero.UNSURE:
         return level, None
-    with_zeros, limit = largest(True), scaled.log_of_largest(level.view)
+    with_zeros, limit = largest(scaled.scale_of), scaled.log_of_largest(level.view)
     bearable = level + 0.7 * limit
     if unit is not None:
-        bearable = Op.MAXIMUM(bearable, unit.apply("reshape_as", unit, level) - limit / 2)
+        bearable = Op.MAXIMUM(bearable, unit - limit / 2)
     raised = Op.MAXIMUM(level, Op.MINIMUM(with_zeros - limit / 2, bearable))
-    if may_give_up:
-        is_unknown = with_zeros > (level if zero is Zero.UNSURE else raised) + 0.9 * limit
-        raised = where(is_unknown & (level < -1.18 * limit), clamp(raised, 0), raised)
     return where(level > -INF, raised, level), with_zeros
 
 
+def _is_spoiled(largest: Largest, level: Value, unit: Value | None) -> Value:
+    """Where a weight that may have underflowed could count in a sum, and in the final result."""
+    lost = largest(scaled.scale_of_underflows)
+    counts = (lost > -INF) & (lost > level - 17)  # e^-17 is a rounding error
+    return counts if unit is None else counts & (lost > unit + 17)
+
+
 def _scale(largest: Largest, unit: Value | None, *terms: Scaled) -> tuple[Scaled, Value]:
-    """What each sum is a multiple of, and its shift."""
+    """What each sum is a multiple of, and its shift.
+
+    A small sum stays as eager has it if it may be spoiled, or if eager loses its value and keeps a
+    slope that no shift could.
+    """
+    if unit is not None:
+        unit = unit.apply("reshape_as", unit, largest(magnitude))
     level, with_zeros = _levels(largest, unit, *terms)
     if with_zeros is None:
         shift = _usable(scaled.rounded(level), *terms)
         return Scaled(0.0, shift), shift
-    shift = _usable(scaled.rounded(where(eq(level, -INF), with_zeros, level)), *terms)
+    limit = scaled.log_of_largest(level.view)
+    stays = (with_zeros > level + 0.9 * limit) & (level > -INF) & (level < -0.48 * limit)
+    if scaled.zeros_of(*terms)[0] is Zero.UNSURE:
+        stays = stays | _is_spoiled(largest, level, unit)
+    level = where(eq(level, -INF), with_zeros, level)
+    shift = _usable(scaled.rounded(where(stays, clamp(level, 0), level)), *terms)
     # Later sums must not take one that has no terms for a 0 with a slope.
     return Scaled(where(eq(with_zeros, -INF), with_zeros, 0.0), shift), shift
 
@@ -98,13 +109,13 @@ def _scale(largest: Largest, unit: Value | None, *terms: Scaled) -> tuple[Scaled
 def added(value: Value, a: Scaled, b: Scaled, unit: Value | None, op: Op = Op.ADD) -> Scaled:
     view, (a, b) = value.view, map(_term, (a, b))
 
-    def largest(counts_zeros: bool) -> Value:
-        found = Op.MAXIMUM(*(magnitude(x, view, counts_zeros) for x in (a, b)))
+    def largest(measure: Measure) -> Value:
+        found = Op.MAXIMUM(*(measure(x, view) for x in (a, b)))
         return found if unit is None else full_size(found, value)
 
     if op is Op.SUB and a.is_bare and b.is_bare:
         # One of the two is 0, and the other keeps the digits that would cancel.
-        shift = _usable(largest(False), a, b)
+        shift = _usable(largest(magnitude), a, b)
         first, second = (formulas.stable_expm1(x.exponent - shift) for x in (a, b))
         return Scaled(shift, 0.0, first - second, INF, zero_has_slope=True)
     scale, shift = _scale(largest, unit, a, b)
@@ -115,8 +126,8 @@ def added(value: Value, a: Scaled, b: Scaled, unit: Value | None, op: Op = Op.AD
 def reduced(value: Value, x: Scaled, unit: Value | None) -> Scaled:
     view, x, operand, keepdim = value.view, _term(x), value.args[0], value.params["keepdim"]
 
-    def largest(counts_zeros: bool) -> Value:
-        sizes = full_size(magnitude(x, view, counts_zeros), operand)
+    def largest(measure: Measure) -> Value:
+        sizes = full_size(measure(x, view), operand)
         return formulas.row_maximum(sizes, value.dims)
 
     scale, shift = _scale(largest, unit, x)
@@ -137,8 +148,8 @@ def scattered(scatter: Scatter, x: Scaled, unit: Value | None) -> Scaled:
         each = view.insert("expand_as", view.insert("reshape", index, shape), like)
     each = view.insert("long", each)
 
-    def largest(counts_zeros: bool) -> Value:
-        size = view.holder(full_size(magnitude(x, view, counts_zeros), scatter.source))
+    def largest(measure: Measure) -> Value:
+        size = view.holder(full_size(measure(x, view), scatter.source))
         absent = view.filled(size, sizes, -INF, view.precision)
         return view[view.insert("scatter_reduce", absent, dim, each, size, "amax")]
 
@@ -166,13 +177,16 @@ def running_sum(value: Value, x: Scaled, unit: Value | None) -> Scaled:
     if not isinstance(length, int) or (x.is_bare and not view.any_order):
         return _by_logcumsumexp(value, x)
 
-    def largest(counts_zeros: bool) -> Value:
-        return _running_maximum(full_size(magnitude(x, view, counts_zeros), value), dim)
+    def largest(measure: Measure) -> Value:
+        return _running_maximum(full_size(measure(x, view), value), dim)
 
     # Shifts must not fall, so each position takes no higher unit or shift than a later one has.
     if unit is not None:
         unit = -Op.FLIP(_running_maximum(Op.FLIP(-unit, [dim]), dim), [dim])
-    level, with_zeros = _levels(largest, unit, x, may_give_up=False)
+    level, with_zeros = _levels(largest, unit, x)
+    if x.zero is Zero.UNSURE:  # Any later position may be spoiled too.
+        is_spoiled = _running_maximum(where(_is_spoiled(largest, level, unit), 1.0, 0.0), dim) > 0
+        level = where(is_spoiled, clamp(level, 0), level)
     shift = _usable(level := scaled.rounded(level), x)
     is_early = shift > level
     first = Op.AMIN(where(is_early, INF, shift), [dim], keepdim=True)
@@ -287,10 +301,16 @@ def contracted(
         return x
     x, dims = _term(x), tuple(range(-len(summed), 0))
     scale, shift = _scale(
-        lambda zeros: formulas.row_maximum(magnitude(x, view, zeros), dims), unit, x
+        lambda measure: formulas.row_maximum(_whole(measure, x, view), dims), unit, x
     )
     scale = scale.mapped(lambda part: formulas.squeezed(part, dims))
     return _sum(scale, total(relative(x, shift, view), list(dims)), x)
+
+
+def _whole(measure: Measure, x: Scaled, view: View) -> Value:
+    """With every dim that a part of x has."""
+    parts = [view.holder(part) for part in (measure(x, view), *x.tensors)]
+    return view[view.insert(operator.getitem, view.insert(torch.broadcast_tensors, *parts), 0)]
 
 
 def _with_nans_spread(x: Scaled, operand: Value, dims: list[int]) -> Scaled:
@@ -311,6 +331,7 @@ def log_of_large_product(value: Value, contraction: Contraction, factors: list[S
     if precision == torch.float64 or not _has_float64(value) or len(sources) != len(factors):
         raise too_many_terms()
     order, shifts, substitutes = list(range(-len(value.shape or ()), 0)), [], {}
+    losses: list[Value] = []
     for x, operand, labels in zip(factors, contraction.operands, contraction.labels, strict=True):
         x, dims = _term(x), tuple(d for d, label in enumerate(labels) if label >= 0)
         source = next((n for n in sources if view.read(n, node) is operand), None)
@@ -318,6 +339,8 @@ def log_of_large_product(value: Value, contraction: Contraction, factors: list[S
             raise too_many_terms()
         sizes = full_size(magnitude(x, view), operand)
         shift = _usable(scaled.rounded(formulas.row_maximum(sizes, dims)), x)
+        if (is_lost := scaled.may_have_underflowed(x)) is not None:
+            losses.append(is_lost.apply("any", is_lost))
         kept = tuple(label for label in labels if label < 0)
         shifts.append(_aligned(formulas.squeezed(shift, dims), kept, order))
         view.precision = torch.float64
@@ -330,7 +353,14 @@ def log_of_large_product(value: Value, contraction: Contraction, factors: list[S
         raise too_many_terms()
     sums = view[view.repeat(node, substitutes)]
     sums = sums * where(absolute(sums) < _LOWEST_WITH_DIGITS, 0.0, 1.0)
-    return reduce(operator.add, shifts, log(sums))
+    found = reduce(operator.add, shifts, log(sums))
+    if not losses:
+        return found
+    # A weight that has underflowed may count where eager leaves the format, so that stays a NaN.
+    limit = scaled.log_of_largest(view)
+    is_out = (found < -1.17 * limit) | (reduce(operator.add, shifts) > limit)
+    is_unknown = reduce(operator.or_, losses) & is_out & (found > -INF)
+    return found + where(is_unknown, math.nan, 0.0)
 
 
 def too_many_terms() -> Refusal:

@@ -194,7 +194,8 @@ def _step(value: Value, operands: list[Value], found: list[Form | None]) -> Form
         return _along_dims(value, x, forms[0]) if is_supported else None
     # Any tensor could be a term too, but then every residual stream would be an expression.
     plain = [operand for operand, form in zip(operands, found, strict=True) if form is None]
-    if not all(is_constant(term) or term.bounds.low >= 0 for term in plain):
+    is_a_total = op in (Op.ADD, Op.SUB) and any(f and _is_a_positive_total(f) for f in found)
+    if not is_a_total and not all(is_constant(term) or term.bounds.low >= 0 for term in plain):
         return None
     if not all(math.isfinite(term.number or 0) for term in plain):
         return None
@@ -248,6 +249,10 @@ def is_a_share(a: Value, b: Value) -> bool:
     scatter = scatter_of(b)
     terms = scatter.source if scatter else b.args[0] if b.op in (Op.SUM, Op.MEAN) else None
     return terms is not None and terms.core is a.core
+
+
+def _is_a_positive_total(form: Form) -> bool:
+    return form.has(Part.REDUCTION | Part.OTHER_SUM) and form.overflows and not form.is_signed
 
 
 def _is_a_weighted_mean(form: Form) -> bool:
