@@ -12,7 +12,7 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
 from fusepass.graph.maths import absolute, detach, eq, exp, log_softmax, ne, where
-from fusepass.graph.names import first_argument, op_of
+from fusepass.graph.names import first_argument, name_of, op_of
 from fusepass.graph.normal import is_constant
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.graph.table import INF, Op
@@ -146,6 +146,14 @@ def _is_a_weight(factor: Value) -> bool:
     return not is_constant(factor) and not is_mask(factor)
 
 
+def _is_a_table(x: Value) -> bool:
+    """A mask of floats, such as torch.eye or zeros that are scattered into ones."""
+    node = x.producer if x.op is Op.OPAQUE else None
+    if node is None or name_of(node) not in ("eye", "one_hot", "tril", "triu", "scatter"):
+        return False
+    return not any(_is_a_weight(x.view.read(source, node)) for source in node.all_input_nodes)
+
+
 def _has_exact_zeros(weight: Value) -> bool:
     """Whether a 0 in it is no underflow, and an infinity no overflow."""
 
@@ -155,7 +163,7 @@ def _has_exact_zeros(weight: Value) -> bool:
         source = x.args[0].core if is_cut_off else x
         is_a_layer = source.producer is not None and op_of(source.producer) in table.LAYERS
         is_cut_off = is_cut_off and is_a_layer
-        return is_an_input or is_cut_off or not _is_a_weight(x)
+        return is_an_input or is_cut_off or not _is_a_weight(x) or _is_a_table(x)
 
     def passes_on(x: Value) -> bool:
         is_masked = x.op is Op.MUL and any(map(is_mask, x.args))
