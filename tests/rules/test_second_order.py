@@ -15,9 +15,6 @@ import fusepass
 from fusepass import rules
 from fusepass.engine import lowering
 
-# Its slope in the far tail is a difference of large numbers, in float32.
-LOSES_DIGITS = {"logexp.log_of_special-erfc"}
-
 
 @pytest.fixture(autouse=True)
 def attention_with_two_derivatives():
@@ -65,7 +62,7 @@ def true_curvatures(idiom):
     return [mean.where(mean.isfinite(), e) for mean, e in zip(means, exact, strict=True)]
 
 
-@pytest.mark.parametrize("idiom", [i for i in IDIOMS if str(i) not in LOSES_DIGITS], ids=str)
+@pytest.mark.parametrize("idiom", IDIOMS, ids=str)
 def test_at_singular_points(idiom):
     got = curvatures(rewritten(idiom.fn, kernels=False)[0], idiom.inputs)
     checked = 0
@@ -106,6 +103,19 @@ def test_at_ordinary_points(idiom):
     fn, record = rewritten(idiom.fn, kernels=False)
     assert torch.autograd.gradgradcheck(lambda *x: roots_of(fn(*x)), inputs, fast_mode=True)
     assert idiom.rule in record.rules or idiom.rule.startswith("rows.")
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x.cosh() * x.flip(0).cosh()).log(),
+        lambda x: (x + 10).exp().cumsum(0).log() * torch.tensor([1.0, 0, 1]),
+    ],
+)
+def test_a_special_function_at_an_ordinary_point_beside_a_far_one(fn):
+    x = [torch.tensor([0.0, 1, 20])]
+    got = curvatures(rewritten(fn, kernels=False)[0], x)
+    assert_matches(got, curvatures(fn, x, torch.float64))
 
 
 ROWS = torch.tensor([[3.0, 4, 12], [0, 0, 0], [1, -2, 2]])
@@ -210,3 +220,29 @@ def test_the_judge_objects_to_a_formula_that_is_right_only_at_first_order(monkey
     monkeypatch.setattr(rules, "RULES", table)
     found = objections("log(1 + exp(x))", 0.0)
     assert found.startswith("second-order") and "further from the truth" in found
+
+
+@pytest.mark.parametrize(
+    "inner, outer",
+    [
+        (lambda x: x.softmax(0), lambda p, x: p.log() + p),
+        (lambda x: (x * x).log(), lambda d, x: d * x + d * d),
+        (lambda x: (1 + x.exp()).log(), lambda d, x: d * x),
+        (lambda x: x.exp(), lambda e, x: (e / (e + 1e-3).sum()).square()),
+    ],
+)
+def test_a_gradient_in_an_intermediate_has_every_path(inner, outer):
+    def both(x):
+        return (middle := inner(x)), outer(middle, x).sum()
+
+    x = torch.tensor([0.5, 2.0], requires_grad=True)
+    found = [torch.autograd.grad(*fn(x)[::-1]) for fn in (rewritten(both, kernels=False)[0], both)]
+    assert_matches(*found)
+
+
+def test_the_curvature_of_a_running_sum_with_large_terms():
+    def fn(x):
+        return (2 * x.exp()).cumsum(0).log()
+
+    x = [torch.tensor([60.0, 60, 100])]
+    assert_matches(curvatures(rewritten(fn, kernels=False)[0], x), curvatures(fn, x, torch.float64))

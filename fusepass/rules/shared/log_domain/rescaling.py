@@ -12,7 +12,7 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
 from fusepass.graph.maths import absolute, detach, eq, exp, log_softmax, ne, where
-from fusepass.graph.names import first_argument, op_of
+from fusepass.graph.names import first_argument, name_of, op_of
 from fusepass.graph.normal import is_constant
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.graph.table import INF, Op
@@ -79,7 +79,7 @@ def as_number(value: Value) -> Value:
         own, other = sides[index], sides[1 - index]
         is_a_sum = own.op in (Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.CUMSUM, Op.OPAQUE)
         is_a_sum &= own.shape is not None and fakes.same_sizes(own.shape, value.shape or ())
-        if is_a_sum and form_of(own) and rescale(own).zero_has_slope and own.differentiable:
+        if is_a_sum and form_of(own) and rescale(own).zero is Zero.UNSURE:
             factor = rescale(other)
             size = scaled.magnitude(scaled.undivided(factor), view)
             unit = where(absolute(size) < INF, size if value.op is Op.DIV else -size, -INF)
@@ -87,6 +87,7 @@ def as_number(value: Value) -> Value:
             combine = scaled.quotient if value.op is Op.DIV else scaled.product
             # Bringing a tiny rest near 1 would take its gradient out of range.
             total = replace(_step(own, terms, full_size(unit, own)), spread=0)
+            total = total if own.differentiable else total.mapped(_detached)
             return scaled.as_number(combine(total, factor), view)
     return scaled.as_number(rescale(value), view)
 
@@ -132,7 +133,8 @@ def _plain(value: Value, depth: int = 2) -> Scaled:
         found = scaled.product(*(_plain(factor.core, depth - 1) for factor in value.args))
         return found if value.differentiable else found.mapped(_detached)
     rest = widened(value) if value.dtype else value * 1.0
-    zero = Zero.WEIGHT if _has_exact_zeros(value) else Zero.UNSURE
+    exact = Zero.EXACT if value.differentiable else Zero.WEIGHT
+    zero = exact if _has_exact_zeros(value) else Zero.UNSURE
     return Scaled(rest=rest, spread=INF, zero=zero, zero_has_slope=value.differentiable)
 
 
@@ -144,6 +146,14 @@ def _is_a_weight(factor: Value) -> bool:
     return not is_constant(factor) and not is_mask(factor)
 
 
+def _is_a_table(x: Value) -> bool:
+    """A mask of floats, such as torch.eye or zeros that are scattered into ones."""
+    node = x.producer if x.op is Op.OPAQUE else None
+    if node is None or name_of(node) not in ("eye", "one_hot", "tril", "triu", "scatter"):
+        return False
+    return not any(_is_a_weight(x.view.read(source, node)) for source in node.all_input_nodes)
+
+
 def _has_exact_zeros(weight: Value) -> bool:
     """Whether a 0 in it is no underflow, and an infinity no overflow."""
 
@@ -152,8 +162,8 @@ def _has_exact_zeros(weight: Value) -> bool:
         is_cut_off = x.op is Op.RELU or (x.op is Op.CLAMP and x.args[1].number == 0)
         source = x.args[0].core if is_cut_off else x
         is_a_layer = source.producer is not None and op_of(source.producer) in table.LAYERS
-        is_cut_off = is_cut_off and (is_a_layer or source.op is Op.SUB)
-        return is_an_input or is_cut_off or not _is_a_weight(x)
+        is_cut_off = is_cut_off and is_a_layer
+        return is_an_input or is_cut_off or not _is_a_weight(x) or _is_a_table(x)
 
     def passes_on(x: Value) -> bool:
         is_masked = x.op is Op.MUL and any(map(is_mask, x.args))
