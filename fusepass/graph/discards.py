@@ -116,8 +116,18 @@ def discard_of(liveness: Liveness, node: Node, operand: Node) -> Discard | None:
     if op is Op.RELU:
         return discard(Risk.SINGULAR, lambda: _within(view, operand, 0, None))
     if _levels_off(view[node], view.read(operand, node)):
-        return discard(Risk.SINGULAR, lambda: insert(operator.ne, insert("abs", operand), math.inf))
+        return discard(Risk.SINGULAR, lambda: _not_levelled(view, node, operand))
     return None
+
+
+def _not_levelled(view: View, node: Node, operand: Node) -> Node:
+    """An infinite divisor is not discarded by a numerator that makes the quotient NaN."""
+    kept = view.insert(operator.ne, view.insert("abs", operand), math.inf)
+    numerator = view[node].args[0]
+    if view[node].op is not Op.DIV or not numerator.may_be_nonfinite or numerator.number:
+        return kept
+    is_finite = view.insert("isfinite", view.holder(numerator))
+    return view.insert(operator.or_, kept, view.insert(operator.invert, is_finite))
 
 
 def _within(view: View, x: Node, low: Any, high: Any) -> Node:

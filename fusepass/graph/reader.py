@@ -99,6 +99,8 @@ class Reader(Editor):
         """Until `keeping_values` ends, a replacement holds the value of what it replaced."""
         self[new]  # this lifts its inputs, which `_forget` relies on
         self._assign(new, self[old])
+        if self[old].op is Op.OPAQUE and new not in self.effects.watched | self.effects.exposed:
+            self[old].holders[new] = self.effects.version_created(new)
         self._invalidate(new)
 
     def computes(self, node: Node) -> bool:

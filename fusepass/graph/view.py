@@ -50,7 +50,11 @@ class View(Reader):
     def holder(self, value: Value) -> Any:
         """A node or a number that has this value at the cursor."""
         cursor, is_computed = self.cursor, False
+        observed = self.effects.watched, self.effects.exposed
         for node, version in reversed(value.holders.items()):
+            # A replacement inherits its observers, who must not see a gradient from elsewhere.
+            if value.op is not Op.OPAQUE and any(node in nodes for nodes in observed):
+                continue
             if node < cursor and self.effects.version_before(node, cursor) is version:
                 return node
             is_computed |= node <= cursor

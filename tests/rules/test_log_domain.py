@@ -141,6 +141,7 @@ def test_no_computed_weight_is_trusted_to_be_zero(weight):
     "fn, x, y",
     [
         (lambda x, y: log((y * y * exp(x)).sum()), [0, 150], [1, 1e-25]),
+        (lambda x, y: log((y * exp(x)).square().sum()), [45, 0], [0, 1]),
         (lambda x, y: log(exp(x).sum(0).clamp(min=1.0)) * y, [0, -INF], [1, 1]),
         (lambda x, y: log((((exp(x) - exp(y)) * (x > y)) ** 1.5).sum()), [1, 2], [0, 3]),
         (lambda x, y: log((exp(x).detach() ** y.detach()).sum()) * y[1], [0, 1], [INF, 1]),
@@ -241,3 +242,9 @@ def test_what_comes_out_finite_is_right(fn, given):
     given = [torch.as_tensor(x).float() for x in given]
     got, want = rewritten(fn)[0](*given), fn(*(x.double() for x in given))
     assert_matches([got], [want.where(got.isfinite(), got)], atol=0)
+
+
+def test_an_overflow_over_an_overflow_reaches_the_gradient():
+    fn, _ = rewritten(lambda x, w: w.detach().cosh() / x.cosh().sum())
+    value, gradient, _ = evaluate(fn, [tensor([95.0, 0]), tensor([95.0, 0])])
+    assert value[0].isnan() and gradient.isnan().any()

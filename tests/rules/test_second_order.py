@@ -246,3 +246,11 @@ def test_the_curvature_of_a_running_sum_with_large_terms():
 
     x = [torch.tensor([60.0, 60, 100])]
     assert_matches(curvatures(rewritten(fn, kernels=False)[0], x), curvatures(fn, x, torch.float64))
+
+
+def test_one_result_is_not_computed_from_an_equal_one():
+    def twice(x):
+        return x.softmax(0).log(), -x.softmax(0).log()[0]
+
+    first, second = rewritten(twice, kernels=False)[0](torch.rand(3, requires_grad=True))
+    assert torch.autograd.grad(first.sum() + second, first)[0].tolist() == [1, 1, 1]

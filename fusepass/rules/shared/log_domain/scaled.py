@@ -8,11 +8,11 @@ from enum import IntEnum
 import torch
 
 from fusepass._torch import fakes
-from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, where
+from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, ne, where
 from fusepass.graph.names import tensor_of
 from fusepass.graph.origins import Origin
 from fusepass.graph.table import INF
-from fusepass.graph.values import Value
+from fusepass.graph.values import Value, gate
 from fusepass.graph.view import View
 from fusepass.rules.shared.formulas import as_logits
 
@@ -208,6 +208,8 @@ def power(x: Scaled, exponent: float) -> Scaled:
         x = normalised(x, 0)
     rest = _unsigned_where_absent(x).rest if exponent % 1 else x.rest
     if isinstance(rest, Value):
+        if exponent > 1 and not rest.view.any_order:  # Its slope of 0 at 0 may meet an overflow.
+            rest = gate(ne(rest, 0), rest)
         rest = rest.apply("pow", rest, exponent)
     else:
         rest = rest**exponent if rest > 0 or exponent % 1 == 0 else math.nan
