@@ -79,7 +79,7 @@ class _Search:
         self.lifter = Lifter(stand_ins, self.context.allows(DISCARDED), sees_through_slices)
         self.refusals: dict[Node, Refusal] = {}
         self.reported: set[Node] = set()
-        self.respelled: dict[Node, Node] = {}  # each with its stand-in
+        self.respelled = stand_ins.unstored_masks()  # nodes, each with its stand-in
         self.groups, self.live = self._plan()
         # The score matrices that would exist whole in spite of their programs, and why.
         self.kept_whole = {n: why for n in stand_ins.matrices if (why := self._why_whole(n))}

@@ -77,8 +77,6 @@ class StandIns:
             return None
         if top := ranking.top_of(self.view, node, lengths):
             return self._emitted(value, node, top)
-        if name_of(node) == "scatter":  # Inductor would store this mask, and not its stand-in.
-            return self.wide(value)
         if not self.matrices or not value.args or len(value.args[0].shape or ()) != 2:
             return None
         scores = next((n for n in self.matrices if node in pairs.readers_of_whole(n)), None)
@@ -99,6 +97,15 @@ class StandIns:
             if found := self._picked(value, node):
                 return found
         return self._emitted(value, node, partial(_diagonal, value)) if by_label else None
+
+    def unstored_masks(self) -> dict[Node, Node]:
+        """Inductor would store a mask that is scattered into, and need not store its stand-in."""
+        view, found = self.view, {}
+        for node in [node for node in view.graph.nodes if name_of(node) == "scatter"]:
+            if view[node].producer is node and (other := self.wide(view[node])):
+                view.cursor = node
+                found[node] = view.holder(other)
+        return found
 
     def _emitted(self, value: Value, node: Node, emit: Emit) -> Value | None:
         view = self.view
