@@ -100,9 +100,9 @@ class StandIns:
 
     def unstored_masks(self) -> dict[Node, Node]:
         """Inductor would store a mask that is scattered into, and need not store its stand-in."""
-        view, found = self.view, {}
+        view, found = self.view, dict[Node, Node]()
         for node in [node for node in view.graph.nodes if name_of(node) == "scatter"]:
-            if view[node].producer is node and (other := self.wide(view[node])):
+            if not view[node].is_altered and (other := self.wide(view[node])):
                 view.cursor = node
                 found[node] = view.holder(other)
         return found
