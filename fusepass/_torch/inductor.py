@@ -1,12 +1,15 @@
 """Calling Inductor the way stock torch.compile does."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._inductor import codecache, compile_fx, config, cpp_builder, custom_graph_pass, lowering
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 from torch._library.utils import get_layout_constraint_tag
@@ -116,6 +119,23 @@ def build_cpp(source: str) -> Callable[[], Any]:
     return codecache.CppCodeCache.load_async(
         source, device_type="cpu", submit_fn=submit, extra_flags=as_written
     )
+
+
+def _note_path(key: str) -> Path:
+    return Path(cache_dir(), "fusepass", codecache.code_hash(key))
+
+
+def read_note(key: str) -> str | None:
+    """What `write_note` left in Inductor's cache, in this process or another."""
+    with suppress(OSError, UnicodeError):
+        return None if config.force_disable_caches else _note_path(key).read_text("utf-8")
+    return None
+
+
+def write_note(key: str, text: str) -> None:
+    with suppress(OSError):
+        if not config.force_disable_caches:
+            codecache.write_atomic(str(_note_path(key)), text, make_dirs=True)
 
 
 def load_python(source: str) -> Any:

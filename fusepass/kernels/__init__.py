@@ -29,6 +29,12 @@ def row_header() -> str:
     return _guarded(_read(*_MATHS, "rows.h"))
 
 
+def product_source(element: str) -> str:
+    """The matrix product for operands of this C++ type."""
+    alias = f"namespace fusepass::lanes {{ using Element = {element}; }}\n"
+    return row_header() + alias + _read("products.h")
+
+
 def without_header(source: str) -> str:
     pasted = r"(?s)#ifndef FUSEPASS_HEADER\n.*?#endif  // FUSEPASS_HEADER\n"
     return re.sub(pasted, "// The headers in fusepass/kernels are pasted here.\n", source)

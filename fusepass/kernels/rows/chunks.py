@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from fusepass._torch import fakes
-from fusepass.kernels.rows import aten, launching, matmuls
+from fusepass.kernels.rows import aten, choosing, launching, matmuls
 from fusepass.kernels.rows.launching import Launcher
 from fusepass.rows.expressions import TRUE
 from fusepass.rows.plan import Chunk, Plan, chunks_lower_the_peak, row_count, slices
 
 _ALIGNMENT = 128  # rows: the tile of a GPU's matmul
+_CACHED_BYTES = 2 << 20  # of a chunk, for each thread
+_WEIGHTS_IN_A_CHUNK = 2
 
 
 class _ChunkLoop:
@@ -35,8 +38,17 @@ class _ChunkLoop:
         is_one_chunk = has_gradients and not chunks_lower_the_peak(
             self.count * sum(row_bytes), sum(w.nbytes for w in halves), plan.chunk_bytes
         )
-        most = self.count if is_one_chunk else plan.chunk_bytes // max(row_bytes)
-        self.step = rows_per_chunk(self.count, max(1, most))
+        most = max(1, _chunk_bytes(plan, list(weights.values())) // max(row_bytes))
+        self.forward_step = rows_per_chunk(self.count, most)
+        self.step = max(1, self.count) if is_one_chunk else self.forward_step
+        # They are chosen before anything is allocated, so that a timing does not raise the peak.
+        self.products: dict[int, choosing.Products] = {}
+        for i, head in plan.heads.items():
+            weight, needed = tensors[head.weight], plan.needed if has_gradients else ()
+            total = torch.float32 if self.step < self.count else weight.dtype
+            self.products[i] = choosing.products_for(
+                weight, self.count, most, i in needed, total if head.weight in needed else None
+            )
 
     def results(self) -> list[Tensor]:
         return [x.zero_() for x in self.schedule.empty_results(self.tensors[0])]
@@ -49,9 +61,13 @@ class _ChunkLoop:
     def finished(self, totals: dict[int, Tensor]) -> list[Tensor]:
         return [totals.pop(i).to(self.tensors[i].dtype) for i in self.plan.needed]
 
-    def __iter__(self) -> Iterator[tuple[Chunk, list[Tensor], dict[int, Tensor]]]:
+    def chunks(
+        self, recomputes: bool = False
+    ) -> Iterator[tuple[Chunk, list[Tensor], dict[int, Tensor]]]:
         """Yields a chunk's rows, the program's inputs for them, and each head's hidden states."""
         heads, tensors = self.plan.heads, self.tensors
+        # torch.mm may round by its number of rows, and a logit must equal the maximum that was saved.
+        step = self.forward_step if recomputes and fakes.is_on_cpu(tensors[0]) else self.step
         buffers = {
             i: launching.on_huge_pages(
                 self.schedule, matmuls.logits_buffer(tensors[head.weight], self.step)
@@ -67,7 +83,9 @@ class _ChunkLoop:
                     hidden[i] = hidden[i].where(self.live[rows, None], 0)
                 inputs[i] = buffers[i][: len(hidden[i])]
                 offsets = None if bias is None else tensors[bias]
-                matmuls.write_logits(inputs[i], hidden[i], tensors[weight], offsets)
+                write = self.products[i].write_logits
+                for own in slices(len(hidden[i]), step):
+                    write(inputs[i][own], hidden[i][own], tensors[weight], offsets)
             yield rows, inputs, hidden
             inputs.clear()  # so that the buffers are freed when the loop ends
 
@@ -93,14 +111,24 @@ class _ChunkLoop:
                     # A NaN in a row that the loss discards later must not reach the weights either.
                     if schedule.program.settings.guards:
                         used = used.where(schedule.reached_rows(given[0], given[1:])[:, None], 0)
-                    matmuls.add_weight_gradient(totals[head.weight], gradient, used)
+                    self.products[i].add_weight_gradient(totals[head.weight], gradient, used)
                 if head.bias is not None and head.bias in totals:
                     matmuls.add_bias_gradient(totals[head.bias], gradient)
                 if i in totals:
-                    own = matmuls.hidden_gradient(gradient, self.tensors[head.weight])
+                    own = self.products[i].hidden_gradient(gradient, self.tensors[head.weight])
                     totals[i].view(self.rows, -1)[rows] = own
             else:
                 self.plan.add_chunk(i, totals[i], rows, gradient)
+
+
+def _chunk_bytes(plan: Plan, weights: list[Tensor]) -> int:
+    """A CPU is fastest when a chunk stays in its cache. But each chunk also reads the weight and
+    its gradient, so it should not be small beside them.
+    """
+    if not fakes.is_on_cpu(weights[0]):
+        return plan.chunk_bytes
+    cached = _CACHED_BYTES * torch.get_num_threads()
+    return min(plan.chunk_bytes, max(cached, *(_WEIGHTS_IN_A_CHUNK * w.nbytes for w in weights)))
 
 
 def rows_per_chunk(rows: int, most: int) -> int:
@@ -118,7 +146,7 @@ def _store(results: list[Tensor], rows: Chunk, found: list[Tensor]) -> None:
 def forward(plan: Plan, launch: Launcher, tensors: list[Tensor]) -> list[Tensor]:
     loop = _ChunkLoop(plan, launch, tensors, has_gradients=False)
     results = loop.results()
-    for rows, inputs, _ in loop:
+    for rows, inputs, _ in loop.chunks():
         _store(results, rows, launching.forward(launch, plan.schedule, inputs))
     return results
 
@@ -129,7 +157,7 @@ def backward(
     """`given` is what the forward stored, and then the tangents."""
     loop = _ChunkLoop(plan, launch, tensors, has_gradients=True)
     totals = loop.totals()
-    for rows, inputs, hidden in loop:
+    for rows, inputs, hidden in loop.chunks(recomputes=True):
         loop.add_gradients(totals, rows, inputs, hidden, [x[rows] for x in given])
     return loop.finished(totals)
 
@@ -138,7 +166,7 @@ def both(plan: Plan, launch: Launcher, tensors: list[Tensor]) -> list[Tensor]:
     """What the forward gives, and then the gradients for the early tangents."""
     loop = _ChunkLoop(plan, launch, tensors, has_gradients=True)
     results, totals = loop.results(), loop.totals()
-    for rows, inputs, hidden in loop:
+    for rows, inputs, hidden in loop.chunks():
         found = launching.forward(launch, plan.schedule, inputs)
         _store(results, rows, found)
         tangents = plan.schedule.early_tangents(found[-1]).unbind(1)

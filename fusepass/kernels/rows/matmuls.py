@@ -1,4 +1,4 @@
-"""The products of an output layer and of its gradients, for one chunk of rows."""
+"""The products of an output layer and of its gradients, for one chunk of rows, by torch.mm."""
 
 import math
 
@@ -9,13 +9,20 @@ from fusepass._torch import fakes
 
 # cuBLAS has its fast kernels only for sizes and row steps that are multiples of 16 bytes.
 _ALIGNED_WORDS, _ALIGNED_STEP = 8, 64
+_LINE_BYTES, _FEWEST_PADDED_WORDS = 64, 1024
 _BLOCK_ELEMENTS = 1 << 18  # the most of a 16-bit product that is added to a float32 sum at once
 
 
 def logits_buffer(weight: Tensor, rows: int) -> Tensor:
-    """On a GPU its rows are padded, so that each starts at an aligned address."""
-    words = len(weight)
-    step = words if fakes.is_on_cpu(weight) else math.ceil(words / _ALIGNED_STEP) * _ALIGNED_STEP
+    """Its rows are padded, so that each starts at an aligned address. On a CPU they are an odd
+    number of cache lines apart, or a column would fall into a few sets of the cache.
+    """
+    step = words = len(weight)
+    if not fakes.is_on_cpu(weight):
+        step = math.ceil(words / _ALIGNED_STEP) * _ALIGNED_STEP
+    elif words >= _FEWEST_PADDED_WORDS:
+        line = _LINE_BYTES // weight.element_size()
+        step = (math.ceil(words / line) | 1) * line
     return weight.new_empty(rows, step)[:, :words]
 
 
