@@ -11,6 +11,7 @@ namespace fusepass::lanes {
 
 constexpr int kTileRows = 6, kTileVectors = kCount == 16 ? 4 : 2;
 constexpr int64_t kPanel = kTileVectors * kCount;  // the columns of a tile
+constexpr int64_t kSpareRows = kCount < 8 ? 8 : kCount;  // a tile's rows, in whole vectors
 constexpr int64_t kSmallBlock = 16 << 10, kLargeBlock = 128 << 10;  // in words
 constexpr int64_t kLongestSide = 768;  // of a block, along the shorter side of B
 constexpr int64_t kLine = 64 / sizeof(Element);
@@ -83,7 +84,7 @@ struct Product {
   int64_t block_columns() const {
     return evened(columns, pieces(block_words() * kTerms / block_depth(), kPanel) * kPanel, kPanel);
   }
-  int64_t scratch_words() const { return block_depth() / kTerms * (block_columns() + kCount); }
+  int64_t scratch_words() const { return block_depth() / kTerms * (block_columns() + kSpareRows); }
 };
 
 // A vector of words along the depth, of which `left` elements remain. The rest are 0.
@@ -167,7 +168,7 @@ FUSEPASS_INLINE Strip strip_of(Matrix a, int64_t rows, int64_t left, int64_t dep
         }
       }
     } else {
-      step = kCount < kTileRows ? 2 * kCount : kCount;
+      step = kSpareRows;
       each(0, fewer(left, step), [&](int64_t i, auto part) __attribute__((always_inline)) {
         for (int64_t k = 0; k < depth; k += kTerms) {
           store(spare + k / kTerms * step + i, words_across(a.from(i, k).first, a.column_step, depth - k, part), Whole{});

@@ -13,8 +13,6 @@ from fusepass.rows.expressions import TRUE
 from fusepass.rows.plan import Chunk, Plan, chunks_lower_the_peak, row_count, slices
 
 _ALIGNMENT = 128  # rows: the tile of a GPU's matmul
-_CACHED_BYTES = 2 << 20  # of a chunk, for each thread
-_WEIGHTS_IN_A_CHUNK = 2
 
 
 class _ChunkLoop:
@@ -38,7 +36,7 @@ class _ChunkLoop:
         is_one_chunk = has_gradients and not chunks_lower_the_peak(
             self.count * sum(row_bytes), sum(w.nbytes for w in halves), plan.chunk_bytes
         )
-        most = max(1, _chunk_bytes(plan, list(weights.values())) // max(row_bytes))
+        most = max(1, plan.chunk_bytes // max(row_bytes))
         self.forward_step = rows_per_chunk(self.count, most)
         self.step = max(1, self.count) if is_one_chunk else self.forward_step
         # They are chosen before anything is allocated, so that a timing does not raise the peak.
@@ -66,7 +64,7 @@ class _ChunkLoop:
     ) -> Iterator[tuple[Chunk, list[Tensor], dict[int, Tensor]]]:
         """Yields a chunk's rows, the program's inputs for them, and each head's hidden states."""
         heads, tensors = self.plan.heads, self.tensors
-        # torch.mm may round by its number of rows, and a logit must equal the maximum that was saved.
+        # torch.mm may round by its number of rows, and a logit must equal its saved maximum.
         step = self.forward_step if recomputes and fakes.is_on_cpu(tensors[0]) else self.step
         buffers = {
             i: launching.on_huge_pages(
@@ -119,16 +117,6 @@ class _ChunkLoop:
                     totals[i].view(self.rows, -1)[rows] = own
             else:
                 self.plan.add_chunk(i, totals[i], rows, gradient)
-
-
-def _chunk_bytes(plan: Plan, weights: list[Tensor]) -> int:
-    """A CPU is fastest when a chunk stays in its cache. But each chunk also reads the weight and
-    its gradient, so it should not be small beside them.
-    """
-    if not fakes.is_on_cpu(weights[0]):
-        return plan.chunk_bytes
-    cached = _CACHED_BYTES * torch.get_num_threads()
-    return min(plan.chunk_bytes, max(cached, *(_WEIGHTS_IN_A_CHUNK * w.nbytes for w in weights)))
 
 
 def rows_per_chunk(rows: int, most: int) -> int:
