@@ -14,8 +14,9 @@ from fusepass._torch import storages
 from fusepass.kernels.rows import matmuls, tiled
 
 _COMPARED_ROWS, _COMPARED_WORDS = 23, 1031  # so that tiles and blocks have ragged edges
-_TIMED_WORK, _FEWEST_TIMED_WORDS = 1 << 29, 2048  # The work is for each thread.
-_MOST_ROUNDS, _SECONDS = 5, 0.15
+# Multiplications for each thread. With fewer, all would stay in the cache, unlike in a real call.
+_TIMED_WORK, _FEWEST_TIMED_WORDS = 1 << 31, 2048
+_MOST_ROUNDS, _SECONDS = 5, 0.25
 _MARGIN = 0.95  # A tie goes to torch.mm, which later processes need not load a library for.
 
 
