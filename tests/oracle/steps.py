@@ -82,6 +82,7 @@ u = {b}[0] / exp({a}).sum(1); w = {b}[1] / (u @ exp({a})); {v} = u[:, None] * ex
 (e := exp({a}) * {b}) / e.sum({d}, keepdim=True)
 (e := {a}.softmax(1) * {m}) / e.sum(1, keepdim=True)
 log(exp({a}) @ {b})
+torch.zeros_like({a}).index_add(0, k[0] % 4, exp({a}) * {b})[k[0] % 4] / torch.zeros_like({a}).index_add(0, k[0] % 4, exp({a}))[k[0] % 4]
 log((exp({a}) * F.softplus({b})).prod({d}, keepdim=True).sum(0)).expand(4, 4)
 (exp({a}) * ({b} * (k > 2))).sum({d}, keepdim=True) / exp({a}).sum({d}, keepdim=True)
 (e := exp({a}) * {b} ** 30) / e.tril().sum({d}, keepdim=True)

@@ -108,6 +108,7 @@ def test_logarithms_along_a_chain_share_its_steps():
 WEIGHTED_MEANS = {
     "sum": lambda x, w: (w * exp(x)).sum() / exp(x).sum(),
     "reciprocal": lambda x, w: exp(x).sum().reciprocal() * (w * exp(x)).sum(),
+    "viewed": lambda x, w: (w * exp(x)).sum()[None] / exp(x).sum(0, keepdim=True).expand(3),
     "dot": lambda x, w: exp(x) @ w / exp(x).sum(),
     "running": lambda x, w: (w * exp(x)).cumsum(0) / exp(x).cumsum(0),
     "added": lambda x, w: (w[0] * exp(x[0]) + w[1] * exp(x[1])) / exp(x).sum(),
@@ -118,7 +119,7 @@ WEIGHTED_MEANS = {
 @pytest.mark.parametrize("spelling", WEIGHTED_MEANS)
 def test_a_weight_of_zero_keeps_its_gradient(spelling):
     fn, _ = rewritten(WEIGHTED_MEANS[spelling])
-    for x in ([0.0, -100], [0.0, -300], [300.0, 0], [100.0, 101], [-120.0, -121]):
+    for x in ([0.0, -100], [0.0, -300], [300.0, 0], [100.0, 2], [100.0, 101], [-120.0, -121]):
         for w in ([0.0, 1], [0.0, 0], [1.0, 0]):
             given = [tensor(x), tensor(w)]
             want = evaluate(WEIGHTED_MEANS[spelling], given, torch.float64)
@@ -235,6 +236,7 @@ def full(number, last=None):
         (lambda a, b: log(F.softplus(a.T) @ exp(b)), [full(-105, 0), full(0, -120)]),
         (lambda a, c: log(((exp(a.T) @ exp(a)) * exp(c)).sum(-1)), [full(-52, -51.7), full(-5)]),
         (lambda x, b: log(exp(x).sum()) + exp(x) / (exp(x).sum() + b), [[88, 88.5], 1]),
+        (lambda x: (exp(x) * 100).sum() / exp(x).sum() + x[0] / 1e9, [[-1e9, -1e9]]),
         (lambda s, v: exp(s) @ v / exp(s).sum(-1, keepdim=True), [[[50, -60]], [[0], [1e20]]]),
     ],
 )

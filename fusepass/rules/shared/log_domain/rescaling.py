@@ -12,7 +12,7 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
 from fusepass.graph.maths import absolute, detach, eq, exp, log_softmax, ne, where
-from fusepass.graph.names import first_argument, name_of, op_of
+from fusepass.graph.names import example_of, first_argument, name_of, op_of
 from fusepass.graph.normal import is_constant
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.graph.table import INF, Op
@@ -76,20 +76,41 @@ def as_number(value: Value) -> Value:
     """A sum that is one side of the last product or quotient is shifted with the other in mind."""
     view, sides = value.view, [operand.core for operand in operands_in(value)]
     for index in range(2 if value.op is Op.MUL else 1 if value.op is Op.DIV else 0):
-        own, other = sides[index], sides[1 - index]
+        own, moves = sides[index], list[Value]()
+        while own.op in MOVES:
+            own, moves = own.args[0].core, [own, *moves]
         is_a_sum = own.op in (Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.CUMSUM, Op.OPAQUE)
-        is_a_sum &= own.shape is not None and fakes.same_sizes(own.shape, value.shape or ())
-        if is_a_sum and form_of(own) and rescale(own).zero is Zero.UNSURE:
-            factor = rescale(other)
+        if is_a_sum and own.shape is not None and form_of(own) and rescale(own).zero is Zero.UNSURE:
+            factor = rescale(sides[1 - index])
             size = scaled.magnitude(scaled.undivided(factor), view)
             unit = where(absolute(size) < INF, size if value.op is Op.DIV else -size, -INF)
             terms = [rescale(x) if form_of(x) else x.core for x in operands_in(own)]
+            total = _step(own, terms, _lowest_for_each(own, moves, full_size(unit, value)))
+            total = total if own.differentiable else total.mapped(_detached)
+            total = reduce(lambda x, move: _step(move, [x]), moves, total)
+            total = total if sides[index].differentiable else total.mapped(_detached)
             combine = scaled.quotient if value.op is Op.DIV else scaled.product
             # Bringing a tiny rest near 1 would take its gradient out of range.
-            total = replace(_step(own, terms, full_size(unit, own)), spread=0)
-            total = total if own.differentiable else total.mapped(_detached)
-            return scaled.as_number(combine(total, factor), view)
+            return scaled.as_number(combine(replace(total, spread=0), factor), view)
     return scaled.as_number(rescale(value), view)
+
+
+def _lowest_for_each(source: Value, moves: list[Value], levels: Value) -> Value:
+    """For each element of the source, the lowest level that it is moved and broadcast to."""
+    view, shape = source.view, source.shape or ()
+    if not moves and fakes.same_sizes(shape, levels.shape or ()):
+        return levels
+    like = view.holder(full_size(INF, source))
+    lowest = view.insert("flatten", like)
+    count, device = view.size(lowest, 0), example_of(like).device
+    places = view[view.insert("reshape_as", view.insert(torch.arange, count, device=device), like)]
+    places = reduce(lambda x, move: view.repeated(move, x), moves, places)
+    given = view.holder(levels)
+    targets = view.insert("flatten", view.insert("expand_as", view.holder(places), given))
+    lowest = view.insert(
+        "scatter_reduce", lowest, 0, targets, view.insert("flatten", given), "amin"
+    )
+    return view[view.insert("reshape_as", lowest, like)]
 
 
 def logarithm(value: Value) -> Value:

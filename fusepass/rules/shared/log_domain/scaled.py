@@ -24,7 +24,7 @@ WIDE = 24  # and beyond this one, the size of a rest counts towards a sum's shif
 class Zero(IntEnum):
     """What a rest of 0 makes of an exponential that overflows beside it."""
 
-    EXACT = 0  # it is 0, unless the exponent itself is infinite
+    EXACT = 0  # it is 0, unless the exponent itself is huge
     WEIGHT = 1  # it is 0, as the weight needs no gradient
     UNSURE = 2  # the 0 may be an underflow, so a product or quotient keeps eager's NaN
 
@@ -65,6 +65,10 @@ class Scaled:
 
 def log_of_largest(view: View) -> float:
     return math.log(torch.finfo(view.precision or torch.float32).max)
+
+
+def largest_exact_shift(view: View) -> float:
+    return 2 / torch.finfo(view.precision or torch.float32).eps
 
 
 def as_tensor(view: View, number: Number) -> Value:
@@ -270,7 +274,8 @@ def _relative_exponent(x: Scaled, shift: Number, view: View) -> Value:
         return exponent
     is_lost = eq(x.rest, 0) & (exponent > log_of_largest(view) - 1e-3)
     if x.zero is not Zero.WEIGHT:
-        is_lost = is_lost & (exponent < INF)
+        # A sum that was too small to be shifted exactly is a 0 too, and must not pass for a true one.
+        is_lost = is_lost & (exponent < largest_exact_shift(view) / 2)
     return where(is_lost, -INF, exponent)
 
 

@@ -43,7 +43,7 @@ def _usable(maximum: Value, *terms: Scaled) -> Value:
     shift = formulas.usable_shift(maximum, *exponents)
     # A mask may yet discard a NaN, but not its shift. And huge shifts do not add exactly.
     has_both = any(isinstance(x.exponent, Value) and x.shift != 0 for x in terms)
-    most = 2 / torch.finfo(shift.dtype or torch.float32).eps if has_both else INF
+    most = scaled.largest_exact_shift(shift.view) if has_both else INF
     return where(absolute(shift) < most, shift, 0.0)
 
 
@@ -195,7 +195,7 @@ def running_sum(value: Value, x: Scaled, unit: Value | None) -> Scaled:
     scanned = _scanned(full_size(relative(x, shift, view), value), shift, dim, length)
     # Only torch's own order keeps the sums of positive terms from falling, as a CDF must not.
     limit = scaled.log_of_largest(view)
-    is_high = shift > 0.85 * limit
+    is_high = (shift if with_zeros is None else Op.MAXIMUM(shift, with_zeros)) > 0.85 * limit
     plain = Op.CUMSUM(full_size(relative(x, where(is_high, shift, 0.0), view), value), dim)
     is_far = is_high | (shift < -0.75 * limit)
     found = _sum(Scaled(0.0, where(is_far, shift, 0.0)), where(is_far, scanned, plain), x)
