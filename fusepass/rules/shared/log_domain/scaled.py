@@ -94,6 +94,8 @@ def full_size(part: Number, like: Value) -> Value:
         return part
     if all(isinstance(size, int) for size in like.shape):
         return like.apply("expand", part, list(like.shape))
+    if like.node is not None and like.node >= like.view.cursor:  # It is not computed yet.
+        return like.apply("expand", part, like.view.sizes(like.node))
     return like.apply("expand_as", part, like)
 
 
@@ -274,7 +276,7 @@ def _relative_exponent(x: Scaled, shift: Number, view: View) -> Value:
         return exponent
     is_lost = eq(x.rest, 0) & (exponent > log_of_largest(view) - 1e-3)
     if x.zero is not Zero.WEIGHT:
-        # A sum that was too small to be shifted exactly is a 0 too, and must not pass for a true one.
+        # A sum that is too small for an exact shift is 0 too, and must not pass for a true 0.
         is_lost = is_lost & (exponent < largest_exact_shift(view) / 2)
     return where(is_lost, -INF, exponent)
 
