@@ -82,7 +82,8 @@ struct Product {
     return kTerms * (c_is_float ? evened(words, most, kCount) : pieces(words, kCount) * kCount);
   }
   int64_t block_columns() const {
-    return evened(columns, pieces(block_words() * kTerms / block_depth(), kPanel) * kPanel, kPanel);
+    const int64_t fitting = block_words() * kTerms / block_depth();  // none, if the depth is not cut
+    return evened(columns, (fitting ? pieces(fitting, kPanel) : 1) * kPanel, kPanel);
   }
   int64_t scratch_words() const { return block_depth() / kTerms * (block_columns() + kSpareRows); }
 };

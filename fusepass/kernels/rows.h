@@ -42,7 +42,8 @@ FUSEPASS_INLINE Floats inside(Tail part, Floats x, float otherwise) {
 template <typename V, typename T, typename Part>
 FUSEPASS_INLINE V raw(const T* source, Part part) {
 #if defined(FUSEPASS_AVX512)
-  if constexpr (sizeof(T) == 4 && sizeof(Part) > 1) return _mm512_maskz_loadu_ps((1u << part.count) - 1, source);
+  constexpr bool kIsTailOfFloats = sizeof(V) == sizeof(Floats) && sizeof(T) == 4 && sizeof(Part) > 1;
+  if constexpr (kIsTailOfFloats) return (V)_mm512_maskz_loadu_ps((1u << part.count) - 1, source);
 #endif
   V x = {};
   std::memcpy(&x, source, part.count * sizeof(T));

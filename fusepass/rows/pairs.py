@@ -15,6 +15,7 @@ from fusepass.graph import table
 from fusepass.graph.calls import parse
 from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.names import example_of, is_state, name_of, named_arguments, op_of, tensor_of
+from fusepass.graph.origins import is_ours
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
@@ -25,6 +26,7 @@ from fusepass.rules.context import Context
 from fusepass.rules.rows import HEAD, SHORTEST_ROW, has_kernels
 
 LONGEST_INDEXED = 1 << 24  # float32 holds each position up to here
+_STEPS = "sign sgn floor ceil round trunc frac heaviside copysign threshold count_nonzero".split()
 _BY_PRODUCTS = (None, "use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist")
 
 
@@ -119,22 +121,28 @@ def returns_to_full_size(small: Node, scores: Node) -> bool:
     return any(_is_as_large(node, scores) for node in walk(_readers(small), _readers, None))
 
 
-def comparison_of_copies(scores: Node) -> Node | None:
-    """One whose two sides both come from the matrix. An element may meet itself there, and two
-    copies of a product need not round alike.
+def compares_copies(scores: Node) -> bool:
+    """Whether a test or a step is applied to a value in which two that come from the matrix meet.
+    An element may meet itself there, and two copies of a product need not round alike.
     """
 
     def floating_readers(node: Node) -> Iterable[Node]:
         is_floating = getattr(tensor_of(node), "is_floating_point", lambda: True)()
         return _readers(node) if is_floating else ()
 
-    derived = set(walk([scores], floating_readers, None))
-    for node in sorted(derived):
-        call = parse(node) if op_of(node) in (*table.COMPARISONS, Op.OTHER_PREDICATE) else None
-        sides = {side for side in call.operands if side in derived} if call else set()
-        if len(sides) > 1 and all(example_of(side).is_floating_point() for side in sides):
-            return node
-    return None
+    def is_floating(node: Node) -> bool:
+        return bool(getattr(tensor_of(node), "is_floating_point", bool)())
+
+    derived = set(filter(is_floating, walk([scores], floating_readers, None)))
+    readers = {user for node in derived for user in _readers(node)}
+    meetings = [n for n in readers if len(derived.intersection(elements_read_by(n))) > 1]
+    return any(map(_jumps, walk(meetings, floating_readers, None)))
+
+
+def _jumps(node: Node) -> bool:
+    is_a_cast = op_of(node) is Op.CAST and not example_of(node).is_floating_point()
+    is_a_test = op_of(node) in (*table.COMPARISONS, Op.OTHER_PREDICATE, Op.FLOOR_DIVIDE)
+    return not is_ours(node) and (is_a_cast or is_a_test or name_of(node) in _STEPS)
 
 
 def sets_of(view: View, product: Node) -> tuple[Node, Node]:

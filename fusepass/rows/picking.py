@@ -37,6 +37,7 @@ class Picker:
         self.view, self.behind, self.products = view, behind, products
         self.new_products: dict[Value, Node] = {}
         self.matrices: set[Node] = set()
+        self._rows: Node | None = None  # the index for the rows of the part
         self._known: dict[tuple[Value, Indices], Value] = {}
 
     def part(self, selection: Value, node: Node) -> Value:
@@ -56,6 +57,7 @@ class Picker:
             grid = view.insert("expand", view.insert("unsqueeze", own, 1 - dim), view.sizes(source))
             found = view.repeat(node, {source: grid})
             indices.append(view.insert("narrow", found, 1 - dim, 0, 1) if rank == 2 else found)
+        self._rows = indices[0]
         found_part = self._at(matrix, (indices[0], indices[1]))
         if not fakes.same_sizes(found_part.shape or (), selection.shape or ()):
             found_part = view[view.insert("expand", view.holder(found_part), view.sizes(node))]
@@ -130,7 +132,7 @@ class Picker:
         if view.effects.mode[node].autocast != view.effects.mode[view.cursor].autocast:
             raise NotPointwise
         # Under a transpose, the part's own rows are the product's columns.
-        is_transposed = not fakes.known(example_of(indices[0]).size(1) == 1)
+        is_transposed = indices[0] is not self._rows
         found = view[
             view.insert(F.linear, *((columns, rows) if is_transposed else (rows, columns)))
         ]

@@ -212,6 +212,8 @@ def _scattered(view: View, node: Node) -> Value:
     given = named_arguments(node, "input dim index value")
     if len(given) != 4 or not is_number(given.get("value")) or given["dim"] not in (1, -1):
         raise NotPointwise
+    if not example_of(node).is_floating_point() and given["value"] not in (0, 1):
+        raise NotPointwise  # The tensor would hold another number.
     labels = view.read(given["index"], node)
     if not fakes.same_sizes(labels.shape or (), (example_of(node).size(0), 1)):
         raise NotPointwise

@@ -86,6 +86,7 @@ GRAMMAR = {
         F.binary_cross_entropy_with_logits({matrix}, {mask}.to(a.dtype))
         F.mse_loss({matrix}, {mask}.to(a.dtype), reduction="sum")
         {loss} + {loss}
+        {loss} + (s - s.diagonal()[:, None]).sign().sum(1).mean()
         {loss} + (s.argmax({dim}) == labels).sum()
         """,
     "dim": "0\n1\n-1",

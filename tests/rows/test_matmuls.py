@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("no_row_kernels")
 DTYPES = [torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.long)]
 # Rows, words and width: less than a tile, each width of a tile, and several blocks each way.
 SIZES = [(1, 1, 1), (5, 3, 2), (6, 64, 32), (13, 301, 17), (7, 97, 33), (25, 2100, 66)]
-SIZES += [(9, 333, 801), (1601, 19, 130)]
+SIZES += [(9, 333, 801), (1601, 19, 130), (33000, 3, 2)]
 OURS = choosing.Products(tiled.write_logits, tiled.hidden_gradient, tiled.add_weight_gradient)
 TORCHS = choosing.Products(
     matmuls.write_logits, matmuls.hidden_gradient, matmuls.add_weight_gradient

@@ -59,6 +59,38 @@ def test_a_matrix_that_must_stay_is_reported(loss, reason):
     assert reason in record.reasons and "rows.head" not in record.rules
 
 
+@pytest.mark.parametrize("step", [lambda x: (x > 0).float(), torch.sign])
+def test_a_score_still_equals_itself(step):
+    def ranks(a, b):
+        scores = a @ b.T
+        return step(scores - scores.diagonal()[:, None]).sum(1)
+
+    assert torch.equal(rewritten(ranks, chunk_mb=CHUNK_MB)[0](*GIVEN[:2]), ranks(*GIVEN[:2]))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda s, y: (s * torch.zeros_like(s).long().scatter(1, y[:, None], 2.7)).logsumexp(1),
+        lambda s, y: s.logsumexp(1) + (s + s.T)[:, :1].logsumexp(0),
+    ],
+)
+def test_odd_spellings_stay_right(loss):
+    record = checked(lambda a, b, y: loss(a @ b.T, y), given=[*GIVEN[:2], GIVEN[3] % COUNT])
+    assert "failed" not in record.reasons
+
+
+def test_a_head_outside_autocast_keeps_its_digits():
+    def loss(a, b):
+        with torch.autocast("cpu", enabled=False):
+            scores = a @ b.T
+        return scores.logsumexp(1).mean()
+
+    fn = rewritten(loss, chunk_mb=CHUNK_MB)[0]
+    got = evaluate(torch.autocast("cpu", torch.bfloat16)(fn), GIVEN[:2])
+    assert_matches(got, evaluate(loss, GIVEN[:2], torch.float64), atol=1e-8)
+
+
 def test_attention_and_hidden_layers_are_no_pairs():
     record = checked(lambda a, b: (a @ b.T).softmax(1) @ b + (a @ b.T).relu() @ a, given=GIVEN[:2])
     assert not record.misses and not any(rule.startswith("rows") for rule in record.rules)

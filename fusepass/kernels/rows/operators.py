@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import fakes
+from fusepass._torch import fakes, storages
 from fusepass.kernels.rows.supervisor import Supervisor
 from fusepass.rows.operators import library
 from fusepass.rows.plan import Plan, planned
@@ -34,4 +34,5 @@ def _run(
     method: Callable[..., Any], text: str, needed: list[int], tensors: list[Tensor], *others: object
 ) -> Any:
     plan, first = planned(text, tuple(needed)), tensors[0]
-    return method(supervisor_for(plan, first.device, fakes.is_on_cpu(first)), tensors, *others)
+    with storages.without_autocast():  # The plan has its dtypes, whatever the caller's region.
+        return method(supervisor_for(plan, first.device, fakes.is_on_cpu(first)), tensors, *others)
