@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from fusepass._torch import fakes
+from fusepass._torch import autograd, fakes, storages
 from fusepass.graph import table
 from fusepass.graph.calls import parse
 from fusepass.graph.downstream import elements_read_by
@@ -44,7 +44,8 @@ def score_matrices(context: Context) -> list[Node]:
         is_plain = not effects.obstacle(node) and node not in effects.watched
         is_plain &= not fakes.data_dependent_symbols(scores) and has_kernels(scores)
         # Autocast would narrow the product that stands in for a distance.
-        is_plain &= is_a_product(node) or not effects.mode[node].autocast
+        autocasts = effects.mode[node].autocast or autograd.is_any_autocast_enabled()
+        is_plain &= is_a_product(node) or not autocasts
         is_wide = min(sizes) >= SHORTEST_ROW and sum(sizes) < LONGEST_INDEXED
         if is_large and is_plain and is_wide and not _feeds_a_layer(node):
             found.append(node)
@@ -160,11 +161,17 @@ def copy_along(product: Value, dim: int) -> Node:
     cursor, view.cursor = view.cursor, node
     try:
         sets = sets_of(view, node)
-        dtype = example_of(node).dtype  # Autocast is not in force while examples are computed.
+        dtype = example_of(node).dtype
         rows, columns = (view.insert("to", each, dtype) for each in sets[:: 1 if dim == -1 else -1])
-        return view.insert(F.linear, rows, columns)
+        return linear_of_cast(view, rows, columns)
     finally:
         view.cursor = cursor
+
+
+def linear_of_cast(view: View, rows: Node, columns: Node) -> Node:
+    """The sets have the product's dtype, which the caller's autocast need not be the one to set."""
+    with storages.without_autocast():
+        return view.insert(F.linear, rows, columns)
 
 
 def operands_of_products(products: Collection[Value]) -> set[Value]:

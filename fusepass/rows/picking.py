@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
 from fusepass._torch import fakes
@@ -133,9 +132,8 @@ class Picker:
             raise NotPointwise
         # Under a transpose, the part's own rows are the product's columns.
         is_transposed = indices[0] is not self._rows
-        found = view[
-            view.insert(F.linear, *((columns, rows) if is_transposed else (rows, columns)))
-        ]
+        sets = (columns, rows) if is_transposed else (rows, columns)
+        found = view[pairs.linear_of_cast(view, *sets)]
         self.new_products[found] = self.products[value]
         return found
 

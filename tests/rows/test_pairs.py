@@ -91,6 +91,15 @@ def test_a_head_outside_autocast_keeps_its_digits():
     assert_matches(got, evaluate(loss, GIVEN[:2], torch.float64), atol=1e-8)
 
 
+def test_distances_under_the_callers_autocast_keep_their_digits():
+    def loss(a, b):
+        return (-torch.cdist(a, b)).logsumexp(1).mean()
+
+    fn = rewritten(loss, chunk_mb=CHUNK_MB)[0]
+    got = evaluate(torch.autocast("cpu", torch.bfloat16)(fn), GIVEN[:2])
+    assert_matches(got, evaluate(loss, GIVEN[:2], torch.float64), atol=1e-8)
+
+
 def test_attention_and_hidden_layers_are_no_pairs():
     record = checked(lambda a, b: (a @ b.T).softmax(1) @ b + (a @ b.T).relu() @ a, given=GIVEN[:2])
     assert not record.misses and not any(rule.startswith("rows") for rule in record.rules)
