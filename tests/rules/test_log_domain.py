@@ -205,6 +205,8 @@ def test_a_weight_of_zero_under_an_epsilon_gives_what_eager_does(weight):
         (lambda x, w: (exp(x) * F.relu(exp(-w) - exp(-2 * w))).sum(), [200, 0], [120, 1]),
         (lambda x, w: (exp(x) * F.softplus(w)).sum(), [89.2, -40], [-105, 1]),
         (lambda x, w: (exp(x) * w).sum(), [0, INF], [1, 0]),
+        (lambda x, w: (exp(x) * (1 - w.softmax(0))).sum(), [0, 90], [0, 20]),
+        (lambda x, w: exp(x).sum() - exp(x)[0] + exp(w).sum(), [90, 70], [0, 0]),
     ],
 )
 def test_a_zero_that_cannot_be_trusted_keeps_the_nan(fn, x, w):

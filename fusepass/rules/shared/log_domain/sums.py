@@ -120,7 +120,12 @@ def added(value: Value, a: Scaled, b: Scaled, unit: Value | None, op: Op = Op.AD
         return Scaled(shift, 0.0, first - second, INF, zero_has_slope=True)
     scale, shift = _scale(largest, unit, a, b)
     found = _sum(scale, op(relative(a, shift, view), relative(b, shift, view)), a, b)
-    return replace(found, zero_has_slope=True) if op is Op.SUB else found
+    if op is not Op.SUB:
+        return found
+    # A difference may be 0 by rounding alone. Where eager has inf - inf, that stays a NaN.
+    is_unknown = eq(as_tensor(view, found.rest), 0) & (shift > scaled.log_of_largest(view))
+    exponent = scaled.plus(found.exponent, where(is_unknown, math.nan, 0.0))
+    return replace(found, exponent=exponent, zero=Zero.UNSURE, zero_has_slope=True)
 
 
 def reduced(value: Value, x: Scaled, unit: Value | None) -> Scaled:
