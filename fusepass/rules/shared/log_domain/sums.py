@@ -117,7 +117,7 @@ def added(value: Value, a: Scaled, b: Scaled, unit: Value | None, op: Op = Op.AD
         # One of the two is 0, and the other keeps the digits that would cancel.
         shift = _usable(largest(magnitude), a, b)
         first, second = (formulas.stable_expm1(x.exponent - shift) for x in (a, b))
-        return Scaled(shift, 0.0, first - second, INF, zero_has_slope=True)
+        return Scaled(shift, 0.0, first - second, INF, Zero.UNSURE, zero_has_slope=True)
     scale, shift = _scale(largest, unit, a, b)
     found = _sum(scale, op(relative(a, shift, view), relative(b, shift, view)), a, b)
     if op is not Op.SUB:
