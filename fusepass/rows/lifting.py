@@ -15,13 +15,21 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.bounds import is_mask, is_positive
+from fusepass.graph.bounds import is_mask
 from fusepass.graph.calls import parse
-from fusepass.graph.normal import affine
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.rows import agreement, calculus, composites, pairs, pointwise, precision, ranking
+from fusepass.rows import (
+    agreement,
+    calculus,
+    composites,
+    pairs,
+    pointwise,
+    precision,
+    ranking,
+    risks,
+)
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Softmax, Traced, constant
 from fusepass.rows.expressions import ONE, TRUE, Expr, Fn, call, equal, node
@@ -261,7 +269,7 @@ class Lifter:
         shape = value.shape or ()
         is_shared = fakes.known(math.prod(shape) == 1)
         sets = pairs.operands_of_products(self.stand_ins.products)
-        if self.guards and not is_shared and _has_a_pole_or_an_edge(value, sets):
+        if self.guards and not is_shared and risks.has_a_pole_or_an_edge(value, sets):
             raise Refusal(
                 "no mask in it could reach the singular operation behind a trained factor"
             )
@@ -284,7 +292,7 @@ class Lifter:
             return rows.insert("expand", source, rows.shape(like, dim))
 
         traced = self.per_row((value,), frame, build, (str(like.shape), dim))
-        if not is_shared and _has_a_risk(value, sets):
+        if not is_shared and risks.has_a_risk(value, sets):
             self._need_guards.add(traced.expr)
         return Lifted(traced)
 
@@ -418,7 +426,7 @@ class Lifter:
         if value.node is None or found is None or found.op is not value.op:
             return None
         keeps_zeros = value.op in pointwise.KEEP_ZERO_TANGENTS and args[0].is_differentiable
-        if keeps_zeros and not self.is_for_a_twin and _may_meet_a_pole(value):
+        if keeps_zeros and not self.is_for_a_twin and risks.may_meet_a_pole(value):
             return None
         given = {n: x for n, x in zip(found.operands, args, strict=True) if isinstance(n, Node)}
         live = ex.every(~equal(args[0].expr, point) for point in self.edges(value))
@@ -475,40 +483,6 @@ def _common(parts: list[Lifted]) -> Frame | None:
     if len(frames) > 1:
         raise Misaligned
     return next(iter(frames), None)
-
-
-def _at_risk(value: Value, sets: set[Value]) -> list[Value]:
-    """A NaN in one of two sets reaches the gradient through their product, whatever the masks."""
-    behind = value.cone(lambda each: each.hazards.zero_grad_may_become_nan and each not in sets)
-    return [x for x in behind if x.differentiable and x not in sets]
-
-
-def _has_a_pole_or_an_edge(value: Value, sets: set[Value]) -> bool:
-    return any(x.is_singular and x.op is not Op.EXP for x in _at_risk(value, sets))
-
-
-def _has_a_risk(value: Value, sets: set[Value]) -> bool:
-    if not sets or not value.hazards.zero_grad_may_become_nan:
-        return value.hazards.zero_grad_may_become_nan
-    return any(x.is_singular for x in _at_risk(value, sets))
-
-
-def _may_meet_a_pole(xlogy: Value) -> bool:
-    """Whether its logarithm may be infinite or NaN, other than where its first operand is 0."""
-    x, y = (arg.core for arg in xlogy.args)
-    y = y.args[1].core if y.op is Op.GATE else y
-    if not y.bounds.low >= 0:
-        return True
-    return not (xlogy.op is Op.XLOG1PY or is_positive(y) or _grows_with(y, x.behind(Op.DETACH)))
-
-
-def _grows_with(y: Value, x: Value) -> bool:
-    """Whether y is a positive multiple of x, plus terms that are not negative."""
-    multiples = {part and part.behind(Op.DETACH): amount for part, amount in affine(y).items()}
-    signs = (
-        amount >= 0 and (part is None or part.bounds.low >= 0) for part, amount in multiples.items()
-    )
-    return multiples.get(x, 0) > 0 and all(signs)
 
 
 def _is_number(value: Value) -> bool:
