@@ -4,7 +4,7 @@ Such a matrix is the logits of a head whose weight is an activation. A reduction
 is one along the rows of the transposed product, so each direction is a head of its own.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fusepass._torch import autograd, fakes, storages
 from fusepass.graph import table
-from fusepass.graph.calls import parse
+from fusepass.graph.calls import is_number, parse
 from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.names import example_of, is_state, name_of, named_arguments, op_of, tensor_of
 from fusepass.graph.origins import is_ours
@@ -25,8 +25,8 @@ from fusepass.rows.precision import FLOATS
 from fusepass.rules.context import Context
 from fusepass.rules.rows import HEAD, SHORTEST_ROW, has_kernels
 
-LONGEST_INDEXED = 1 << 24  # float32 holds each position up to here
 _STEPS = "sign sgn floor ceil round trunc frac heaviside copysign threshold count_nonzero".split()
+_EXPONENTIALS = (Op.EXP, Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.SOFTPLUS, Op.SIGMOID)
 _BY_PRODUCTS = (None, "use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist")
 
 
@@ -46,10 +46,17 @@ def score_matrices(context: Context) -> list[Node]:
         # Autocast would narrow the product that stands in for a distance.
         autocasts = effects.mode[node].autocast or autograd.is_any_autocast_enabled()
         is_plain &= is_a_product(node) or not autocasts
-        is_wide = min(sizes) >= SHORTEST_ROW and sum(sizes) < LONGEST_INDEXED
-        if is_large and is_plain and is_wide and not _feeds_a_layer(node):
+        is_wide = min(sizes) >= SHORTEST_ROW
+        is_a_pair = is_large and is_plain and is_wide and not _feeds_a_layer(node)
+        if is_a_pair and fits_float32(sum(scores.shape)):
             found.append(node)
     return found
+
+
+def fits_float32(length: fakes.Size) -> bool:
+    """Whether it holds each position. A dynamic length is guarded, unless the data sets it."""
+    fits = length <= 1 << 24
+    return fakes.known(fits) if fakes.data_dependent_symbols(length) else bool(fits)
 
 
 def is_a_product(node: Node) -> bool:
@@ -123,8 +130,8 @@ def returns_to_full_size(small: Node, scores: Node) -> bool:
 
 
 def compares_copies(scores: Node) -> bool:
-    """Whether a test or a step is applied to a value in which two that come from the matrix meet.
-    An element may meet itself there, and two copies of a product need not round alike.
+    """Whether a test, a step or a pole follows a value in which two that come from the matrix
+    meet. An element may meet itself there, and two copies of a product need not round alike.
     """
 
     def floating_readers(node: Node) -> Iterable[Node]:
@@ -134,16 +141,37 @@ def compares_copies(scores: Node) -> bool:
     def is_floating(node: Node) -> bool:
         return bool(getattr(tensor_of(node), "is_floating_point", bool)())
 
-    derived = set(filter(is_floating, walk([scores], floating_readers, None)))
-    readers = {user for node in derived for user in _readers(node)}
-    meetings = [n for n in readers if len(derived.intersection(elements_read_by(n))) > 1]
-    return any(map(_jumps, walk(meetings, floating_readers, None)))
+    def readers_before_exp(node: Node) -> Iterable[Node]:
+        return (n for n in floating_readers(node) if op_of(n) not in _EXPONENTIALS)
+
+    def from_meetings(readers: Callable[[Node], Iterable[Node]]) -> set[Node]:
+        derived = set(filter(is_floating, walk([scores], readers, None)))
+        users = {user for node in derived for user in _readers(node)}
+        meetings = [n for n in users if len(derived.intersection(elements_read_by(n))) > 1]
+        return set(walk(meetings, readers, None))
+
+    may_cancel = from_meetings(readers_before_exp)
+    is_steep = any(_is_steep_in(n, may_cancel) for x in may_cancel for n in readers_before_exp(x))
+    return is_steep or any(map(_jumps, from_meetings(floating_readers)))
 
 
 def _jumps(node: Node) -> bool:
-    is_a_cast = op_of(node) is Op.CAST and not example_of(node).is_floating_point()
-    is_a_test = op_of(node) in (*table.COMPARISONS, Op.OTHER_PREDICATE, Op.FLOOR_DIVIDE)
-    return not is_ours(node) and (is_a_cast or is_a_test or name_of(node) in _STEPS)
+    result = tensor_of(node)
+    is_discrete = result is not None and not result.is_floating_point() and bool(node.users)
+    is_a_step = op_of(node) in (Op.FLOOR_DIVIDE, Op.REMAINDER) or name_of(node) in _STEPS
+    return not is_ours(node) and (is_discrete or is_a_step)
+
+
+def _is_steep_in(node: Node, operands: Collection[Node]) -> bool:
+    """Whether it has a pole, or the edge of its domain, at some value of one of these."""
+    call = parse(node)
+    if call is None or call.op not in table.SINGULAR:
+        return False
+    if call.op is Op.POW and is_number(power := call.operands[1]) and power >= 1 and power % 1 == 0:
+        return False
+    traits = call.op.traits
+    at_risk = call.operands if traits.poles is None else [call.operands[traits.index]]
+    return any(isinstance(x, Node) and x in operands for x in at_risk)
 
 
 def sets_of(view: View, product: Node) -> tuple[Node, Node]:

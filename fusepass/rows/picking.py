@@ -77,6 +77,8 @@ class Picker:
     def _at(self, value: Value, indices: Indices) -> Value:
         if (value, indices) not in self._known:
             found = self._computed(value, indices)
+            if value.dtype and found.dtype != value.dtype:  # A stand-in may be in float32.
+                found = found.apply("to", found, value.dtype)
             is_cut = found.differentiable and not value.differentiable
             self._known[value, indices] = detach(found) if is_cut else found
         return self._known[value, indices]

@@ -20,7 +20,7 @@ from fusepass.rows import calculus
 from fusepass.rows import expressions as ex
 from fusepass.rows.calculus import Traced
 from fusepass.rows.expressions import TRUE, Fn, equal, node, where
-from fusepass.rows.pairs import LONGEST_INDEXED
+from fusepass.rows.pairs import fits_float32
 from fusepass.rows.precision import FLOATS
 from fusepass.rows.sums import anywhere
 
@@ -46,8 +46,7 @@ def _order(value: Value) -> tuple[int, bool]:
 def lifted(value: Value, x: Traced, guards: bool) -> Traced | None:
     """NaN comes before any number, and the first of equal elements before the others."""
     source, (rank, is_largest) = value.args[0].core, _order(value)
-    length = fakes.size_hint((source.shape or ())[value.dims[0]])
-    if source.dtype not in FLOATS or length > LONGEST_INDEXED:
+    if source.dtype not in FLOATS or not fits_float32((source.shape or ())[value.dims[0]]):
         return None
     rounded = x.expr if x.expr.fn is Fn.LOAD else ex.rounded(x.expr, source.dtype)
     key, column, remaining = rounded if is_largest else -rounded, node(Fn.COLUMN), TRUE

@@ -177,7 +177,7 @@ def _positions(view: View, like: Node, dim: int) -> Value:
 
 
 def _check_indexable(node: Node) -> None:
-    if max(map(fakes.size_hint, example_of(node).shape)) > pairs.LONGEST_INDEXED:
+    if not all(map(pairs.fits_float32, example_of(node).shape)):
         raise NotPointwise
 
 

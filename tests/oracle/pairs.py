@@ -31,6 +31,7 @@ GRAMMAR = {
     "mask": """
         torch.eye(n, dtype=torch.bool)
         (torch.eye(n) < 0.5)
+        (torch.eye(n, dtype=torch.long) & labels).bool()
         (classes[:, None] == classes[None])
         (classes[:, None] != classes.flip(0))
         (classes[None] >= classes[:, None])
@@ -87,6 +88,8 @@ GRAMMAR = {
         F.mse_loss({matrix}, {mask}.to(a.dtype), reduction="sum")
         {loss} + {loss}
         {loss} + (s - s.diagonal()[:, None]).sign().sum(1).mean()
+        {loss} + (s - s.diagonal()[:, None]).abs().sqrt().detach().sum(1).mean()
+        {loss} + (s - s.diagonal()[:, None]).relu().logical_not().sum(1).sum()
         {loss} + (s.argmax({dim}) == labels).sum()
         """,
     "dim": "0\n1\n-1",

@@ -96,6 +96,8 @@ log(exp({a}) * {b})
 log(torch.stack([exp({a}), {b}.softmax({d})]).mean(0))
 (exp({a}) - exp({b})) / (exp({a}) + where({m}, exp({b}), 1))
 log1p((exp({a}) * {b}).sum({d}, keepdim=True))
+(e := exp({a} - 104) * ({b} * 1e18)).cumsum({d}) / e.sum({d}, keepdim=True)
+log(exp({a}).cumsum({d}).prod({d}, keepdim=True)).expand(4, 4)
 {a}.sinh() / {b}.cosh() * {c}
 {a} + ({a} * {a} + {c}).sqrt()
 {a} + ({b} ** 2 + 2).sqrt()

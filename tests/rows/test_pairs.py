@@ -59,7 +59,17 @@ def test_a_matrix_that_must_stay_is_reported(loss, reason):
     assert reason in record.reasons and "rows.head" not in record.rules
 
 
-@pytest.mark.parametrize("step", [lambda x: (x > 0).float(), torch.sign])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: (x > 0).float(),
+        torch.sign,
+        lambda x: x.relu().logical_not(),
+        lambda x: x.abs().argmin(1, keepdim=True) + (x.abs() * 1e7).neg().amax(1, keepdim=True),
+        lambda x: x.abs().sqrt().amin(1, keepdim=True),
+        lambda x: (1e-9 / (x.abs() + 1e-9)).amax(1, keepdim=True),
+    ],
+)
 def test_a_score_still_equals_itself(step):
     def ranks(a, b):
         scores = a @ b.T
@@ -72,6 +82,7 @@ def test_a_score_still_equals_itself(step):
     "loss",
     [
         lambda s, y: (s * torch.zeros_like(s).long().scatter(1, y[:, None], 2.7)).logsumexp(1),
+        lambda s, y: (s * (torch.eye(len(y), dtype=torch.long) & y))[:260].sum(1),
         lambda s, y: s.logsumexp(1) + (s + s.T)[:, :1].logsumexp(0),
     ],
 )
@@ -130,5 +141,5 @@ def test_the_first_of_equally_near_neighbours_gets_the_gradient():
 
 def test_generated_losses_agree_with_float64():
     fired = Counter()
-    found = [(pairs.breach(loss, fired), str(loss)) for loss in map(pairs.generate, range(12))]
+    found = [(pairs.breach(loss, fired), str(loss)) for loss in map(pairs.generate, range(16))]
     assert not [each for each in found if each[0]] and fired["rows.head"] >= 6

@@ -73,3 +73,11 @@ def test_a_large_loss_over_few_classes_is_reported():
     z, y = torch.zeros(2, 8, 256, 256), torch.zeros(2, 256, 256, dtype=torch.int64)
     (miss,) = fusepass.explain(lambda z, y: F.cross_entropy(z, y))(z, y).misses
     assert "its 8 classes, along dim 1, are fewer than 256 and lie apart" in miss.reason
+
+
+def test_a_dynamic_row_that_outgrows_float32_is_traced_again():
+    fn, _ = rewritten(lambda x, y: (F.cross_entropy(x, y), x.argmax(1)), dynamic=True)
+    fn(noise(2, 1000), LABELS[:2])
+    long = torch.zeros(2, 2**24 + 8)
+    long[:, 2**24 + 1] = 1
+    assert fn(long, LABELS[:2])[1].tolist() == [2**24 + 1] * 2

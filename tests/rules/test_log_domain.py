@@ -239,6 +239,8 @@ def full(number, last=None):
         (lambda a, c: log(((exp(a.T) @ exp(a)) * exp(c)).sum(-1)), [full(-52, -51.7), full(-5)]),
         (lambda x, b: log(exp(x).sum()) + exp(x) / (exp(x).sum() + b), [[88, 88.5], 1]),
         (lambda x: (exp(x) * 100).sum() / exp(x).sum() + x[0] / 1e9, [[-1e9, -1e9]]),
+        (lambda x, w: (exp(x) * w).cumsum(0) / (exp(x) * w).sum(), [[-106, -105], [1e18] * 2]),
+        (lambda x, w: (exp(x) * w).cumsum(0) / (exp(x) * w).sum(), [[-110, -101], [1e30] * 2]),
         (lambda s, v: exp(s) @ v / exp(s).sum(-1, keepdim=True), [[[50, -60]], [[0], [1e20]]]),
     ],
 )
@@ -246,6 +248,25 @@ def test_what_comes_out_finite_is_right(fn, given):
     given = [torch.as_tensor(x).float() for x in given]
     got, want = rewritten(fn)[0](*given), fn(*(x.double() for x in given))
     assert_matches([got], [want.where(got.isfinite(), got)], atol=0)
+
+
+def test_the_weights_alone_share_out_a_row_that_is_masked_whole():
+    fn, _ = rewritten(lambda x, w: exp(x) * w / (exp(x) * w).sum())
+    weights = tensor([1, 1.5, 3])
+    assert_matches([fn(torch.full((3,), -1e9), weights)], [weights / weights.sum()])
+
+
+def test_a_product_of_running_sums_has_a_right_second_derivative():
+    def curvature(fn, x):
+        (slope,) = torch.autograd.grad(fn(x.requires_grad_()), x, create_graph=True)
+        return torch.autograd.grad(slope @ x.new_tensor([0.5, 0.75, 1]), x)
+
+    def fn(x):
+        return exp(x).cumsum(0).prod().log()
+
+    compiled = torch.compile(fn, backend="fusepass", options={"fusepass.kernels": False})
+    x = tensor([20.0, 61, -86])
+    assert_matches(curvature(compiled, x.clone()), curvature(fn, x.double()), atol=1e-5)
 
 
 def test_an_overflow_over_an_overflow_reaches_the_gradient():

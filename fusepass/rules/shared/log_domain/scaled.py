@@ -138,6 +138,8 @@ def normalised(x: Scaled, narrow: float = _NARROW, keeps_underflow: bool = False
     limit = math.floor(log_of_largest(x.rest.view)) - 1
     sizes = rounded(log(absolute(detach(x.rest))))
     is_usable = absolute(sizes) < INF
+    if isinstance(x.shift, Value):  # A huge shift would absorb the size.
+        is_usable = is_usable & (absolute(x.shift) < largest_exact_shift(x.rest.view) / 2)
     if keeps_underflow and (is_lost := may_have_underflowed(x)) is not None:
         is_usable = is_usable & ~is_lost
     sizes = where(is_usable, clamp(sizes, -limit, limit), 0.0)

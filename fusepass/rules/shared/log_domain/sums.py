@@ -201,7 +201,8 @@ def running_sum(value: Value, x: Scaled, unit: Value | None) -> Scaled:
     # Only torch's own order keeps the sums of positive terms from falling, as a CDF must not.
     limit = scaled.log_of_largest(view)
     is_high = (shift if with_zeros is None else Op.MAXIMUM(shift, with_zeros)) > 0.85 * limit
-    plain = Op.CUMSUM(full_size(relative(x, where(is_high, shift, 0.0), view), value), dim)
+    lowered = replace(x, shift=scaled.minus(x.shift, where(is_high, shift, 0.0)))
+    plain = Op.CUMSUM(full_size(scaled.as_number(lowered, view), value), dim)
     is_far = is_high | (shift < -0.75 * limit)
     found = _sum(Scaled(0.0, where(is_far, shift, 0.0)), where(is_far, scanned, plain), x)
     return replace(found, spread=INF)
@@ -264,6 +265,8 @@ def multiplied_along(value: Value, x: Scaled) -> Scaled:
 
     if x.rest == 1:
         return Scaled(summed(x.exponent), summed(x.shift))
+    if value.view.any_order:  # The second derivative of the logarithm squares the rest.
+        x = scaled.normalised(x, WIDE, keeps_underflow=True)
     rest = as_tensor(value.view, x.rest)
     is_zero = eq(rest, 0)
     sizes = log(absolute(where(is_zero, 1.0, rest)))
