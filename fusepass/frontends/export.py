@@ -100,9 +100,14 @@ def _to_aten(module: GraphModule) -> None:
                 is_python = not isinstance(node.target, torch._ops.OpOverload)
                 if node.target in _QUERIES:
                     node.op, node.target = "call_function", _QUERIES[node.target]
-                elif is_python and isinstance(example, torch.Tensor) and not _is_tuple_item(node):
+                elif is_python and _holds_tensors(example) and not _is_tuple_item(node):
                     _retrace(node)
         graph_module.recompile()
+
+
+def _holds_tensors(example: Any) -> bool:
+    first = example[0] if isinstance(example, (tuple, list)) and example else example
+    return isinstance(first, torch.Tensor)
 
 
 def _is_tuple_item(node: Node) -> bool:
@@ -127,6 +132,11 @@ def _retrace(node: Node) -> None:
         result: Any = node.graph.graph_copy(traced.graph, copies)
     for copied in set(copies.values()) - set(inputs):
         copied.meta = node.meta | {"val": copied.meta["val"]}
+    if not isinstance(result, Node):  # Our items of a tuple take theirs from the traced call's own.
+        whole = result[0].args[0]
+        for item in result:
+            node.graph.erase_node(item)
+        whole.meta["val"], result = node.meta["val"], whole
     node.replace_all_uses_with(result)
     node.graph.erase_node(node)
 

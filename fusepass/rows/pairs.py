@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fusepass._torch import autograd, fakes, storages
 from fusepass.graph import table
-from fusepass.graph.calls import is_number, parse
+from fusepass.graph.calls import is_number, parse, parsed_op
 from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.names import example_of, is_state, name_of, named_arguments, op_of, tensor_of
 from fusepass.graph.origins import is_ours
@@ -27,6 +27,7 @@ from fusepass.rules.rows import HEAD, SHORTEST_ROW, has_kernels
 
 _STEPS = "sign sgn floor ceil round trunc frac heaviside copysign threshold count_nonzero".split()
 _EXPONENTIALS = (Op.EXP, Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.SOFTPLUS, Op.SIGMOID)
+_KINKS = (Op.RELU, Op.ABS, Op.CLAMP, Op.MAXIMUM, Op.MINIMUM)
 _BY_PRODUCTS = (None, "use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist")
 
 
@@ -129,8 +130,26 @@ def returns_to_full_size(small: Node, scores: Node) -> bool:
     return any(_is_as_large(node, scores) for node in walk(_readers(small), _readers, None))
 
 
-def compares_copies(scores: Node) -> bool:
-    """Whether a test, a step or a pole follows a value in which two that come from the matrix
+def of_the_same_sets(view: View, scores: Node) -> list[Node]:
+    """This matrix, and others such as its transpose that the user computed apart."""
+
+    def own(node: Node) -> Value:
+        """Behind views and casts, and behind the gates and selects that rules put before it."""
+        if is_ours(node) or parsed_op(node) in (*table.REARRANGEMENTS, Op.DETACH, Op.CAST):
+            for source in node.all_input_nodes:
+                if _is_floating(source) and _is_as_large(source, node):
+                    return own(source)
+        return view[node].core
+
+    def sets(node: Node) -> set[Value]:
+        return set(map(own, node.all_input_nodes))
+
+    others = (n for n in scores.graph.nodes if not is_ours(n) and _gives_scores(n))
+    return [scores, *(n for n in others if n is not scores and sets(n) == sets(scores))]
+
+
+def compares_copies(matrices: list[Node]) -> bool:
+    """Whether a test, a step or a pole follows a value in which two that come from the matrices
     meet. An element may meet itself there, and two copies of a product need not round alike.
     """
 
@@ -138,21 +157,25 @@ def compares_copies(scores: Node) -> bool:
         is_floating = getattr(tensor_of(node), "is_floating_point", lambda: True)()
         return _readers(node) if is_floating else ()
 
-    def is_floating(node: Node) -> bool:
-        return bool(getattr(tensor_of(node), "is_floating_point", bool)())
-
     def readers_before_exp(node: Node) -> Iterable[Node]:
         return (n for n in floating_readers(node) if op_of(n) not in _EXPONENTIALS)
 
     def from_meetings(readers: Callable[[Node], Iterable[Node]]) -> set[Node]:
-        derived = set(filter(is_floating, walk([scores], readers, None)))
+        derived = set(filter(_is_floating, walk(matrices, readers, None)))
         users = {user for node in derived for user in _readers(node)}
         meetings = [n for n in users if len(derived.intersection(elements_read_by(n))) > 1]
         return set(walk(meetings, readers, None))
 
     may_cancel = from_meetings(readers_before_exp)
     is_steep = any(_is_steep_in(n, may_cancel) for x in may_cancel for n in readers_before_exp(x))
-    return is_steep or any(map(_jumps, from_meetings(floating_readers)))
+    # At a kink the gradients of an element and of its copy cancel, unless one has none.
+    is_cut = any(op_of(n) is Op.DETACH for n in walk(matrices, readers_before_exp, None))
+    has_a_kink = is_cut and any(op_of(n) in _KINKS and not is_ours(n) for n in may_cancel)
+    return is_steep or has_a_kink or any(map(_jumps, from_meetings(floating_readers)))
+
+
+def _is_floating(node: Node) -> bool:
+    return bool(getattr(tensor_of(node), "is_floating_point", bool)())
 
 
 def _jumps(node: Node) -> bool:

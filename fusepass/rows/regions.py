@@ -145,7 +145,8 @@ class _Search:
         runs = (placing.runs(self.view, g.results, self.live, self._sources) for g in self.groups)
         count = sum(self._matrices_in(run).count(scores) for each in runs for run in each)
         count += scores in self.stand_ins.picked_from
-        if count > 1 and pairs.compares_copies(scores):
+        alike = pairs.of_the_same_sets(self.view, scores)
+        if (count > 1 or len(alike) > 1) and pairs.compares_copies(alike):
             return Refusal(f"{whole} a score may be compared with a copy that rounds otherwise")
         if count > _MOST_COPIES:
             return Refusal(f"{whole} they would be computed {count} times")

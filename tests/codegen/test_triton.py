@@ -17,6 +17,7 @@ ENVIRONMENT = os.environ | {
 # A sum over rows takes a second kernel, and so does the mask of a slice.
 LAUNCHES = dict.fromkeys(["xlogy.cross_entropy", "where.discarded"], [2, 1])
 LAUNCHES["logexp.softplus_of_sum"] = [1, 2]
+LAUNCHES["logexp.log_domain"] = [4, 4]  # A segment softmax waits for each of its scatters.
 COMPILE = """
 import json, sys
 from simulated_cuda import device

@@ -25,8 +25,8 @@ uncompiled = pytest.mark.usefixtures("graphs")
 
 def losses(p, q):
     cross = p * torch.where(p == 0, 0, torch.log(q))  # <b>naïve</b>
-    e = q.exp()
-    return cross + e / (e.sum(-1, keepdim=True) + 1e-6)
+    smoothed = q + 1e-6
+    return cross + p * torch.log(smoothed)
 
 
 def leaves():
@@ -54,10 +54,10 @@ losses:1  repaired  xlogy.guarded
     The gradient through the logarithm is 0, not NaN, where the guard discards it.
     by hand: cross = p * torch.log(torch.where(p == 0, 1, q))
 
-losses:3  left alone  softmax.unshifted
-    return cross + e / (e.sum(-1, keepdim=True) + 1e-6)
+losses:3  left alone  xlogy.bare
+    return cross + p * torch.log(smoothed)
     the 1e-06 makes this a different function, so it stays as written
-    help: torch.softmax cannot overflow and needs no epsilon
+    help: without it, 0 * log(0) is repaired and unbiased
 
 1 rewrite, 1 left alone, 1 graph, 1 forward cpp kernel, 1 backward cpp kernel""",
     )

@@ -14,9 +14,10 @@ X, Y = torch.tensor([[0.0, 0, 2, 1], [0, 0.75, 0.5, 0.25]])
 # These need ranks or dtypes, which a TorchScript graph does not record.
 NEED_SHAPES = ("mask.", "sieve.", "rows.", "xlogy.cross", "logit.builtin")
 NEED_SHAPES += ("where.discarded", "where.padded", "where.mask", "logexp.certain", "softmax.absent")
-TRACEABLE = [
-    i for i in {i.rule: i for i in reversed(IDIOMS)}.values() if not i.rule.startswith(NEED_SHAPES)
-]
+BY_RULE = {i.rule: i for i in reversed(IDIOMS)}
+# Scatters and matrix products need shapes too, and a weighted sum does not.
+BY_RULE |= {i.rule: i for i in IDIOMS if str(i) == "logexp.log_domain-weighted"}
+TRACEABLE = [i for i in BY_RULE.values() if not i.rule.startswith(NEED_SHAPES)]
 
 
 class Looping(torch.nn.Module):

@@ -90,6 +90,8 @@ GRAMMAR = {
         {loss} + (s - s.diagonal()[:, None]).sign().sum(1).mean()
         {loss} + (s - s.diagonal()[:, None]).abs().sqrt().detach().sum(1).mean()
         {loss} + (s - s.diagonal()[:, None]).relu().logical_not().sum(1).sum()
+        {loss} + (s - s.diagonal()[:, None].detach()).relu().mean()
+        {loss} + (b @ a.T > (a @ b.T).diagonal()[:, None]).sum(1).sum()
         {loss} + (s.argmax({dim}) == labels).sum()
         """,
     "dim": "0\n1\n-1",

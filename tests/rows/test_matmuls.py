@@ -264,9 +264,9 @@ def test_choosing_draws_nothing_from_the_random_stream(timings):
     assert chosen(torch.empty(301, 20)) == OURS and torch.equal(torch.get_rng_state(), before)
 
 
-def test_without_onednn_bfloat16_stays_with_torch(timings, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert chosen(torch.empty(301, 20, dtype=torch.bfloat16)) == TORCHS
+def test_without_onednn_bfloat16_stays_with_torch(timings):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert chosen(torch.empty(301, 20, dtype=torch.bfloat16)) == TORCHS
 
 
 def test_without_a_compiler_torch_serves(timings, no_compiler):

@@ -78,6 +78,23 @@ def test_a_score_still_equals_itself(step):
     assert torch.equal(rewritten(ranks, chunk_mb=CHUNK_MB)[0](*GIVEN[:2]), ranks(*GIVEN[:2]))
 
 
+def test_a_score_does_not_beat_itself_in_a_transpose_that_is_computed_apart():
+    def ranks(a, b):
+        by_rows, by_columns = a @ b.T, b @ a.T
+        loss = by_rows.logsumexp(1) + by_columns.logsumexp(1)
+        return (by_columns > by_rows.diag()[:, None]).sum(1), loss
+
+    assert torch.equal(rewritten(ranks, chunk_mb=CHUNK_MB)[0](*GIVEN[:2])[0], ranks(*GIVEN[:2])[0])
+
+
+def test_a_hinge_against_a_detached_score_sends_nothing_to_that_score():
+    def hinge(a, b):
+        scores = a @ b.T
+        return (scores - scores.diag()[:, None].detach()).relu().sum()
+
+    checked(hinge, given=GIVEN[:2])
+
+
 @pytest.mark.parametrize(
     "loss",
     [

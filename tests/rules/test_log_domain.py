@@ -256,6 +256,16 @@ def test_the_weights_alone_share_out_a_row_that_is_masked_whole():
     assert_matches([fn(torch.full((3,), -1e9), weights)], [weights / weights.sum()])
 
 
+def test_values_that_are_mixed_under_no_grad_get_no_gradient():
+    def attend(scores, values):
+        weights = exp(scores.detach())
+        with torch.no_grad():
+            mixed = weights @ values
+        return mixed / weights.sum(-1, keepdim=True) + values
+
+    checked(attend, noise(128, 128), noise(128, 128, seed=1))
+
+
 def test_a_product_of_running_sums_has_a_right_second_derivative():
     def curvature(fn, x):
         (slope,) = torch.autograd.grad(fn(x.requires_grad_()), x, create_graph=True)

@@ -9,7 +9,7 @@ from triton.runtime import interpreter
 
 FUNCTIONS = {
     **{name: getattr(np, name) for name in "exp exp2 expm1 log log2 log10 log1p sqrt".split()},
-    **{name: getattr(np, name) for name in "tanh sinh cosh isnan isinf signbit".split()},
+    **{name: getattr(np, name) for name in "tanh sinh cosh isnan isinf signbit floor".split()},
     **{name: getattr(special, name) for name in "erf erfc erfcx".split()},
     "asin": np.arcsin,
     "pow": np.power,

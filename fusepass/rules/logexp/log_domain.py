@@ -236,7 +236,8 @@ def _is_attention(product: Contraction, total: Value) -> bool:
     *rows, inner = product.labels[0]
     is_by_rows = inner >= 0 and rows == list(range(-result.ndim, -1))
     is_for_each_row = fakes.same_sizes(total.shape or (), [*(weights.shape or ())[:-1], 1])
-    has_same_gradient = total.view[node].differentiable or not weights.differentiable
+    needs_gradient = any(operand.differentiable for operand in product.operands)
+    has_same_gradient = total.view[node].differentiable or not needs_gradient
     sums = (
         x for x in total.cone(lambda each: each is not weights.core) if x.op in table.REDUCTIONS
     )
