@@ -18,6 +18,7 @@ from fusepass.reporting.findings import Kernel
 from fusepass.rows.operators import PHASES
 from fusepass.rows.plan import planned
 from fusepass.rows.program import Schedule
+from fusepass.rows.shards import kernel_schedules
 
 
 @cache
@@ -37,7 +38,9 @@ def _start_build(call: Node) -> None:
     with suppress(Exception):  # the first launch meets the same error, and warns
         schedule, is_on_cpu = _schedule_and_device(call)
         if is_on_cpu and "forward" in PHASES[call.target]:
-            building.start_cpp_library(schedule)
+            phases = ("forward", "backward") if schedule.wanted else ("forward",)
+            for each in dict.fromkeys(s for p in phases for s in kernel_schedules(schedule, p)):
+                building.start_cpp_library(each)
 
 
 def row_kernels_in(module: GraphModule, phase: str) -> list[Kernel]:
@@ -47,7 +50,8 @@ def row_kernels_in(module: GraphModule, phase: str) -> list[Kernel]:
     for call in (node for graph in graphs for node in graph.nodes if node.target in PHASES):
         schedule, is_on_cpu = _schedule_and_device(call)
         for own_phase in PHASES[call.target]:
-            source = without_header(building.source_of(schedule, own_phase, is_on_cpu))
-            language = "cpp" if is_on_cpu else "triton"
-            kernels.append(Kernel(f"row_{own_phase}", language, phase, source))
+            for each in kernel_schedules(schedule, own_phase):
+                source = without_header(building.source_of(each, own_phase, is_on_cpu))
+                language = "cpp" if is_on_cpu else "triton"
+                kernels.append(Kernel(f"row_{own_phase}", language, phase, source))
     return kernels

@@ -25,6 +25,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Where the calls that enter and leave vmap, grad and jvp live.
 TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch")
 UNKNOWN_STORAGE = object()  # shared by all tensors that are not plain
+_ALIAS_OF = "_fusepass_alias_of"
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -54,7 +55,15 @@ def is_on_cpu(tensor: Tensor) -> bool:
 
 
 def storage(tensor: Tensor) -> Hashable:
-    return innermost(tensor).untyped_storage()._cdata if is_plain(tensor) else UNKNOWN_STORAGE
+    if not is_plain(tensor):
+        return UNKNOWN_STORAGE
+    own = innermost(tensor).untyped_storage()
+    return getattr(own, _ALIAS_OF, own)._cdata
+
+
+def count_as_alias(tensor: Tensor, other: Tensor) -> None:
+    """From now on, `storage` gives the other's for this tensor and for its views."""
+    setattr(tensor.untyped_storage(), _ALIAS_OF, other.untyped_storage())
 
 
 def mode_of(example: Any) -> Any:

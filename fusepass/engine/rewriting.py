@@ -10,12 +10,17 @@ from fusepass._torch.modules import copy_of_graph, graph_modules
 from fusepass.engine.passes import PASSES
 from fusepass.graph.effects import subgraphs
 from fusepass.graph.names import name_of, tensor_of
+from fusepass.graph.refusals import Refusal
 from fusepass.graph.source import Place
 from fusepass.log import logger, warn_once
 from fusepass.options import Options
 from fusepass.reporting.findings import Findings
 from fusepass.rules import rows
-from fusepass.rules.context import Context, Surroundings
+from fusepass.rules.context import Context, EditKey, Surroundings
+from fusepass.sharding.placing import Misplaced, place
+from fusepass.sharding.wholes import show_as_wholes
+
+_MOST_MISPLACED = 16  # Each costs one more run of all passes.
 
 # Higher-order operators whose bodies are ordinary tensor programs. Others, such as flex
 # attention, restrict what a body may contain.
@@ -31,6 +36,7 @@ class Outcome:
     findings: Findings = field(default_factory=Findings)
     originals: dict[GraphModule, Graph] = field(default_factory=dict)
     sites: list[tuple[str, Place]] = field(default_factory=list)
+    changes_dtensors: bool = False  # so that its collectives are not those of the original
 
     def undo(self) -> None:
         for module, graph in self.originals.items():
@@ -63,11 +69,9 @@ def rewrite_module(module: GraphModule, options: Options, surroundings: Surround
 
 
 def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcome: Outcome) -> None:
-    graph = copy_of_graph(module)
-    context = Context(graph, around, options)
-    for run in PASSES:
-        run(context)
-    for body, inner in _bodies(context).items():
+    context, bodies = _placed(module, options, around, outcome)
+    graph = context.graph
+    for body, inner in bodies.items():
         _rewrite(body, options, inner, outcome)
     outcome.findings.rewrites += context.findings.rewrites
     outcome.findings.misses += context.findings.misses
@@ -76,6 +80,31 @@ def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcom
         graph.lint()
         outcome.originals.setdefault(module, module.graph)
         module.graph = graph
+
+
+def _placed(
+    module: GraphModule, options: Options, around: Surroundings, outcome: Outcome
+) -> tuple[Context, dict[GraphModule, Surroundings]]:
+    """Runs the passes. An edit that does not suit the graph's DTensors is refused in a next attempt,
+    and the last attempt leaves all DTensors alone.
+    """
+    misplaced: dict[EditKey, Refusal] = {}
+    leaves_dtensors = False
+    while True:
+        context = Context(copy_of_graph(module), around, options, misplaced)
+        wholes = None if leaves_dtensors else show_as_wholes(context.graph)
+        for run in PASSES:
+            run(context)
+        bodies = _bodies(context)
+        try:
+            if wholes and context.findings.rewrites:
+                outcome.changes_dtensors |= place(context, wholes)
+            return context, bodies
+        except Misplaced as why:
+            if why.key is None or why.key in misplaced or len(misplaced) == _MOST_MISPLACED:
+                leaves_dtensors, misplaced = True, {}
+            else:
+                misplaced[why.key] = why.refusal
 
 
 def _asks_for_a_layout(body: GraphModule) -> bool:

@@ -18,11 +18,11 @@ from fusepass.graph.calls import parse
 from fusepass.graph.composites import Composite
 from fusepass.graph.effects import Effects, nodes_in
 from fusepass.graph.names import example_of, name_of, tensor_of
-from fusepass.graph.origins import Origin, origin_of, with_origin
+from fusepass.graph.origins import RULE, Origin, origin_of, with_origin
 from fusepass.graph.refusals import Refusal, mutated_operand
 
 Target = str | Callable[..., Any]  # a function, or the name of a method
-_INHERITED_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+_INHERITED_METADATA = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", RULE)
 _SIZE_ARITHMETIC = {
     "Add": operator.add,
     "Mul": operator.mul,

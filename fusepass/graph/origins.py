@@ -1,10 +1,12 @@
 """Who wrote a node, and for what. This is all that a pass leaves on a node for later passes."""
 
 from enum import Enum, auto
+from typing import Any
 
 from torch.fx import Node
 
-_ORIGIN, _REWRITTEN = "fusepass.origin", "fusepass.rewritten"
+_ORIGIN, _REWRITTEN, _PLACEMENTS = "fusepass.origin", "fusepass.rewritten", "fusepass.placements"
+RULE = "fusepass.rule"  # the name of the rule whose edit inserted the node
 
 
 class Origin(Enum):
@@ -38,3 +40,22 @@ def mark_as_rewritten(node: Node) -> None:
 
 def is_rewritten(node: Node) -> bool:
     return _REWRITTEN in node.meta.get("custom", ())
+
+
+def rule_of(node: Node) -> str | None:
+    return node.meta.get(RULE)
+
+
+def note_placements(node: Node, placements: tuple[Any, ...]) -> None:
+    node.meta[_PLACEMENTS] = placements
+
+
+def is_on_a_mesh(node: Node) -> bool:
+    """Whether the user's call gave a DTensor, although the rules see a plain example."""
+    return _PLACEMENTS in node.meta
+
+
+def has_sharded_rows(node: Node, dim: int) -> bool:
+    """`dim` runs along each row, and counts from the end."""
+    sharded = (p.dim for p in node.meta.get(_PLACEMENTS, ()) if hasattr(p, "dim"))
+    return any(each - node.meta["example_value"].ndim != dim for each in sharded)

@@ -12,6 +12,7 @@ from fusepass._torch import fakes
 from fusepass.graph.calls import parse
 from fusepass.graph.downstream import elements_read_by, without_gradient
 from fusepass.graph.names import callee_text, example_of, has_as_many_elements
+from fusepass.graph.origins import is_on_a_mesh
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import HALVES
 from fusepass.graph.view import View
@@ -85,7 +86,9 @@ def _fuse(edit: Edit, no_gradient: set[Node], is_alone: bool) -> None:
     limit = chunk_bytes(context.options, logits.device)
     for i, node in enumerate(inputs):
         size = _bytes(node, example_of(node).dtype)
-        if program.inputs[i].shape is not Shape.WIDE or fakes.known(size <= limit):
+        # Ranks must come to the same graph, so on a mesh the number of rows decides nothing.
+        is_small = fakes.known(size <= limit) and not is_on_a_mesh(node)
+        if program.inputs[i].shape is not Shape.WIDE or is_small:
             continue
         layer, hint = layer_of(node), fakes.size_hint(size) / 2**20
         reader = _other_reader(view, node, call) if layer else None
@@ -104,7 +107,8 @@ def _fuse(edit: Edit, no_gradient: set[Node], is_alone: bool) -> None:
     logit_nodes = [inputs[i] for i in layers]
     logit_bytes, weight_bytes, half_bytes = _sizes(view, inputs, layers)
     # Chunks need a float32 copy of a half gradient, and each of several losses holds its own.
-    if fakes.known(logit_bytes <= (half_bytes if is_alone else weight_bytes)):
+    saves_nothing = fakes.known(logit_bytes <= (half_bytes if is_alone else weight_bytes))
+    if saves_nothing and not any(map(is_on_a_mesh, logit_nodes)):
         raise Refusal(
             f"{fakes.size_hint(logit_bytes) / 2**20:.0f} MB of logits exist whole, because the "
             "weight's gradient is larger still, and chunks would need one more copy of it"

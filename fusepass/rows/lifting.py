@@ -17,6 +17,7 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
 from fusepass.graph.calls import parse
+from fusepass.graph.origins import has_sharded_rows
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
@@ -213,6 +214,9 @@ class Lifter:
         order = [d for d in value.params.get("order", ()) if d - len(value.shape or ()) != inner]
         is_a_step = value.op is Op.SLICE or order != sorted(order)
         if is_a_step and not self.sees_through_slices:
+            return None
+        # Moving the per-row tensors instead would gather them from all ranks.
+        if is_a_step and value.node and has_sharded_rows(value.node, dim):
             return None
         x = self.wide(value.args[0], inner)
         assert x.frame is not None

@@ -15,7 +15,7 @@ from fusepass.graph import table
 from fusepass.graph.calls import is_number, parse, parsed_op
 from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.names import example_of, is_state, name_of, named_arguments, op_of, tensor_of
-from fusepass.graph.origins import is_ours
+from fusepass.graph.origins import is_on_a_mesh, is_ours
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
@@ -43,6 +43,7 @@ def score_matrices(context: Context) -> list[Node]:
             context.options, scores.device
         )
         is_plain = not effects.obstacle(node) and node not in effects.watched
+        is_plain &= not is_on_a_mesh(node)
         is_plain &= not fakes.data_dependent_symbols(scores) and has_kernels(scores)
         # Autocast would narrow the product that stands in for a distance.
         autocasts = effects.mode[node].autocast or autograd.is_any_autocast_enabled()

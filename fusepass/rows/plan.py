@@ -7,7 +7,7 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from fusepass.rows.program import Head, RowProgram, Schedule, Shape
+from fusepass.rows.program import ColumnShard, Head, RowProgram, Schedule, Shape
 
 Chunk = slice | Tensor  # of rows
 # The most logits that a slow fallback takes at a time, since it keeps all their intermediates.
@@ -23,10 +23,16 @@ class Plan:
     schedule: Schedule
     needed: tuple[int, ...] = ()  # the tensors that get a gradient
     chunk_bytes: int = 0
+    is_a_sample: bool = False  # A check takes this rank's columns for whole rows.
 
     @property
     def program(self) -> RowProgram:
         return self.schedule.program
+
+    @property
+    def shard(self) -> ColumnShard | None:
+        """None if running it involves no other rank."""
+        return None if self.is_a_sample else self.program.shard
 
     @cached_property
     def heads(self) -> dict[int, Head]:

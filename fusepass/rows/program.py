@@ -39,6 +39,19 @@ class Head(NamedTuple):
     bias: int | None
 
 
+class ColumnShard(NamedTuple):
+    """This rank's part of rows whose columns are spread over several."""
+
+    group: str  # the name of their process group
+    ranks: int
+    first: int  # this rank's first column
+    length: int  # of a whole row
+
+    @property
+    def widest(self) -> int:
+        return math.ceil(self.length / self.ranks)
+
+
 class Settings(NamedTuple):
     site: str = ""  # its name in `sites`
     is_checked: bool = False  # its first call is compared with the calls that it replaced
@@ -61,6 +74,7 @@ class RowProgram:
     early_tangents: tuple[Expr, ...] = ()
     settings: Settings = Settings()
     heads: tuple[Head, ...] = ()
+    shard: ColumnShard | None = None
 
     def sources_of(self, position: int) -> list[int]:
         """The tensors that an input is computed from: those of its head, or the input itself."""
@@ -82,6 +96,7 @@ class RowProgram:
             index[self.live],
             self.settings,
             self.heads,
+            self.shard,
         ]
         # Inductor's C++ wrapper pastes the text between quotes, and escapes nothing.
         return json.dumps(fields, separators=(",", ":")).replace('"', "`")
@@ -89,7 +104,7 @@ class RowProgram:
     @staticmethod
     @cache
     def from_text(text: str) -> "RowProgram":
-        inputs, steps, groups, live, settings, heads = json.loads(text.replace("`", '"'))
+        inputs, steps, groups, live, settings, heads, shard = json.loads(text.replace("`", '"'))
         results, gradients, passes_gradient, early_tangents = groups
         nodes: list[Expr] = []
         for name, number, slot, absorbs, *positions in steps:
@@ -106,6 +121,7 @@ class RowProgram:
             tuple(nodes[i] for i in early_tangents),
             Settings(*settings),
             tuple(Head(*head) for head in heads),
+            shard and ColumnShard(*shard),
         )
 
 

@@ -11,13 +11,15 @@ from fusepass.graph import downstream, printing, source
 from fusepass.graph.composites import Composite
 from fusepass.graph.editor import Transaction
 from fusepass.graph.names import tensor_of
-from fusepass.graph.origins import mark_as_rewritten
+from fusepass.graph.origins import RULE, mark_as_rewritten
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.view import View
 from fusepass.log import headline, logger, warn_once
 from fusepass.options import Options
 from fusepass.patterns import Changes, Rule
 from fusepass.reporting.findings import Findings, Miss, Rewrite
+
+EditKey = tuple[str | None, source.Place]  # a rule's name, or None for any, and a line
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Context:
     graph: Graph
     surroundings: Surroundings
     options: Options
+    # The edits that an earlier attempt could not place on this graph's DTensors, and why.
+    misplaced: dict[EditKey, Refusal] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
     # The nodes that reach a test for NaN, and those that reach a singular operation.
     tested: set[Node] = field(default_factory=set)
@@ -161,9 +165,16 @@ class Edit:
 
     def commit(self) -> None:
         """Keeps the changes, and reports nothing."""
-        if not self.changes.is_committed:
-            self.changes.is_committed = True
-            self.context.adopt(self.changes.inserted, self.node)
+        if self.changes.is_committed:
+            return
+        misplaced, inserted = self.context.misplaced, self.changes.inserted
+        for place in dict.fromkeys(map(source.location, inserted)) if misplaced else ():
+            if refusal := misplaced.get((self.rule.name, place)) or misplaced.get((None, place)):
+                raise refusal
+        for node in inserted:
+            node.meta[RULE] = self.rule.name
+        self.changes.is_committed = True
+        self.context.adopt(inserted, self.node)
 
     def report(
         self, new: Node | None = None, rule: Rule | None = None, old: Node | None = None

@@ -1,4 +1,4 @@
-"""A schedule evaluated with ATen's operators, for when its kernel has failed."""
+"""A schedule evaluated by ATen: its per-row maths, or all of it when its kernel has failed."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from fusepass.rows.plan import UNFUSED_CHUNK_ELEMENTS, Plan, row_count, slices
 from fusepass.rows.program import Schedule, Shape
 
 
-def _evaluated(
+def evaluated(
     schedule: Schedule, roots: list[Expr], inputs: Sequence[Tensor], known: dict[Expr, Tensor]
 ) -> list[Tensor]:
     """Each value is rows x n, rows x 1 or a scalar.
@@ -66,7 +66,7 @@ def _evaluated(
 
 def live_rows(schedule: Schedule, inputs: Sequence[Tensor]) -> Tensor:
     """Whether each row counts in the loss. This reads only the per-row inputs."""
-    return _evaluated(schedule, [ONE], inputs, {})[0][:, 0] != 0
+    return evaluated(schedule, [ONE], inputs, {})[0][:, 0] != 0
 
 
 def launch(
@@ -91,8 +91,14 @@ def launch(
     return 0
 
 
-def forward(schedule: Schedule, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int:
-    values = _evaluated(schedule, [*schedule.program.results, *schedule.stored], inputs, {})
+def forward(
+    schedule: Schedule,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    known: dict[Expr, Tensor] | None = None,
+) -> int:
+    roots = [*schedule.program.results, *schedule.stored]
+    values = evaluated(schedule, roots, inputs, known or {})
     for target, value in zip([*outputs[:-1], *outputs[-1].unbind(1)], values, strict=True):
         target.copy_(value[:, 0])
     return 0
@@ -104,7 +110,7 @@ def backward(schedule: Schedule, inputs: Sequence[Tensor], others: Sequence[Tens
     known = {x: saved[:, i, None] for i, x in enumerate(schedule.saved)}
     tangents = dict(zip(schedule.tangents, rest, strict=False))
     known |= {x: tangents[x.slot][:, None] for x in ordered(roots) if x.fn is Fn.TANGENT}
-    values = _evaluated(schedule, roots, inputs, known)
+    values = evaluated(schedule, roots, inputs, known)
     for i, target, value in zip(schedule.wanted, rest[count:], values, strict=True):
         if schedule.program.inputs[i].shape is Shape.COLUMN:
             target[0] += value.expand(-1, target.size(1)).sum(0)

@@ -16,8 +16,8 @@ def source_of(schedule: Schedule, phase: str, is_on_cpu: bool) -> str:
 
 def start_cpp_library(schedule: Schedule) -> Callable[[], ctypes.CDLL]:
     """The result waits for the build. Both phases share one, as most of it goes on the headers."""
-    backward = cpp.backward(schedule) if schedule.wanted else ""
-    return inductor.build_cpp(cpp.forward(schedule) + backward)
+    forward = cpp.forward(schedule) if schedule.program.results else ""
+    return inductor.build_cpp(forward + (cpp.backward(schedule) if schedule.wanted else ""))
 
 
 def triton_kernel(schedule: Schedule, phase: str) -> Any:

@@ -57,7 +57,10 @@ def sample_of(twin: Graph, plan: Plan, tensors: list[Tensor]) -> Sample:
         raise NothingToCompare
     chosen = sorted({counted[0], counted[len(counted) // 2], counted[-1], *discarded})
     rows = torch.tensor(chosen, dtype=torch.int64, device=tensors[0].device)
-    few = _narrowed(plan, plan.at_rows(tensors, rows))
+    plan, few = replace(plan, is_a_sample=True), _narrowed(plan, plan.at_rows(tensors, rows))
+    if plan.program.shard:  # This rank's columns stand for whole rows, so it needs no other rank.
+        length = plan.row_length(few)
+        few = [x % length if plan.shape(i) is Shape.LABEL else x for i, x in enumerate(few)]
     results = replaced.evaluate(twin, plan, few, [], Arithmetic())
     is_finite = torch.stack(results).isfinite().all(0).cpu()
     for i, x in enumerate(few) if not plan.program.settings.guards else ():

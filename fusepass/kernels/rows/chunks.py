@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusepass._torch import fakes
-from fusepass.kernels.rows import aten, choosing, launching, matmuls
+from fusepass.kernels.rows import aten, choosing, launching, matmuls, sharded
 from fusepass.kernels.rows.launching import Launcher
 from fusepass.rows.expressions import TRUE
 from fusepass.rows.plan import Chunk, Plan, chunks_lower_the_peak, row_count, slices
@@ -18,7 +18,11 @@ _ALIGNMENT = 128  # rows: the tile of a GPU's matmul
 class _ChunkLoop:
     """Chooses the rows and the size of a chunk, and computes each chunk's logits in turn."""
 
-    def __init__(self, plan: Plan, launch: Launcher, tensors: list[Tensor], has_gradients: bool):
+    def __init__(self, plan: Plan, launch: Launcher, tensors: list[Tensor], phases: list[str]):
+        # Ranks that share rows exchange numbers in each chunk of a forward, so they must all choose
+        # the same chunks: whatever their own columns and masks, and whatever their checks found.
+        shard, has_gradients = plan.shard, "backward" in phases
+        is_cut_as_with_gradients = bool(shard and plan.program.early_tangents and plan.needed)
         self.plan, self.launch, self.tensors = plan, launch, tensors
         self.schedule, self.rows = plan.schedule, row_count(tensors)
         self.chosen: Tensor | None = None  # on a CPU, the rows that are not discarded
@@ -26,15 +30,18 @@ class _ChunkLoop:
         if plan.program.live is not TRUE and plan.program.settings.guards:
             live = aten.live_rows(plan.schedule, tensors)
             if fakes.is_on_cpu(live):
+                live = sharded.live_anywhere(live, shard) if shard and "forward" in phases else live
                 self.chosen = live.nonzero()[:, 0]
             else:
                 self.live = live
         self.count = self.rows if self.chosen is None else len(self.chosen)
         weights = {head.weight: tensors[head.weight] for head in plan.heads.values()}
-        row_bytes = [len(w) * w.element_size() for w in weights.values()]
+        words = shard.widest if shard else plan.row_length(tensors)
+        row_bytes = [words * w.element_size() for w in weights.values()]
         halves = [w for i, w in weights.items() if i in plan.needed and w.element_size() == 2]
-        is_one_chunk = has_gradients and not chunks_lower_the_peak(
-            self.count * sum(row_bytes), sum(w.nbytes for w in halves), plan.chunk_bytes
+        half_bytes = sum(words * w.size(1) * w.element_size() for w in halves)
+        is_one_chunk = (has_gradients or is_cut_as_with_gradients) and not chunks_lower_the_peak(
+            self.count * sum(row_bytes), half_bytes, plan.chunk_bytes
         )
         most = max(1, plan.chunk_bytes // max(row_bytes))
         self.forward_step = rows_per_chunk(self.count, most)
@@ -132,7 +139,7 @@ def _store(results: list[Tensor], rows: Chunk, found: list[Tensor]) -> None:
 
 
 def forward(plan: Plan, launch: Launcher, tensors: list[Tensor]) -> list[Tensor]:
-    loop = _ChunkLoop(plan, launch, tensors, has_gradients=False)
+    loop = _ChunkLoop(plan, launch, tensors, ["forward"])
     results = loop.results()
     for rows, inputs, _ in loop.chunks():
         _store(results, rows, launching.forward(launch, plan.schedule, inputs))
@@ -143,7 +150,7 @@ def backward(
     plan: Plan, launch: Launcher, tensors: list[Tensor], given: list[Tensor]
 ) -> list[Tensor]:
     """`given` is what the forward stored, and then the tangents."""
-    loop = _ChunkLoop(plan, launch, tensors, has_gradients=True)
+    loop = _ChunkLoop(plan, launch, tensors, ["backward"])
     totals = loop.totals()
     for rows, inputs, hidden in loop.chunks(recomputes=True):
         loop.add_gradients(totals, rows, inputs, hidden, [x[rows] for x in given])
@@ -152,7 +159,7 @@ def backward(
 
 def both(plan: Plan, launch: Launcher, tensors: list[Tensor]) -> list[Tensor]:
     """What the forward gives, and then the gradients for the early tangents."""
-    loop = _ChunkLoop(plan, launch, tensors, has_gradients=True)
+    loop = _ChunkLoop(plan, launch, tensors, ["forward", "backward"])
     results, totals = loop.results(), loop.totals()
     for rows, inputs, hidden in loop.chunks():
         found = launching.forward(launch, plan.schedule, inputs)

@@ -136,8 +136,9 @@ def built(schedule: Schedule, phase: str, is_on_cpu: bool) -> Launch:
 
 
 def forward(launch: Launcher, schedule: Schedule, inputs: Sequence[Tensor]) -> list[Tensor]:
-    n, outputs = inputs[0].size(-1), schedule.empty_results(inputs[0])
+    shard, outputs = schedule.program.shard, schedule.empty_results(inputs[0])
     if failed := launch("forward", inputs, outputs):
+        n = shard.length if shard else inputs[0].size(-1)
         given = (int(x[failed - 1]) for x in inputs if x.dtype == torch.int64)
         label = next(label for label in given if not 0 <= label < n)
         raise LabelError(f"Target {label} is out of bounds for {n} classes.")

@@ -2,20 +2,23 @@
 
 There are three ways, each of which trusts less of our code: the generated kernels, the same
 schedule evaluated by ATen, and the twin, which is the user's own calls. In a distributed job each
-process decides alone, which is safe because no way communicates.
+process chooses between the first two alone, since both make the same exchanges. The twin needs
+whole rows, so ranks that share them turn to it together.
 """
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fusepass._torch import autograd, inductor
-from fusepass.kernels.rows import aten, checking, chunks, launching, replaced
+from fusepass.kernels.rows import aten, checking, chunks, launching, replaced, sharded
 from fusepass.kernels.rows.checking import NothingToCompare
 from fusepass.log import headline, logger, warn_once
 from fusepass.rows.plan import Plan
+from fusepass.rows.program import Schedule
 from fusepass.rows.sites import SITES, Site
 
 _MOST_ATTEMPTS = 8  # a check gives up after this many calls that have nothing to compare
@@ -39,10 +42,12 @@ class Supervisor:
         # Whether a head that was to take its gradients in the forward leaves them to the backward.
         self.recomputes = False
 
-    def _launch(self, phase: str, inputs: Sequence[Tensor], others: Sequence[Tensor]) -> int:
+    def _launch(
+        self, schedule: Schedule, phase: str, inputs: Sequence[Tensor], others: Sequence[Tensor]
+    ) -> int:
         if self.way is Way.KERNELS:
             try:
-                return launching.built(self.plan.schedule, phase, self.is_on_cpu)(inputs, others)
+                return launching.built(schedule, phase, self.is_on_cpu)(inputs, others)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -50,22 +55,29 @@ class Supervisor:
                 self.way = Way.ATEN
                 reason = f"this loss runs unfused, as its kernel failed with {headline(error)}"
                 self.site.fail("row kernel", reason)
-        return aten.launch(self.plan.schedule, phase, inputs, others)
+        return aten.launch(schedule, phase, inputs, others)
+
+    def _launcher(self, plan: Plan) -> launching.Launcher:
+        if plan.program.shard:
+            return partial(sharded.launch, plan, self._launch)
+        return partial(self._launch, plan.schedule)
 
     def _forward(self, plan: Plan, tensors: list[Tensor]) -> list[Tensor]:
         if self.way is Way.TWIN and self.site.twin:
-            return replaced.forward(self.site.twin, plan, tensors)
+            return replaced.forward(self.site.twin, plan, sharded.with_whole_rows(plan, tensors))
         if plan.heads:
-            return chunks.forward(plan, self._launch, tensors)
-        return launching.forward(self._launch, plan.schedule, tensors)
+            return chunks.forward(plan, self._launcher(plan), tensors)
+        return launching.forward(self._launcher(plan), plan.schedule, tensors)
 
     def _backward(self, plan: Plan, tensors: list[Tensor], given: list[Tensor]) -> list[Tensor]:
         if self.way is Way.TWIN and self.site.twin:
-            return replaced.backward(self.site.twin, plan, tensors, given[1:])
+            whole = sharded.with_whole_rows(plan, tensors)
+            gradients = replaced.backward(self.site.twin, plan, whole, given[1:])
+            return sharded.own_gradients(plan, tensors, gradients)
         if plan.heads:
-            return chunks.backward(plan, self._launch, tensors, given)
+            return chunks.backward(plan, self._launcher(plan), tensors, given)
         targets = [launching.on_huge_pages(plan.schedule, x) for x in plan.empty_gradients(tensors)]
-        return launching.backward(self._launch, plan.schedule, tensors, given, targets)
+        return launching.backward(self._launcher(plan), plan.schedule, tensors, given, targets)
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         """The results, and then what is stored for the backward."""
@@ -79,7 +91,7 @@ class Supervisor:
     def both(self, tensors: list[Tensor]) -> list[Tensor]:
         def run() -> list[Tensor]:
             if not self.recomputes:
-                return chunks.both(self.plan, self._launch, tensors)
+                return chunks.both(self.plan, self._launcher(self.plan), tensors)
             # `settle` will fill in the gradients during the backward.
             return self._forward(self.plan, tensors) + self.plan.empty_gradients(tensors)
 
@@ -110,19 +122,40 @@ class Supervisor:
 
     def _checked(self, tensors: list[Tensor], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         outputs = run()
+        if not self._is_due("rows", tensors):
+            return outputs
         problem = self._attempt(
             "rows", tensors, lambda: self._check_and_fall_back(tensors, outputs)
         )
-        if problem is None:
+        is_wrong = self._agree_with_other_ranks(problem is not None, tensors[0])
+        if problem or self.way is Way.TWIN:
+            self._report(problem or "another rank's check found that", "runs unfused")
+        if not is_wrong:
             return outputs
         del outputs[:]  # free them first, as a head's include a gradient as large as its weight
-        self._report(problem, "runs unfused")
         return run()
+
+    def _agree_with_other_ranks(self, is_wrong: bool, like: Tensor) -> bool:
+        """Whether any rank's results were wrong. All take the twin, and check again, if one does."""
+        if self.plan.shard is None:
+            return is_wrong
+        own = [int(is_wrong), int(self.way is Way.TWIN), self._attempts["rows"]]
+        wrong, needs_twin, self._attempts["rows"] = sharded.largest_of(own, self.plan.shard, like)
+        if needs_twin:
+            self._turn_to_twin()
+        return bool(wrong)
+
+    def _turn_to_twin(self) -> None:
+        self.way, self.recomputes = Way.TWIN, True
+        self._attempts = dict.fromkeys(self._attempts, 0)
+
+    def _is_due(self, check: str, tensors: list[Tensor]) -> bool:
+        return bool(self._attempts[check]) and checking.can_wait_for(tensors)
 
     def _attempt(
         self, check: str, tensors: list[Tensor], compare: Callable[[], str | None]
     ) -> str | None:
-        if not self._attempts[check] or not checking.can_wait_for(tensors):
+        if not self._is_due(check, tensors):
             return None
         remaining, self._attempts[check] = self._attempts[check] - 1, 0
         try:
@@ -141,13 +174,14 @@ class Supervisor:
         """Moves on to the first way that agrees with the twin, and says what was wrong before."""
         assert self.site.twin is not None
         sample = checking.sample_of(self.site.twin, self.plan, tensors)
-        # A head's sample has a narrower layer, which rounds the logits in its own way.
-        whole = [] if self.plan.heads else outputs[:-1]
+        # A head's sample has a narrower layer, which rounds the logits in its own way. A shard's
+        # has shorter rows.
+        whole = [] if self.plan.heads or self.plan.shard else outputs[:-1]
         problem = checking.mismatch(sample, self._run_sample, whole)
         if problem:
             was_generated, self.way = self.way is Way.KERNELS, Way.ATEN
             if not was_generated or checking.mismatch(sample, self._run_sample, []):
-                self.way, self.recomputes, self._attempts["tail"] = Way.TWIN, True, 0
+                self._turn_to_twin()
         return problem
 
     def _run_sample(
