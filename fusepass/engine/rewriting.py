@@ -85,8 +85,8 @@ def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcom
 def _placed(
     module: GraphModule, options: Options, around: Surroundings, outcome: Outcome
 ) -> tuple[Context, dict[GraphModule, Surroundings]]:
-    """Runs the passes. An edit that does not suit the graph's DTensors is refused in a next attempt,
-    and the last attempt leaves all DTensors alone.
+    """Runs the passes. An edit that does not suit the graph's DTensors is refused in the next
+    attempt, and the last attempt leaves all DTensors alone.
     """
     misplaced: dict[EditKey, Refusal] = {}
     leaves_dtensors = False

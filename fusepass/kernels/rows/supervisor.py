@@ -136,7 +136,7 @@ class Supervisor:
         return run()
 
     def _agree_with_other_ranks(self, is_wrong: bool, like: Tensor) -> bool:
-        """Whether any rank's results were wrong. All take the twin, and check again, if one does."""
+        """Whether any rank's results were wrong. If one takes the twin or checks again, all do."""
         if self.plan.shard is None:
             return is_wrong
         own = [int(is_wrong), int(self.way is Way.TWIN), self._attempts["rows"]]
