@@ -33,6 +33,7 @@ from fusepass.options import Given, Options, is_disabled_by_environment
 from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord
 from fusepass.rows.sites import SITES
 from fusepass.rules.context import Surroundings
+from fusepass.sharding.wholes import has_dtensors
 
 # Every patch of torch. Each is installed when its feature is first needed.
 PATCHES = (
@@ -93,7 +94,8 @@ class Backend:
             return inductor.compile_graph(gm, inputs, patches)
         if ours.kernels and inductor.lacks_compiler_for(gm, patches):
             warn_once("no compiler", _NO_COMPILER)
-            ours = replace(ours, kernels=False)
+            # The other ranks may have a compiler, and all must rewrite DTensors alike.
+            ours = replace(ours, kernels=has_dtensors(gm))
         source.attribute_to_caller(gm.graph, dynamo.frame_identity())
         listeners = listeners_for(ours, self.prepared._listener)
         compiled = _deferring(gm, inputs, ours, patches, listeners)
@@ -268,18 +270,36 @@ def _compile(
         on_code = add_code if any(listener.wants_code for listener in listeners) else None
         return inductor.compile_graph(gm, inputs, config, on_code, lambda e: fall_back(headline(e)))
 
+    problems: list[str] = []
+    ours = _attempt(
+        lambda: send_to_inductor(outcome.findings, inductor_config(options, patches)), problems
+    )
+    if ours:
+        return ours
+    # Inductor may have failed on this rank alone, which must still make the others' collectives.
+    if outcome.changes_dtensors and (
+        traced := _attempt(lambda: inductor.traced_only(gm, inputs), [])
+    ):
+        warn_once(
+            "compile", f"runs a graph on DTensors uncompiled, as Inductor failed with {problems[0]}"
+        )
+        return traced
+    outcome.undo()
+    compiled = send_to_inductor(Findings(misses=outcome.findings.misses), stock)
+    fall_back(problems[0])
+    return compiled
+
+
+def _attempt(compile_it: Callable[[], Compiled], problems: list[str]) -> Compiled | None:
     with autograd.modes_restored():
         try:
-            return send_to_inductor(outcome.findings, inductor_config(options, patches))
+            return compile_it()
         except RestartAnalysis:
             raise
         except Exception as error:
-            problem = headline(error)
+            problems.append(headline(error))
         gc.collect()  # A block that the failed trace never left restores its modes once freed.
-    outcome.undo()
-    compiled = send_to_inductor(Findings(misses=outcome.findings.misses), stock)
-    fall_back(problem)
-    return compiled
+    return None
 
 
 def _as_text(module: GraphModule) -> str:

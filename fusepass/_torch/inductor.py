@@ -147,6 +147,11 @@ def package(program: Any, path: str | None, patches: dict[str, Any]) -> str:
     return str(build(program, package_path=path, inductor_configs=patches))
 
 
+def traced_only(gm: GraphModule, inputs: Sequence[Any]) -> Any:
+    """The forward and the backward that Inductor would be given, run operator by operator."""
+    return torch._dynamo.lookup_backend("aot_eager")(gm, list(inputs))
+
+
 def compile_graph(
     gm: GraphModule,
     inputs: Sequence[Any],

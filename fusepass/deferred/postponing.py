@@ -1,5 +1,6 @@
 """Puts off one ATen operator: gives its results a step and a recipe in place of elements."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -59,6 +60,9 @@ def put_off(operator: Any, args: Any, kwargs: Any, call: Recording, wrap: Wrap) 
         in_chunks = partial(as_given_out, recipe, storages.hollow(x, x.device))
         state.memory.write(operator, *kept, in_chunks=in_chunks, item=i if len(made) > 1 else None)
         call.note(x, state, recipe, has_gradient=True)
+    if operator is aten.clone.default and args[0].requires_grad and not torch.is_grad_enabled():
+        with suppress(NeedsWhole), autograd.recording_again(), torch.enable_grad():
+            made[0][1].with_gradient = _recipes(operator, pure, args, kwargs, call)[1][0]
     return made[0][0] if isinstance(found, Tensor) else tuple(x for x, _ in made)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd
+from fusepass._torch import autograd, wrappers
 from fusepass._torch.storages import Layout
 from fusepass.deferred.layers import Onlookers
 from fusepass.deferred.memory import Memory
@@ -25,6 +25,8 @@ class State:
     # that one's place. None if the recipe has no gradient to offer.
     node: object = None
     stand_in: tuple[object, Tensor] | None = None  # for Dynamo, with the description that it has
+    # For a copy that was made with gradients off: its recipe had they been on.
+    with_gradient: Recipe | None = None
 
     @property
     def recipe(self) -> Recipe | None:
@@ -66,6 +68,18 @@ def on_meta(x: Tensor) -> Tensor:
 
 def has_gradient_as_recorded(x: Tensor, state: State) -> bool:
     return state.node is not None and state.node in (JUST_RECORDED, autograd.identity(x.grad_fn))
+
+
+def follow_through_ddp(x: Any) -> None:
+    """DDP may copy a model's outputs in an autograd.Function, whose node stands for that copy."""
+    state = state_of(x)
+    if state is None or state.with_gradient is None:
+        return
+    recipe, state.with_gradient = state.with_gradient, None
+    if state.recipe is not None and wrappers.is_ddp_sink(x.grad_fn):
+        state.set_recipe(recipe)
+        state.node = JUST_RECORDED
+        state.note_recorded(x)
 
 
 def recipe_for_use(x: Tensor, needs_gradient: bool = True) -> Recipe:

@@ -9,12 +9,19 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from fusepass._torch import autograd, dynamo, schemas, storages
+from fusepass._torch import autograd, dynamo, schemas, storages, wrappers
 from fusepass._torch.storages import Layout
 from fusepass.deferred import dispatching, evaluating, losses, recording
 from fusepass.deferred.layers import Onlookers
 from fusepass.deferred.recipes import REFUSALS, Expr, Recipe
-from fusepass.deferred.states import SLOT, State, hollow_state, make_whole, state_of
+from fusepass.deferred.states import (
+    SLOT,
+    State,
+    follow_through_ddp,
+    hollow_state,
+    make_whole,
+    state_of,
+)
 from fusepass.log import headline, logger, warn_once
 from fusepass.nonfinite.watch import NonFiniteError
 
@@ -127,6 +134,10 @@ def _goes_through_aten(func: Any, name: str) -> bool:
 
 
 def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    for x in tree_leaves((args, kwargs)):
+        follow_through_ddp(x)
+    if name == "register_hook" and wrappers.is_fsdp_hook(args[-1]):
+        return func(*args, **kwargs)
     if name in _READERS or name in _SHARERS:
         return _on_a_plain_tensor(func, name, args, kwargs)
     if name in ("grad_fn", "_grad_fn"):
