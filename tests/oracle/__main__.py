@@ -2,16 +2,18 @@
 
 import argparse
 import gc
+import math
 import time
 import warnings
 from collections import Counter
 
 import torch
 from helpers import unfused
+from ranks import on_ranks
 
 from fusepass._torch import inductor
 from fusepass.kernels.rows import launching
-from oracle import losses, pairs, rows, scripts, second_order, sequences, shards, stock
+from oracle import losses, meshes, pairs, rows, scripts, second_order, sequences, shards, stock
 from oracle.programs import generate, in_one_graph
 
 BATCH = 25
@@ -90,8 +92,9 @@ def main():
     parser.add_argument("--pairs", action="store_true", help="losses over all pairs of two sets")
     parser.add_argument("--watch", action="store_true", help="training scripts under the watch")
     parser.add_argument("--second-order", action="store_true", help="gradients of gradients")
+    parser.add_argument("--mesh", help="on DTensors, over ranks in a shape such as 2 or 2x2")
     options = parser.parse_args()
-    if options.rows == "unfused" or (options.pairs and options.rows != "cpp"):
+    if options.rows == "unfused" or ((options.pairs or options.mesh) and options.rows != "cpp"):
         launching.built = unfused
     if options.deferred and options.rows != "cpp":  # as on a machine with no compiler
         inductor.cpp_compiler = lambda: None
@@ -100,6 +103,10 @@ def main():
     gc.freeze()
     gc.set_threshold(50_000)
 
+    if options.mesh:
+        shape = tuple(map(int, options.mesh.split("x")))
+        seeds = range(options.first, options.first + options.count)
+        return on_ranks(math.prod(shape), meshes.judge, seeds, shape, options.inductor)
     find = failures_of_losses if options.rows else failures_of_programs
     find = failures_of_sequences if options.deferred else find
     find = failures_of_pairs if options.pairs else find
