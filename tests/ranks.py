@@ -1,6 +1,7 @@
 """Runs a function on several ranks of this machine, over gloo."""
 
 import logging
+import math
 import os
 import sys
 import tempfile
@@ -11,6 +12,8 @@ import torch.distributed as dist
 import torch.distributed.fsdp
 import torch.distributed.tensor.parallel
 from torch.distributed.tensor import DTensor
+
+from fusepass._torch import inductor
 
 
 def _rank(number, count, folder, function, args):
@@ -39,3 +42,17 @@ def on_ranks(count, function, *args):
 
 def whole(x):
     return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def without_inductor():
+    """From now on in this process, autograd traces each graph and none is compiled."""
+    inductor.compile_graph = lambda gm, inputs, *_: inductor.traced_only(gm, inputs)
+
+
+def bytes_sent(run):
+    """What this rank hands to each collective, as gloo itself records it."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run()
+    calls = (e for e in profile.profiler.kineto_results.events() if e.name().startswith("gloo:"))
+    sizes = {"float": 4, "long int": 8, "unsigned char": 1}
+    return [math.prod(e.shapes()[0]) * sizes[e.dtypes()[0]] for e in calls]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusepass._torch import fakes
+from fusepass._torch import dtensors, fakes
 from fusepass.graph.calls import parse
 from fusepass.graph.downstream import elements_read_by, without_gradient
 from fusepass.graph.names import callee_text, example_of, has_as_many_elements
@@ -25,6 +25,7 @@ from fusepass.rows.tails import tail_of
 from fusepass.rules.context import Context, Edit
 from fusepass.rules.rows import HEAD
 
+_ON_THE_MESH = "keep them sharded, as ColwiseParallel(use_local_output=False) does"
 _ONLY_THE_LOSS = "keep the layer and the loss in one graph, and let nothing else in it read them"
 
 
@@ -95,6 +96,9 @@ def _fuse(edit: Edit, no_gradient: set[Node], is_alone: bool) -> None:
         is_read_once = sum(each is node for each in inputs) == 1
         if layer and not reader and is_read_once and node not in view.effects.watched:
             layers[i] = layer
+        elif hint > limit / 2**20 and _is_taken_off_a_mesh(node):
+            whole = f"{hint:.0f} MB of logits exist whole, because they are taken out of a DTensor"
+            context.missed(HEAD, call, Refusal(whole, _ON_THE_MESH))
         elif hint > limit / 2**20 and (reason := _obstacle(node, reader)):
             refusal = Refusal(
                 f"{hint:.0f} MB of logits exist whole, because {reason}", _ONLY_THE_LOSS
@@ -149,6 +153,10 @@ def _summary(logit_bytes: int, weight_bytes: int, limit: int) -> str:
         f"The output layer and its loss are one call. Its {size} are one chunk, over which their "
         "gradient is written, since smaller chunks would not lower the peak."
     )
+
+
+def _is_taken_off_a_mesh(logits: Node) -> bool:
+    return dtensors.conversion_name(logits) in ("to_local", "full_tensor")
 
 
 def _obstacle(logits: Node, reader: Node | None) -> str | None:

@@ -1,14 +1,16 @@
 """The calls that a rewritten graph makes to move between DTensors and their parts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fusepass._torch import dtensors
+from fusepass.graph.editor import Target, function_of
 from fusepass.graph.refusals import Refusal
 from fusepass.rows.operators import HEAD_PROGRAM, ROW_PROGRAM
 from fusepass.rows.plan import Plan, planned
@@ -72,6 +74,20 @@ class _PartOfASum(torch.autograd.Function):
 def _from_parts(x: Tensor, mesh: Any, placements: Any, shape: Any, strides: Any) -> Any:
     sizes = {"shape": torch.Size(shape), "stride": tuple(strides)} if len(shape) else {}
     return dtensors.api().DTensor.from_local(x, mesh, placements, run_check=False, **sizes)
+
+
+def on_parts(target: Target) -> Callable[..., Any]:
+    """The call on each rank's own part. Its operands are replicated, or it goes by element."""
+
+    def run_on_parts(*args: Any, **kwargs: Any) -> Any:
+        first = dtensors.found_in((args, kwargs))[0]
+        args, kwargs = tree_map_only(type(first), lambda x: x.to_local(), (args, kwargs))
+        part = function_of(target)(*args, **kwargs).contiguous()
+        shape = part.shape if all(p.is_replicate() for p in first.placements) else first.shape
+        strides = dtensors.contiguous_strides(shape)
+        return _from_parts(part, first.device_mesh, first.placements, shape, strides)
+
+    return run_on_parts
 
 
 def _cut_by(placement: Any, rank: int) -> Cut:

@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -18,10 +19,10 @@ from fusepass.graph import source
 from fusepass.graph.calls import parsed_op
 from fusepass.graph.editor import function_of
 from fusepass.graph.effects import nodes_in
-from fusepass.graph.names import callee_text, example_of, op_of, tensor_of
+from fusepass.graph.names import callee_text, example_of, name_of, op_of, tensor_of
 from fusepass.graph.origins import is_ours, rule_of
 from fusepass.graph.refusals import Refusal
-from fusepass.graph.table import Op
+from fusepass.graph.table import POINTWISE, Op
 from fusepass.log import headline, logger
 from fusepass.rows.operators import HEAD_PROGRAM, ROW_PROGRAM
 from fusepass.rows.program import RowProgram, Shape
@@ -139,6 +140,8 @@ class _Placing:
                 raise Refusal("a result that is written to or has a hook would lie elsewhere")
             if not dtensors.is_dtensor(before):
                 raise Refusal("a plain tensor would become one too")
+            if _has_other_dims(operand, self._example(operand)):
+                raise Refusal("its result would have another shape")
             if operand not in self.examples:
                 raise Refusal("its result would be a plain tensor")
             if self.examples[operand].device_mesh != before.device_mesh:
@@ -162,12 +165,30 @@ class _Placing:
             example = self._example(n)
             if n not in self.examples and tensor_of(n) is not None and placed:
                 return self._converted(node, calls.replicated_beside, n, placed[0])
+            if _has_other_dims(n, example) and not _takes_any_dims(node, n):
+                return self._converted(node, torch.flatten, n)
             return self._summed(node, n) if _is_partial(example) and traced is None else n
 
         node.args, node.kwargs = map_arg((node.args, node.kwargs), operand)
         if node.target in _PROGRAMS:
             node.target = calls.program_on_parts
-        self._run(node, self.effects.mode[node].grad_enabled)
+        grad_enabled = self.effects.mode[node].grad_enabled
+        try:
+            self._run(node, grad_enabled)
+        except NotImplementedError:
+            if not self._can_run_on_parts(node):
+                raise
+            node.op, node.target = "call_function", calls.on_parts(node.target)
+            self._run(node, grad_enabled)
+
+    def _can_run_on_parts(self, node: Node) -> bool:
+        """For a call for which torch knows no placements."""
+        operands = dtensors.found_in(list(map(self._example, node.all_input_nodes)))
+        is_alike = len({(x.device_mesh, x.placements) for x in operands}) == 1
+        is_by_element = parsed_op(node) in POINTWISE and len(operands) == 1
+        is_whole = all(p.is_replicate() for p in operands[0].placements)
+        is_pure = node not in self.effects.writers and tensor_of(node) is not None
+        return is_alike and is_pure and not _is_partial(operands[0]) and (is_by_element or is_whole)
 
     def _check_it_writes_in_place(self, node: Node) -> None:
         """A view across shards is a gathered copy, in which a write would be lost."""
@@ -226,6 +247,8 @@ class _Placing:
         self._gathers += ((node, group, _size([args, kwargs])) for group in groups)
         if dtensors.found_in(result):
             self.examples[node] = result
+        if _has_other_dims(node, result) and node.target is not operator.getitem:
+            raise Refusal(f"{callee_text(node)} would give another shape")
 
     def check_gathers(self) -> None:
         """The new graph may gather no more, in any group, than the calls that it has replaced."""
@@ -258,6 +281,17 @@ def _result_and_gathers(target: Any, args: Any, kwargs: Any, grad: bool) -> tupl
     first = dtensors.found_in((args, kwargs))
     mode = fakes.mode_of(dtensors.local_part(first[0]) if first else args)
     return inference.dispatch(mode, run, (), {}, grad), groups
+
+
+def _has_other_dims(node: Node, placed: Any) -> bool:
+    """A program's results keep the dims of sharded rows, where the rules expect them flat."""
+    whole = tensor_of(node)
+    return whole is not None and dtensors.is_dtensor(placed) and whole.ndim != placed.ndim
+
+
+def _takes_any_dims(reader: Node, operand: Node) -> bool:
+    is_named_so = name_of(reader) in ("reshape", "view", "reshape_as", "view_as")
+    return is_named_so and reader.args[0] is operand
 
 
 def _only_reshapes(node: Node) -> bool:

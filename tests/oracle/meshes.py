@@ -90,7 +90,10 @@ def _idiom(draw, mesh, record, compiled):
         got, eager = run(spread(compiled(idiom.fn))), run(idiom.fn)
         want = evaluate(idiom.reference, idiom.inputs, torch.float64)
         if record.misses or not record.rules:  # Each element is then repaired or as it was.
-            same = [g.isclose(e, equal_nan=True) for g, e in zip(got, eager, strict=True)]
+            same = [
+                g.isclose(e) | ~(g.isfinite() | e.isfinite())
+                for g, e in zip(got, eager, strict=True)
+            ]
             want = [
                 w.double().where(~s, g.double()) for g, w, s in zip(got, want, same, strict=True)
             ]

@@ -15,8 +15,9 @@ from torch.fx import Graph, Node
 
 from fusepass.kernels.rows import aten, replaced
 from fusepass.kernels.rows.replaced import Arithmetic
+from fusepass.rows import expressions as ex
 from fusepass.rows.plan import Plan, row_count
-from fusepass.rows.program import Shape
+from fusepass.rows.program import Shape, support
 
 # Gets a plan, its tensors and the tangents, and gives the results and then the gradients.
 Run = Callable[[Plan, list[Tensor], list[Tensor]], list[Tensor]]
@@ -50,12 +51,16 @@ class Sample:
 
 
 def sample_of(twin: Graph, plan: Plan, tensors: list[Tensor]) -> Sample:
-    """The first, the middle and the last of the rows that count, and one that is discarded."""
+    """The first, the middle and the last of the rows that count, one that is discarded, and for
+    each result one in which no mask removes it.
+    """
     live = aten.live_rows(plan.schedule, tensors).cpu()
     counted, discarded = live.nonzero()[:, 0].tolist(), (~live).nonzero()[:1, 0].tolist()
     if not counted:
         raise NothingToCompare
-    chosen = sorted({counted[0], counted[len(counted) // 2], counted[-1], *discarded})
+    masks = [ex.as_number(support(result)) for result in plan.program.results]
+    unmasked = [int(x[:, 0].argmax()) for x in aten.evaluated(plan.schedule, masks, tensors, {})]
+    chosen = sorted({counted[0], counted[len(counted) // 2], counted[-1], *discarded, *unmasked})
     rows = torch.tensor(chosen, dtype=torch.int64, device=tensors[0].device)
     plan, few = replace(plan, is_a_sample=True), _narrowed(plan, plan.at_rows(tensors, rows))
     if plan.program.shard:  # This rank's columns stand for whole rows, so it needs no other rank.

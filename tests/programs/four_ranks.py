@@ -1,0 +1,168 @@
+"""A 2 x 2 mesh: FSDP2 over one dim, and a sharded vocabulary of 301 words over the other."""
+
+import copy
+import warnings
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import unfused
+from ranks import bytes_sent, on_ranks, whole, without_inductor
+from small_models import OPTIONS, B, H, Model, T, V, batch, cross_entropy
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
+
+import fusepass
+from fusepass import log
+from fusepass._torch import inductor
+from fusepass.kernels.rows import aten, launching, operators
+
+
+def regularised(logits, labels):
+    logs = logits.log_softmax(-1)
+    entropy = -(logs.exp() * logs).sum(-1).mean()
+    return cross_entropy(logits, labels) + 0.1 * logits.logsumexp(-1).square().mean() - entropy
+
+
+class Step:
+    def __init__(self, mesh, loss, with_fsdp=True, **layouts):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        log._warned.clear()
+        operators.supervisor_for.cache_clear()
+        self.mesh, self.plain = mesh, Model(loss)
+        self.model = copy.deepcopy(self.plain)
+        layouts = layouts or {"output_layouts": Shard(-1), "use_local_output": False}
+        parallelize_module(self.model.head, mesh["words"], ColwiseParallel(**layouts))
+        if with_fsdp:
+            fully_shard(self.model, mesh=mesh["data"], reshard_after_forward=True)
+        self.is_gathered = layouts["use_local_output"]
+        self.compiled = torch.compile(self.model, backend="fusepass", options=OPTIONS)
+
+    def arguments(self, ids, labels):
+        if not self.is_gathered:
+            labels = DTensor.from_local(labels, self.mesh["words"], [Replicate()], run_check=False)
+        return ids, labels
+
+    def run(self, ids, labels):
+        self.model.zero_grad()
+        loss = self.compiled(*self.arguments(ids, labels))
+        loss.backward()
+        return loss
+
+    def check(self, *batches):
+        """There is one batch for each position along the mesh's first dim."""
+        own = self.mesh["data"].get_local_rank()
+        got = whole(self.run(*batches[own]))
+        self.plain.zero_grad()
+        losses = [self.plain(*each) for each in batches]
+        (sum(losses) / 2).backward()
+        torch.testing.assert_close(got, losses[own])
+        for ours, theirs in zip(self.model.parameters(), self.plain.parameters(), strict=True):
+            torch.testing.assert_close(whole(ours.grad), theirs.grad)
+
+
+def the_real_backend_with_batches_that_differ(mesh):
+    """Only one pair of ranks compiles again, and one rank has no working Inductor."""
+    step, (ids, labels) = Step(mesh, regularised), batch()
+    failing = mock.patch.object(inductor, "compile_graph", side_effect=OSError("disk full"))
+    with failing if dist.get_rank() == 3 else nullcontext(), caught() as messages:
+        step.check((ids, labels), batch(19))
+        step.check((ids, labels.masked_fill(ids > 30, -100)), batch(19))
+    assert ["disk full" in each for each in messages] == [True] * (dist.get_rank() == 3)
+
+
+def only_a_few_numbers_a_row_travel(mesh):
+    for loss, context, numbers in (
+        (cross_entropy, loss_parallel, 3),
+        (regularised, nullcontext, 7),
+    ):
+        with context():
+            Step(mesh, loss).check(batch(), batch(21))
+            step, (ids, labels) = Step(mesh, loss, with_fsdp=False), batch()
+            step.run(ids, labels)
+            sent = bytes_sent(lambda: step.run(ids, labels))  # noqa: B023
+        rows = B * T
+        assert max(sent) == rows * H * 4, sent  # the gradient of the hidden states
+        assert sum(sent) <= rows * (H * 4 + numbers * 4 + 1) + 16, sent
+        assert sum(sent) < rows * V * 4 / 20
+
+
+@contextmanager
+def caught():
+    with warnings.catch_warnings(record=True) as found:
+        warnings.simplefilter("always")
+        messages = []
+        yield messages
+    messages += [str(each.message) for each in found if "fusepass:" in str(each.message)]
+
+
+def skewed(forward):
+    def run(schedule, inputs, outputs, *known):
+        failed = forward(schedule, inputs, outputs, *known)
+        outputs[0].add_(0.5)
+        return failed
+
+    return run
+
+
+def one_rank_fails(mesh):
+    def wrong_kernel(schedule, phase, is_on_cpu):
+        forward = skewed(aten.forward)
+        return (
+            (lambda *x: forward(schedule, *x))
+            if phase == "forward"
+            else unfused(schedule, phase, 1)
+        )
+
+    faults = [
+        (mock.patch.object(launching, "built", side_effect=OSError("no build")), [1]),
+        (mock.patch.object(launching, "built", wrong_kernel), [1]),
+        (mock.patch.object(aten, "forward", skewed(aten.forward)), [0, 1]),
+    ]
+    for fault, ranks_that_warn in faults:
+        step = Step(mesh, regularised)
+        with fault if dist.get_rank() == 1 else nullcontext(), caught() as messages:
+            for _ in range(2):
+                step.check(batch(), batch(21))
+        assert len(messages) == (dist.get_rank() in ranks_that_warn), messages
+
+
+def a_bad_label_raises_on_each_rank(mesh):
+    step, (ids, labels) = Step(mesh, cross_entropy, with_fsdp=False), batch()
+    step.run(ids, labels)
+    with pytest.raises(IndexError, match=f"Target {V} is out of bounds for {V} classes"):
+        step.run(ids, labels.masked_fill(ids == ids[2, 3], V))
+
+
+def the_report_says_why_not(mesh):
+    step = Step(mesh, cross_entropy, False, output_layouts=Replicate(), use_local_output=True)
+    report = fusepass.explain(step.model, OPTIONS)(*step.arguments(*batch()))
+    assert any("use_local_output=False" in miss.hint for miss in report.misses), report
+
+    def entropy(a, b):
+        p = a @ b  # a partial sum
+        return p * p.log()
+
+    a, b = (distribute_tensor(torch.rand(4, 4), mesh["words"], [Shard(dim)]) for dim in (1, 0))
+    report = fusepass.explain(entropy)(a, b)
+    assert not report.rewrites and "partial sum" in report.misses[0].reason, report
+
+
+def main():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "words"))
+    the_real_backend_with_batches_that_differ(mesh)
+    launching.built = lambda schedule, phase, _: partial(aten.launch, schedule, phase)
+    without_inductor()
+    only_a_few_numbers_a_row_travel(mesh)
+    one_rank_fails(mesh)
+    a_bad_label_raises_on_each_rank(mesh)
+    the_report_says_why_not(mesh)
+
+
+if __name__ == "__main__":
+    on_ranks(4, main)

@@ -1,0 +1,110 @@
+"""Under DDP and FSDP2, logits stay deferred, and gradients are those of one plain process."""
+
+import copy
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from helpers import unfused
+from ranks import on_ranks, whole, without_inductor
+from small_models import Model, batch, compiled, cross_entropy, deferred, with_loss
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from fusepass.deferred.sites import Site
+from fusepass.kernels.rows import launching
+
+HALVES = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.float32)
+
+
+def fsdp(model, units="mix", **settings):
+    for name in units.split():
+        fully_shard(getattr(model, name), **settings)
+    return fully_shard(model, **settings)
+
+
+# Each has its wrapper, the model's arguments, and the error that its dtype allows.
+CASES = {
+    "DDP": (DDP, {}, 1e-5),
+    "DDP, unused": (partial(DDP, find_unused_parameters=True), {"finish": with_loss}, 1e-5),
+    "DDP, unused and tied": (partial(DDP, find_unused_parameters=True), {"layer": F.linear}, 1e-5),
+    "DDP, static": (partial(DDP, static_graph=True), {}, 1e-5),
+    "FSDP2": (partial(fsdp, reshard_after_forward=True), {}, 1e-5),
+    "FSDP2, inside": (partial(fsdp, reshard_after_forward=True), {"finish": with_loss}, 1e-5),
+    "FSDP2, tied": (partial(fsdp, reshard_after_forward=True), {"layer": F.linear}, 1e-5),
+    "FSDP2, a unit for the head": (partial(fsdp, units="embed mix head"), {}, 1e-5),
+    "FSDP2, halves": (partial(fsdp, units="", mp_policy=HALVES), {}, 2e-2),
+}
+
+
+def loss_of(output, labels):
+    logits, loss = output if isinstance(output, tuple) else (output, cross_entropy(output, labels))
+    return loss + 0.1 * logits.logsumexp(-1).square().mean()
+
+
+def without_sync(wrapped, is_last):
+    if isinstance(wrapped, DDP):
+        return nullcontext() if is_last or wrapped.static_graph else wrapped.no_sync()
+    wrapped.set_requires_gradient_sync(is_last)
+    return nullcontext()
+
+
+def check(name, defer, made_whole):
+    wrap, arguments, tolerance = CASES[name]
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    plain = Model(**arguments)
+    if "unused" in name:
+        plain.spare = torch.nn.Linear(2, 2)
+    model = copy.deepcopy(plain)
+    wrapped = wrap(model)
+    run = defer(wrapped)
+    batches = [[batch(tokens), batch(tokens + 2)] for tokens in (16, 21)]  # for each rank
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (plain, model)]
+    for _ in range(2):
+        for ids, labels in batches[0] + batches[1]:
+            (loss_of(plain(ids, labels), labels) / 2).backward()
+        for i, (ids, labels) in enumerate(batches[dist.get_rank()]):
+            with without_sync(wrapped, is_last=i == 1):
+                output = run(ids, labels)
+                assert (
+                    type(output[0] if isinstance(output, tuple) else output) is not torch.Tensor
+                ), (name, defer)
+                loss_of(output, labels).backward()
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            assert (ours.grad is None) == (theirs.grad is None), name
+            if theirs.grad is not None:
+                error = (whole(ours.grad) - theirs.grad).norm() / theirs.grad.norm()
+                assert error < tolerance, (name, error)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert not made_whole, (name, made_whole)
+
+
+def a_hook_still_sees_the_gradient(wrap):
+    torch.manual_seed(0)
+    plain, (ids, labels), seen = Model(), batch(), []
+    for model in (deferred(wrap(copy.deepcopy(plain))), plain):
+        logits = model(ids)
+        logits.register_hook(seen.append)
+        cross_entropy(logits, labels).backward()
+    torch.testing.assert_close(*seen)
+
+
+def main():
+    made_whole, launching.built = [], unfused
+    Site.report_whole = lambda *arguments: made_whole.append(arguments[-1])
+    without_inductor()
+    for name in CASES:
+        # Dynamo compiles no nn.Linear that is a unit of its own.
+        for defer in [deferred] if "head" in name else [deferred, compiled]:
+            check(name, defer, made_whole)
+    for name in ("DDP, static", "FSDP2"):
+        a_hook_still_sees_the_gradient(CASES[name][0])
+
+
+if __name__ == "__main__":
+    on_ranks(2, main)
