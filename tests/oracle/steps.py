@@ -98,6 +98,8 @@ log(torch.stack([exp({a}), {b}.softmax({d})]).mean(0))
 log1p((exp({a}) * {b}).sum({d}, keepdim=True))
 (e := exp({a} - 104) * ({b} * 1e18)).cumsum({d}) / e.sum({d}, keepdim=True)
 log(exp({a}).cumsum({d}).prod({d}, keepdim=True)).expand(4, 4)
+log(exp({a}.clamp(-200, 200)).sum({d}, keepdim=True) + exp({b}))
+log(1 + (exp({a}) * (k % 2 * 2 - 1)).sum({d}, keepdim=True)).expand(4, 4)
 {a}.sinh() / {b}.cosh() * {c}
 {a} + ({a} * {a} + {c}).sqrt()
 {a} + ({b} ** 2 + 2).sqrt()

@@ -242,12 +242,34 @@ def full(number, last=None):
         (lambda x, w: (exp(x) * w).cumsum(0) / (exp(x) * w).sum(), [[-106, -105], [1e18] * 2]),
         (lambda x, w: (exp(x) * w).cumsum(0) / (exp(x) * w).sum(), [[-110, -101], [1e30] * 2]),
         (lambda s, v: exp(s) @ v / exp(s).sum(-1, keepdim=True), [[[50, -60]], [[0], [1e20]]]),
+        (lambda x, y: log(exp(x.clamp(-200, 200)).sum() + exp(y).sum()), [[-110, -111], [-150]]),
+        (lambda x: exp(x.masked_fill(x > -599, -1e3)).sum() / exp(x).sum(), [[-600, -599, -598]]),
+        (lambda x, s: log((s * exp(x)).sum() + 1), [[100, 80, 100], [1, 1, -1]]),
+        (lambda x, s: log((s * exp(x)).cumsum(0) + 1), [[100, 80, 100], [1, 1, -1]]),
     ],
 )
 def test_what_comes_out_finite_is_right(fn, given):
     given = [torch.as_tensor(x).float() for x in given]
     got, want = rewritten(fn)[0](*given), fn(*(x.double() for x in given))
     assert_matches([got], [want.where(got.isfinite(), got)], atol=0)
+
+
+def test_a_weight_that_underflows_before_it_is_widened_is_no_true_zero():
+    fn, record = rewritten(lambda x, w: log((w**2 * exp(x)).sum()))
+    assert fn(tensor([30.0, 1]).half(), tensor([1e-4, 1]).half()).isnan()
+    assert "computed in float16" in record.reasons
+    fn, _ = rewritten(lambda x, c: log(1 + exp(x) * c), dynamic=True)
+    assert fn(tensor([0.0, 120]), 1e-50)[1].isnan()
+
+
+def test_a_returned_length_keeps_its_own_gradient_at_zero():
+    def energy(p):
+        length = p.norm(dim=1)
+        return length, log(1 + length).sum()
+
+    compiled = torch.compile(energy, backend="fusepass", options={"fusepass.kernels": False})
+    length, total = compiled(tensor([[0.0, 0], [3, 4]], requires_grad=True))
+    assert_matches(torch.autograd.grad(total, length), [tensor([1, 1 / 6])])
 
 
 def test_the_weights_alone_share_out_a_row_that_is_masked_whole():

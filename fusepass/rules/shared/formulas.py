@@ -135,7 +135,7 @@ def row_maximum(x: Value, dims: Dims) -> Value:
 def usable_shift(maximum: Value, *exponents: Value) -> Value:
     """No shift for rows that are infinite or fully masked, so they stay what eager makes them."""
     unusable = eq(absolute(maximum), math.inf)
-    fills = [fill for x in exponents if (fill := _mask_fill(x)) is not None]
+    fills = [fill for x in exponents if (fill := mask_fill(x)) is not None]
     if fills:
         unusable = unusable | (maximum < max(fills) / 2)
     # Beside +inf the finite ones must not overflow too. 6e4 fits in every dtype.
@@ -192,10 +192,10 @@ def squeezed(x: Value, dims: Dims) -> Value:
 
 def keeps_masked_rows(softmax: Value) -> bool:
     """Whether a softmax that a rule wrote leaves a fully masked row unshifted."""
-    return softmax.params.get("like") is Shift.NONE and _mask_fill(softmax.args[0]) is not None
+    return softmax.params.get("like") is Shift.NONE and mask_fill(softmax.args[0]) is not None
 
 
-def _mask_fill(x: Value, depth: int = 8) -> float | None:
+def mask_fill(x: Value, depth: int = 8) -> float | None:
     """The very negative constant with which the graph masks elements of x, as it arrives in x."""
     x = x.behind(*table.REARRANGEMENTS, Op.CAST, Op.DETACH)
     if x.number is not None:
@@ -204,7 +204,7 @@ def _mask_fill(x: Value, depth: int = 8) -> float | None:
         return x.bounds.low
     if depth == 0 or x.op not in _CARRIES_A_FILL:
         return None
-    fills = [fill for arg in x.args if (fill := _mask_fill(arg, depth - 1)) is not None]
+    fills = [fill for arg in x.args if (fill := mask_fill(arg, depth - 1)) is not None]
     if x.op in (Op.SUB, Op.NEG):
         scales = [constant.number or 0 for constant in product(x.args[-1]).constants]
         fills += [-max(scales)] if max(scales, default=0) > -_UNDERFLOW else []

@@ -34,17 +34,18 @@ def gate_results(context: Context) -> None:
     view, liveness = context.view, Liveness(context.view)
     view.erase_unused(context.graph.nodes)
     masks: dict[Node, Live] = {}
-    risky: list[Node] = []
+    risky: dict[Node, Live] = {}
     for node, path in gradient_paths(view).items():
         if path.call and (mask := _mask_of(liveness, node, path, masks)):
-            masks[node] = mask
+            if node not in view.effects.exposed:  # Its own gradient may be asked for.
+                masks[node] = mask
             if path.own_risk is not Risk.NONE:
-                risky.append(node)
-    for node in risky:
+                risky[node] = mask
+    for node, mask in risky.items():
         with context.edit(BRANCH, node) as edit:
             view.cursor, users = node.next, list(node.users)
             try:
-                live = view.clone_if_overwritten_later(liveness.emit(masks[node]))
+                live = view.clone_if_overwritten_later(liveness.emit(mask))
                 gated = view.conform(view.gate(live, node), node)
             except Refusal:  # Its NaN then shows in a second derivative, as it does in eager.
                 continue

@@ -147,8 +147,8 @@ def _detached(part: Value) -> Value:
 def _plain(value: Value, depth: int = 2) -> Scaled:
     if value.number is not None:
         return scaled.constant(value.number)
-    if value.op is Op.SCALAR:
-        return Scaled(rest=scaled.as_tensor(value.view, 1.0) * value, spread=INF, zero=Zero.WEIGHT)
+    if value.op is Op.SCALAR:  # It is a float64, and may underflow as it becomes a tensor.
+        return Scaled(rest=scaled.as_tensor(value.view, 1.0) * value, spread=INF, zero=Zero.UNSURE)
     if depth and value.op is Op.MUL and value.dtype and all(map(_is_a_factor, value.args)):
         # A product of weights may underflow, and its factors' shifts do not.
         found = scaled.product(*(_plain(factor.core, depth - 1) for factor in value.args))
@@ -156,6 +156,12 @@ def _plain(value: Value, depth: int = 2) -> Scaled:
     rest = widened(value) if value.dtype else value * 1.0
     exact = Zero.EXACT if value.differentiable else Zero.WEIGHT
     zero = exact if _has_exact_zeros(value) else Zero.UNSURE
+    if zero is Zero.UNSURE and value.dtype == torch.float16:
+        raise Refusal(
+            "a weight is computed in float16, where it may underflow, so the exponentials beside "
+            "it still overflow above 11",
+            "compute the weight in float32",
+        )
     return Scaled(rest=rest, spread=INF, zero=zero, zero_has_slope=value.differentiable)
 
 

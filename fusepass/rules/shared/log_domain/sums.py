@@ -5,8 +5,9 @@ lost.
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from fusepass.graph.table import INF, Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
 from fusepass.rules.shared import formulas
+from fusepass.rules.shared.formulas import Dims
 from fusepass.rules.shared.log_domain import scaled
 from fusepass.rules.shared.log_domain.calls import Contraction, Scatter
 from fusepass.rules.shared.log_domain.scaled import (
@@ -53,20 +55,44 @@ def _term(x: Scaled) -> Scaled:
     return replace(x, spread=INF) if x.spread > WIDE / 2 else x
 
 
-def _sum(scale: Scaled, rest: Value, *terms: Scaled) -> Scaled:
+@dataclass(frozen=True)
+class _Scale:
+    """Each sum is a multiple of exp(exponent + shift)."""
+
+    exponent: Number
+    shift: Value
+    top: Value  # about the logarithm of its largest term
+
+    def squeezed(self, dims: Dims) -> "_Scale":
+        def own(part: Any) -> Any:
+            return formulas.squeezed(part, dims) if isinstance(part, Value) else part
+
+        return _Scale(own(self.exponent), own(self.shift), own(self.top))
+
+
+def _sum(scale: _Scale, rest: Value, *terms: Scaled) -> Scaled:
     zero, has_slope = scaled.zeros_of(*terms)
-    zero = Zero.UNSURE if has_slope or zero is Zero.UNSURE else Zero.EXACT
-    spread = INF if has_slope else _SPREAD_OF_A_SUM
-    return Scaled(scale.exponent, scale.shift, rest, spread, zero, has_slope)
+    # A sum that passes for fully masked is not shifted, and may only have underflowed.
+    is_masked = any(isinstance(x.exponent, Value) and formulas.mask_fill(x.exponent) for x in terms)
+    zero = Zero.UNSURE if has_slope or is_masked or zero is Zero.UNSURE else Zero.EXACT
+    spread, exponent = INF if has_slope else _SPREAD_OF_A_SUM, scale.exponent
+    if rest.bounds.low < 0:
+        # Terms may cancel to 0 by rounding alone. Where eager has inf - inf, that stays a NaN.
+        limit = scaled.log_of_largest(rest.view)
+        is_unknown = eq(rest, 0) & (scale.top > clamp(scale.shift - 0.8 * limit, limit))
+        exponent = scaled.plus(exponent, where(is_unknown, math.nan, 0.0))
+    return Scaled(exponent, scale.shift, rest, spread, zero, has_slope)
 
 
-def _levels(largest: Largest, unit: Value | None, *terms: Scaled) -> tuple[Value, Value | None]:
+def _levels(
+    level: Value, largest: Largest, unit: Value | None, *terms: Scaled
+) -> tuple[Value, Value | None]:
     """A level for each sum that has a term other than 0, and if need be one for those without.
 
     A term of 0 may have a huge slope. The level rises to keep that in range, as far as the other
     terms can bear, or as far as `unit`: the level at which the sum adds 1 to the final result.
     """
-    level, (zero, has_slope) = largest(magnitude), scaled.zeros_of(*terms)
+    zero, has_slope = scaled.zeros_of(*terms)
     if not has_slope and zero is not Zero.UNSURE:
         return level, None
     with_zeros, limit = largest(scaled.scale_of), scaled.log_of_largest(level.view)
@@ -84,26 +110,23 @@ def _is_spoiled(largest: Largest, level: Value, unit: Value | None) -> Value:
     return counts if unit is None else counts & (lost > unit + 17)
 
 
-def _scale(largest: Largest, unit: Value | None, *terms: Scaled) -> tuple[Scaled, Value]:
-    """What each sum is a multiple of, and its shift.
-
-    A small sum stays as eager has it if it may be spoiled, or if eager loses its value and keeps a
-    slope that no shift could.
+def _scale(largest: Largest, unit: Value | None, *terms: Scaled) -> _Scale:
+    """A small sum stays as eager has it if it may be spoiled, or if eager loses its value and keeps
+    a slope that no shift could.
     """
-    if unit is not None:
-        unit = unit.apply("reshape_as", unit, largest(magnitude))
-    level, with_zeros = _levels(largest, unit, *terms)
+    top = largest(magnitude)
+    unit = None if unit is None else unit.apply("reshape_as", unit, top)
+    level, with_zeros = _levels(top, largest, unit, *terms)
     if with_zeros is None:
-        shift = _usable(scaled.rounded(level), *terms)
-        return Scaled(0.0, shift), shift
+        return _Scale(0.0, _usable(scaled.rounded(level), *terms), top)
     limit = scaled.log_of_largest(level.view)
     stays = (with_zeros > level + 0.9 * limit) & (level > -INF) & (level < -0.48 * limit)
     if scaled.zeros_of(*terms)[0] is Zero.UNSURE:
         stays = stays | _is_spoiled(largest, level, unit)
-    level = where(eq(level, -INF), with_zeros, level)
-    shift = _usable(scaled.rounded(where(stays, clamp(level, 0), level)), *terms)
+    found = where(eq(level, -INF), with_zeros, level)
+    shift = _usable(scaled.rounded(where(stays, clamp(found, 0), found)), *terms)
     # Later sums must not take one that has no terms for a 0 with a slope.
-    return Scaled(where(eq(with_zeros, -INF), with_zeros, 0.0), shift), shift
+    return _Scale(where(eq(with_zeros, -INF), with_zeros, 0.0), shift, top)
 
 
 def added(value: Value, a: Scaled, b: Scaled, unit: Value | None, op: Op = Op.ADD) -> Scaled:
@@ -118,14 +141,9 @@ def added(value: Value, a: Scaled, b: Scaled, unit: Value | None, op: Op = Op.AD
         shift = _usable(largest(magnitude), a, b)
         first, second = (formulas.stable_expm1(x.exponent - shift) for x in (a, b))
         return Scaled(shift, 0.0, first - second, INF, Zero.UNSURE, zero_has_slope=True)
-    scale, shift = _scale(largest, unit, a, b)
-    found = _sum(scale, op(relative(a, shift, view), relative(b, shift, view)), a, b)
-    if op is not Op.SUB:
-        return found
-    # A difference may be 0 by rounding alone. Where eager has inf - inf, that stays a NaN.
-    is_unknown = eq(as_tensor(view, found.rest), 0) & (shift > scaled.log_of_largest(view))
-    exponent = scaled.plus(found.exponent, where(is_unknown, math.nan, 0.0))
-    return replace(found, exponent=exponent, zero=Zero.UNSURE, zero_has_slope=True)
+    scale = _scale(largest, unit, a, b)
+    found = _sum(scale, op(*(relative(x, scale.shift, view) for x in (a, b))), a, b)
+    return replace(found, zero=Zero.UNSURE, zero_has_slope=True) if op is Op.SUB else found
 
 
 def reduced(value: Value, x: Scaled, unit: Value | None) -> Scaled:
@@ -135,11 +153,10 @@ def reduced(value: Value, x: Scaled, unit: Value | None) -> Scaled:
         sizes = full_size(measure(x, view), operand)
         return formulas.row_maximum(sizes, value.dims)
 
-    scale, shift = _scale(largest, unit, x)
-    terms = full_size(relative(x, shift, view), operand)
+    scale = _scale(largest, unit, x)
+    terms = full_size(relative(x, scale.shift, view), operand)
     rest = value.apply(value.op, terms, list(value.dims), keepdim=keepdim)
-    scale = scale if keepdim else scale.mapped(lambda part: formulas.squeezed(part, value.dims))
-    return _sum(scale, rest, x)
+    return _sum(scale if keepdim else scale.squeezed(value.dims), rest, x)
 
 
 def scattered(scatter: Scatter, x: Scaled, unit: Value | None) -> Scaled:
@@ -158,8 +175,8 @@ def scattered(scatter: Scatter, x: Scaled, unit: Value | None) -> Scaled:
         absent = view.filled(size, sizes, -INF, view.precision)
         return view[view.insert("scatter_reduce", absent, dim, each, size, "amax")]
 
-    scale, shift = _scale(largest, unit, x)
-    own = view[view.insert("gather", view.holder(shift), dim, each)]
+    scale = _scale(largest, unit, x)
+    own = view[view.insert("gather", view.holder(scale.shift), dim, each)]
     terms = view.holder(full_size(relative(x, own, view), scatter.source))
     zeros = view.filled(terms, sizes, 0.0, view.precision)
     if scatter.reduce == "sum":
@@ -188,7 +205,7 @@ def running_sum(value: Value, x: Scaled, unit: Value | None) -> Scaled:
     # Shifts must not fall, so each position takes no higher unit or shift than a later one has.
     if unit is not None:
         unit = -Op.FLIP(_running_maximum(Op.FLIP(-unit, [dim]), dim), [dim])
-    level, with_zeros = _levels(largest, unit, x)
+    level, with_zeros = _levels(top := largest(magnitude), largest, unit, x)
     if x.zero is Zero.UNSURE:  # Any later position may be spoiled too.
         is_spoiled = _running_maximum(where(_is_spoiled(largest, level, unit), 1.0, 0.0), dim) > 0
         level = where(is_spoiled, clamp(level, 0), level)
@@ -204,7 +221,7 @@ def running_sum(value: Value, x: Scaled, unit: Value | None) -> Scaled:
     lowered = replace(x, shift=scaled.minus(x.shift, where(is_high, shift, 0.0)))
     plain = Op.CUMSUM(full_size(scaled.as_number(lowered, view), value), dim)
     is_far = is_high | (shift < -0.75 * limit)
-    found = _sum(Scaled(0.0, where(is_far, shift, 0.0)), where(is_far, scanned, plain), x)
+    found = _sum(_Scale(0.0, where(is_far, shift, 0.0), top), where(is_far, scanned, plain), x)
     return replace(found, spread=INF)
 
 
@@ -308,11 +325,8 @@ def contracted(
     if not summed:
         return x
     x, dims = _term(x), tuple(range(-len(summed), 0))
-    scale, shift = _scale(
-        lambda measure: formulas.row_maximum(_whole(measure, x, view), dims), unit, x
-    )
-    scale = scale.mapped(lambda part: formulas.squeezed(part, dims))
-    return _sum(scale, total(relative(x, shift, view), list(dims)), x)
+    scale = _scale(lambda measure: formulas.row_maximum(_whole(measure, x, view), dims), unit, x)
+    return _sum(scale.squeezed(dims), total(relative(x, scale.shift, view), list(dims)), x)
 
 
 def _whole(measure: Measure, x: Scaled, view: View) -> Value:
