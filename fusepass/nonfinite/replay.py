@@ -10,21 +10,19 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch import autograd, schemas
+from fusepass._torch import autograd, ranks, schemas, storages
 from fusepass._torch.modules import copy_graphs, graph_modules
 from fusepass.graph import source
 from fusepass.graph.effects import Effects, subgraphs
 from fusepass.graph.names import attention_arguments, name_of, op_of
 from fusepass.graph.origins import is_ours
 from fusepass.graph.table import ATTENTIONS, RANDOM
+from fusepass.nonfinite.lockstep import CannotReplay, Lockstep
 from fusepass.nonfinite.tape import Site, Tape, is_readable
+from fusepass.nonfinite.team import Team
 
 Tangents = dict[int, Tensor]  # the gradient that reached each output, by its position
 _INLINED = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap", "hints_wrapper")
-
-
-class CannotReplay(Exception):
-    """The message says why."""
 
 
 class Program:
@@ -39,8 +37,6 @@ class Program:
         self.autocast = {device: torch.get_autocast_dtype(device) for device in devices}
         effects = Effects(self.module.graph)
         self.overwritten = [i for i, n in enumerate(self.inputs) if effects.is_ever_written(n)]
-        nodes = [node for m in graph_modules(self.module) for node in m.graph.nodes]
-        self.communicates = any("c10d" in (name_of(node) or "") for node in nodes)
         self.is_random = is_random(self.module)
 
 
@@ -80,6 +76,7 @@ class Call:
             self.inputs[i] = x.detach().clone().requires_grad_() if x.requires_grad else x.clone()
         self.tensors = [x for x in self.inputs if isinstance(x, Tensor)]
         self.versions = list(map(autograd.version_of, self.tensors))
+        self.settings = ranks.settings() if any(map(ranks.is_a_dtensor, self.tensors)) else None
         self.holds_a_gradient = False  # whether its backward has run with create_graph=True
         self.random: dict[int, Tensor] = {}  # generator states by GPU index; -1 is the CPU
         if program.is_random:
@@ -105,23 +102,26 @@ class Call:
             yield
 
     @contextmanager
-    def replayed(self, module: GraphModule) -> Iterator["Replay"]:
-        if self.program.communicates or not all(map(is_readable, self.tensors)):
-            raise CannotReplay(
-                "it talks to other ranks, or takes a tensor subclass such as DTensor"
-            )
+    def replayed(self, module: GraphModule, team: Team | None = None) -> Iterator["Replay"]:
+        """The ranks of the `team` all replay it now, so it may make collectives."""
+        if not all(is_readable(ranks.local_of(x)) for x in self.tensors):
+            raise CannotReplay("it takes a tensor subclass")
+        if any(map(storages.has_lost_its_memory, map(ranks.local_of, self.tensors))):
+            raise CannotReplay("an input's memory has been freed since")
         if self.versions != list(map(autograd.version_of, self.tensors)):
             raise CannotReplay("an input has been overwritten since")
-        with torch.random.fork_rng([d for d in self.random if d >= 0]):
-            replay = Replay(self)
+        gpus = [device for device in self.random if device >= 0]
+        with torch.random.fork_rng(gpus), ranks.settings_restored(self.settings):
+            replay = Replay(self, team)
             with self._original_torch_state():
                 replay.forward(module)
             yield replay
 
 
 class Replay:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, team: Team | None) -> None:
         self.tape, self.call = Tape(), call
+        self.lockstep = Lockstep(self.tape, team)
         self.leaves = [
             x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
             for x in call.inputs
@@ -131,7 +131,7 @@ class Replay:
         self.outputs: list[Any] = []
 
     def forward(self, module: GraphModule) -> None:
-        with self.tape:
+        with self.tape, self.lockstep:
             written = self.call.program.overwritten
             inputs = [x.clone() if i in written else x for i, x in enumerate(self.leaves)]
             self.outputs = tree_leaves(AtSites(module, self.tape).run(*inputs))
@@ -140,7 +140,7 @@ class Replay:
         leaves = [x for x in self.leaves if isinstance(x, Tensor) and x.requires_grad]
         roots = {i: g for i, g in tangents.items() if self.outputs[i].requires_grad}
         outputs, given = [self.outputs[i] for i in roots], list(roots.values())
-        with self.tape:
+        with self.tape, self.lockstep:
             grads = torch.autograd.grad(
                 outputs, leaves, given, retain_graph=True, allow_unused=True
             )

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusepass._torch import autograd
+from fusepass._torch import autograd, ranks
 from fusepass.nonfinite.tape import (
     Record,
     Snapshot,
@@ -62,10 +62,10 @@ def number_in(tensor: Tensor, index: Index) -> float:
 
 def first(mask: Tensor) -> Index | None:
     found = mask.flatten().to(torch.uint8).argmax() if mask.any() else None
-    return None if found is None else _unravel(int(found), mask.shape)
+    return None if found is None else unravel(int(found), mask.shape)
 
 
-def _unravel(position: int, shape: Any) -> Index:
+def unravel(position: int, shape: Any) -> Index:
     return tuple(position // math.prod(shape[d + 1 :]) % n for d, n in enumerate(shape))
 
 
@@ -73,20 +73,20 @@ def find_cause(tape: Tape, result: Tensor, is_a_loss: bool = False) -> Cause | N
     """None if the result is finite but for infinities that were written on purpose."""
     if not has_nan_or_inf(result):
         return None
-    result = stored_values(result)
+    result = stored_values(ranks.local_of(result))
     saved = Snapshot.of(result)
     with torch.no_grad():
         for kind in (result.isnan(), result.isinf() & (result.real > 0), result.isinf()):
             last = first(kind.flatten().flip(0))
-            ends = [first(kind), last and _unravel(kind.numel() - 1 - last[0], kind.shape)]
+            ends = [first(kind), last and unravel(kind.numel() - 1 - last[0], kind.shape)]
             for index in dict.fromkeys(index for index in ends if index is not None):
-                cause, is_intended = _back_from(tape, saved, index, len(tape.records), None)
+                cause, is_intended = back_from(tape, saved, index, len(tape.records), None)
                 if is_a_loss or not is_intended:
                     return cause
     return None
 
 
-def _back_from(
+def back_from(
     tape: Tape, saved: Snapshot, index: Index, time: int, reader: Element | None
 ) -> tuple[Cause, bool]:
     """The element's cause, and whether it is an infinity that was written on purpose."""
@@ -98,6 +98,8 @@ def _back_from(
             end = BadInput(saved, index, chain[-1] if chain else reader, tuple(chain[::-1]))
             number = number_in(saved.elements, index)
             is_intended = number == -math.inf and not _is_a_factor(chain)  # as a mask is
+            if autograd.memory_of(saved.view) in tape.received:  # Only its sender can tell.
+                is_intended &= all(link.number == number for link in chain)
             break
         chain.append(end := Element(*found))
         needed = list(_needed_operands(end))
@@ -107,7 +109,7 @@ def _back_from(
             break
         time = end.record.time
         if len(needed) > 1:  # of two infinities that meet, one may be intended
-            cause, is_intended = _back_from(tape, *needed[1], time, end)
+            cause, is_intended = back_from(tape, *needed[1], time, end)
             if not is_intended:
                 return cause, False
         saved, index = needed[0]
@@ -222,4 +224,4 @@ class _Rerun:
         *_, (saved, own) = first_places(count)
         if self.is_pointwise:
             return saved, self._own_index(saved)
-        return saved, _unravel(int(own[-1]), masks[saved].shape)
+        return saved, unravel(int(own[-1]), masks[saved].shape)

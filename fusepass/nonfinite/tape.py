@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusepass._torch import autograd
+from fusepass._torch import autograd, ranks
 from fusepass.graph import source
 from fusepass.graph.source import Place
 from fusepass.nonfinite.lineage import Lineage, Step
@@ -100,7 +100,8 @@ def stored_values(x: Any) -> Any:
 
 
 def has_nan_or_inf(x: Any) -> bool:
-    x = stored_values(x)
+    """Of a DTensor, it reads this rank's part."""
+    x = stored_values(ranks.local_of(x))
     if not is_readable(x) or not (x.is_floating_point() or x.is_complex()) or not x.numel():
         return False
     return x.element_size() > 1 and not x.sum().isfinite() and not x.isfinite().all()
@@ -126,6 +127,7 @@ class Tape(autograd.DispatchMode):
         self._replaying_frame: FrameType | None = None
         self.called_function: str | None = None
         self.records: list[Record] = []
+        self.received: set[int] = set()  # the memory in which collectives have left a NaN or inf
         self._writers: dict[int, list[Record]] = defaultdict(list)
         self._not_yet_copied: dict[int, list[Snapshot]] = defaultdict(list)
         self._forward_sites: dict[int, Site] = {}

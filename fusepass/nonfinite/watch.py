@@ -5,6 +5,8 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,15 +16,18 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fusepass._torch import autograd, fakes
+from fusepass._torch import autograd, fakes, ranks
 from fusepass._torch.modules import copy_graphs
 from fusepass.engine.rewriting import rewrite_module
-from fusepass.log import headline, warn_once
+from fusepass.log import warn_once
 from fusepass.nonfinite import checks, wording
 from fusepass.nonfinite.junction import Junction
-from fusepass.nonfinite.replay import Call, CannotReplay, Program, Replay, Tangents, is_random
+from fusepass.nonfinite.lockstep import CannotReplay, Lockstep
+from fusepass.nonfinite.relay import Answer, Describe, Relay, why_it_failed
+from fusepass.nonfinite.replay import Call, Program, Replay, Tangents, is_random
 from fusepass.nonfinite.search import BadInput, Cause, find_cause
 from fusepass.nonfinite.tape import Site, has_nan_or_inf, is_readable
+from fusepass.nonfinite.team import Team, anyone
 from fusepass.options import Options
 from fusepass.reporting.findings import Origin
 from fusepass.rules.context import Surroundings
@@ -108,10 +113,11 @@ class Watch:
         for i in self.intended.keys() & checked.keys():
             fills = [0 if x in self.intended[i] else x for x in (math.inf, -math.inf)]
             checked[i] = checked[i].nan_to_num(math.nan, *fills)
-        if not checks.may_have_nan_or_inf(list(checked.values())):
+        may_be_bad = checks.may_have_nan_or_inf(list(checked.values()))
+        bad = [i for i, x in checked.items() if may_be_bad and not x.isfinite().all()]
+        if not anyone(Team.behind(call.tensors), "a graph's outputs", bad):
             return False
-        bad = [i for i, x in checked.items() if not x.isfinite().all()]
-        return bool(bad) and self._fail(call, {}, "forward", partial(self._in_outputs, bad))
+        return self._fail(call, {}, "forward", partial(self._in_outputs, bad))
 
     def _remember_for_next_graph(self, call: Call, outputs: dict[int, Tensor]) -> None:
         for i, x in outputs.items():
@@ -154,27 +160,33 @@ class Watch:
             if (x := checks.local(gradient)) is not None
             for part in checks.sliced(x, wanted if is_readable(gradient) else None, call.inputs)
         ]
-        if checks.may_have_nan_or_inf(found) and not all(x.isfinite().all() for x in found):
-            search = partial(self._in_gradients, tangents)
+        is_bad = checks.may_have_nan_or_inf(found) and not all(x.isfinite().all() for x in found)
+        if anyone(Team.behind(call.tensors), "a graph's gradients", is_bad):
+            search = partial(self._in_gradients, tangents, is_bad)
             self._fail(call, tangents, "backward", _at_second_order if is_of_a_gradient else search)
 
     def _fail(
         self, call: Call, tangents: Tangents, phase: str, search: Callable[[Replay], Any]
     ) -> bool:
         """Reports a NaN or inf. Returns False if it was intended, or a GradScaler expects it."""
-        if self.options.watch == "warn" and not is_worth_replaying(self.failures):
+        team = Team.behind(call.tensors)
+        is_wanted = self.options.watch != "warn" or is_worth_replaying(self.failures)
+        if not anyone(team, "a replay", is_wanted):
             self.failures += 1
             return True
         try:
-            origin = self._find_origin(call, search)
+            origin = (
+                self._find_together(team, call, search) if team else self._find_origin(call, search)
+            )
         except Exception as error:
             if phase == "backward" and _has_a_grad_scaler():
                 return False
-            why = error if isinstance(error, CannotReplay) else f"that fails with {headline(error)}"
             what = "an output" if phase == "forward" else "a gradient"
-            reason = f"{what} is not finite, and the step cannot be replayed: {why}"
+            reason = (
+                f"{what} is not finite, and the step cannot be replayed: {why_it_failed(error)}"
+            )
             hint = "call fusepass.locate on the step"
-            origin = wording.origin_at(_WHOLE_STEP, phase, reason, hint)
+            origin = wording.unknown_origin(_WHOLE_STEP, phase, reason, hint)
         if origin is None:
             return False
         self.failures += 1
@@ -194,9 +206,25 @@ class Watch:
                 cause, replay = search(unfused) or cause, unfused
         if cause is None or isinstance(cause, Origin):
             return cause
-        return _origin_before_break(cause, call) or wording.origin_of(
-            cause, replay.names, Site("input", [])
-        )
+        return _described(cause, replay)
+
+    def _find_together(
+        self, team: Team, call: Call, search: Callable[[Replay], Any]
+    ) -> Origin | None:
+        """A second replay would have to be agreed on, so the only one is without row programs."""
+
+        def own_search() -> tuple[Lockstep, Cause | Answer | None, Describe]:
+            module = self.unfused if self.options.kernels else self.program.module
+            replay = stack.enter_context(call.replayed(module, team))
+            cause = search(replay)
+            found = Answer(cause) if isinstance(cause, Origin) else cause
+            return replay.lockstep, found, lambda cause: Answer(_described(cause, replay))
+
+        with ExitStack() as stack:
+            answer = Relay(team).answer(own_search)
+        if answer and not answer.origin.line:
+            return replace(answer.origin, ranks=())
+        return answer.origin if answer else None
 
     def _in_outputs(self, bad: list[int], replay: Replay) -> Cause | None:
         for i in bad:
@@ -205,16 +233,24 @@ class Watch:
                 raise CannotReplay(_DIFFERS)
             if cause := find_cause(replay.tape, x, is_a_loss=x.numel() == 1 and x.requires_grad):
                 return cause
-            self.intended.setdefault(i, set()).update(x[x.isinf()].unique().tolist())
+            own = ranks.local_of(x)
+            self.intended.setdefault(i, set()).update(own[own.isinf()].unique().tolist())
         return None
 
-    def _in_gradients(self, tangents: Tangents, replay: Replay) -> Cause | Origin | None:
-        """An overflow that small tangents do not cause is a GradScaler's, and is no failure."""
+    def _in_gradients(
+        self, tangents: Tangents, is_bad: bool, replay: Replay
+    ) -> Cause | Origin | None:
+        """An overflow that small tangents do not cause is a GradScaler's, and is no failure. A rank
+        whose own gradients are fine only takes part in the collectives.
+        """
         arrives_bad = any(map(has_nan_or_inf, tangents.values()))
-        is_scaled = any(x.numel() == 1 and x.abs() >= 256 for x in tangents.values())
+        is_scaled = any(
+            x.numel() == 1 and x.abs() >= 256 for x in map(ranks.local_of, tangents.values())
+        )
         if _has_a_grad_scaler() or (is_scaled and _uses_float16(replay)):
-            small = {i: x.nan_to_num(0, 0, 0) * _UNSCALED for i, x in tangents.items()}
-            if not any(map(has_nan_or_inf, replay.backward(small))):
+            with replay.lockstep:
+                small = {i: x.nan_to_num(0, 0, 0) * _UNSCALED for i, x in tangents.items()}
+            if not replay.lockstep.anyone(any(map(has_nan_or_inf, replay.backward(small)))):
                 return None
         for gradient in replay.backward(tangents):
             if gradient is not None and (
@@ -224,7 +260,14 @@ class Watch:
                     hint = "compile the loss too, or call fusepass.locate on the whole step"
                     return wording.origin_at(_WHOLE_STEP, "backward", _OUTSIDE, hint)
                 return cause
-        raise CannotReplay(_DIFFERS)
+        if is_bad:
+            raise CannotReplay(_DIFFERS)
+        return None
+
+
+def _described(cause: Cause, replay: Replay) -> Origin:
+    earlier = _origin_before_break(cause, replay.call)
+    return earlier or wording.origin_of(cause, replay.names, Site("input", []))
 
 
 def _compiled_node(roots: dict[int, Tensor], inputs: Sequence[Any]) -> Any:
@@ -243,7 +286,8 @@ def _at_second_order(replay: Replay) -> None:
 
 
 def _is_among(bad_input: BadInput, tensors: Tangents) -> bool:
-    return autograd.memory_of(bad_input.saved.view) in map(autograd.memory_of, tensors.values())
+    parts = map(ranks.local_of, tensors.values())
+    return autograd.memory_of(bad_input.saved.view) in map(autograd.memory_of, parts)
 
 
 def _origin_before_break(cause: Cause, call: Call) -> Origin | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fusepass._torch import autograd
+from fusepass._torch import autograd, ranks
 from fusepass.graph import source
 from fusepass.graph.source import Place
 from fusepass.graph.table import REAL, op_named
@@ -82,8 +82,16 @@ def origin_at(site: Site, phase: str, reason: str, hint: str) -> Origin:
     own = [p for p in site.stack if not (source.is_machinery(p[0]) or in_library(p[0]))]
     own = [p for p in own if not p[0].startswith("<")]
     caller = "{}:{}".format(*own[-1]) if own and in_library(file) else ""
-    ranks = () if (number := rank()) is None else (number,)
-    return Origin(file, line, site.op, phase, reason, hint, caller, ranks)
+    where = () if (number := rank()) is None else (number,)
+    return Origin(file, line, site.op, phase, reason, hint, caller, where)
+
+
+def unknown_origin(site: Site, phase: str, reason: str, hint: str) -> Origin:
+    """It names no rank of several, since the one that sees a NaN may have been sent it."""
+    origin = origin_at(site, phase, reason, hint)
+    if not has_other_ranks():
+        return origin
+    return replace(origin, ranks=(), reason=f"{reason} (says rank {rank()})")
 
 
 def origin_of(cause: Cause, names: Mapping[str, Tensor], entry: Site) -> Origin:
@@ -111,9 +119,10 @@ def _equal_to(x: Tensor, number: float) -> Tensor:
 def _describe_input(cause: BadInput, names: Mapping[str, Tensor]) -> tuple[str, str]:
     memory = autograd.memory_of(cause.saved.view)
     number = number_in(cause.saved.elements, cause.index)
-    known = (pair for pair in names.items() if autograd.memory_of(pair[1]) == memory)
-    name, whole = next(known, ("a tensor from outside", cause.saved.elements))
-    is_parameter = isinstance(whole, torch.nn.Parameter)
+    parts = ((name, ranks.local_of(x), x) for name, x in names.items())
+    known = (each for each in parts if autograd.memory_of(each[1]) == memory)
+    name, whole, named = next(known, ("a tensor from outside", cause.saved.elements, None))
+    is_parameter = isinstance(named, torch.nn.Parameter)
     whole = whole if _equal_to(whole, number).any() else cause.saved.elements  # it was overwritten
     reason = (
         f"{name} came in with {_as_text(number)}{_extent(_equal_to(whole, number), cause.index)}"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd, storages
+from fusepass._torch import autograd, ranks, storages
 from fusepass.graph.source import Place
 from fusepass.watching.functions import Facts, found_in
 
@@ -54,6 +54,7 @@ class Entry:
     autocast: dict[str, torch.dtype]
     breaks: int  # how often a value had been read into Python before it
     random: dict[Any, Tensor] | None = None  # states by GPU index or generator; -1 is the CPU
+    settings: ranks.Settings | None = None  # of DTensor
     returned: int = 0  # tensors
     is_a_tuple: bool = False
     is_opaque: bool = False  # It is a whole module, a compiled graph or an autograd.Function.

@@ -2,21 +2,25 @@
 
 import inspect
 import traceback
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd, storages
+from fusepass._torch import autograd, ranks, storages
 from fusepass.diagnostics import state
 from fusepass.graph import source
-from fusepass.log import headline, logger
+from fusepass.log import logger
 from fusepass.nonfinite import wording
-from fusepass.nonfinite.replay import CannotReplay
+from fusepass.nonfinite.lockstep import CannotReplay, Lockstep
+from fusepass.nonfinite.relay import Answer, Describe, Relay, why_it_failed
 from fusepass.nonfinite.search import BadInput, Cause, Element
 from fusepass.nonfinite.tape import Site, is_readable
+from fusepass.nonfinite.team import Team
 from fusepass.reporting.findings import Origin
 from fusepass.reporting.places import in_library, short
 from fusepass.watching import graphs, repairing, replaying
@@ -29,6 +33,7 @@ from fusepass.watching.suspects import BadBackward, Suspect
 OTHER_RANK = "this rank's own step is finite, so it came from another rank"
 _DIFFERS = "the same calls now give finite numbers"
 _DYNAMO_S_NAMES = ("tmp_", "___", "graph_out_")
+_SHARED_FLAGS = ("is_from_nothing", "is_a_mean_of_nothing", "is_of_a_weight")
 _USE_LOCATE = "call fusepass.locate on the step"
 _USE_THE_OPTION = (
     "set FUSEPASS_WATCH=raise too, so that compiled graphs draw eager's random numbers"
@@ -64,14 +69,14 @@ class Finding:
         self.given: Given | None = None  # if the cause was bad before the recording
         self.is_from_nothing = False  # as torch.full makes it
         self.is_a_mean_of_nothing = False
+        self.is_of_a_weight = False  # or of a gradient, that was bad before the recording
         self.dump: Any = None
         self.entries: list[Entry] = []
         try:
-            self.origin = self._search()
+            self.origin = self._search_with(suspect.team) if suspect.team else self._search()
         except Exception as error:
             logger.debug("a replay failed", exc_info=True)
-            why = error if isinstance(error, CannotReplay) else f"that fails with {headline(error)}"
-            self.origin = self._unknown(str(why))
+            self.origin = self._unknown(why_it_failed(error))
 
     def _search(self) -> Origin | None:
         # Deferred logits ran with repairs. Repairing all the calls between them may go too far.
@@ -84,6 +89,33 @@ class Finding:
             if not replay.rewrites:
                 break
         raise CannotReplay(_DIFFERS)
+
+    def _search_with(self, team: Team) -> Origin | None:
+        is_repeated = False
+
+        def described(replay: Replay, cause: Cause) -> Answer:
+            origin = self._described(cause, replay)
+            return Answer(origin, {name: getattr(self, name) for name in _SHARED_FLAGS})
+
+        def own_search() -> tuple[Lockstep, Cause | None, Describe]:
+            nonlocal is_repeated
+            grouping = repairing.around_deferred_logits
+            replay = stack.enter_context(
+                replaying.replayed(self.suspect.wanted, grouping, team=team)
+            )
+            self.entries = replay.entries
+            cause, is_repeated = self.suspect.cause(replay)
+            return replay.lockstep, cause, partial(described, replay)
+
+        with ExitStack() as stack:
+            answer = Relay(team).answer(own_search)
+        if answer is None:
+            if not team.anyone("a repeated NaN", is_repeated):
+                raise CannotReplay(_DIFFERS)
+            return None
+        vars(self).update(answer.flags)
+        self.dump = None  # One rank's inputs would not repeat it.
+        return answer.origin
 
     def _described(self, cause: Cause, replay: Replay) -> Origin:
         if isinstance(cause, BadInput):
@@ -100,9 +132,12 @@ class Finding:
 
     def _of_an_input(self, cause: BadInput, replay: Replay) -> Origin:
         memory = autograd.memory_of(cause.saved.view)
-        pairs = ((g, x) for g, x in replay.givens.items() if storages.address(x) == memory)
+        parts = ((given, ranks.local_of(x)) for given, x in replay.givens.items())
+        pairs = ((given, x) for given, x in parts if storages.address(x) == memory)
         self.given, values = next(pairs, (None, cause.saved.elements))
         tensor = self.given.get() if self.given else None
+        if given := self.given:
+            self.is_of_a_weight = given.requires_grad or given.identity[0] in self.history.gradients
         if isinstance(tensor, torch.nn.Parameter):
             values = torch.nn.Parameter(values.detach(), requires_grad=False)
         # A batch is often picked from the data first, and what matters is where it is then used.
@@ -140,7 +175,9 @@ class Finding:
     def _unknown(self, why: str) -> Origin:
         suspect, hint = self.suspect, _USE_LOCATE
         known = f"{suspect.what} is not finite at {text_of(suspect.stack)}"
-        if isinstance(suspect, BadBackward) and suspect.bad_leaves:
+        if suspect.team:
+            known = f"{suspect.what} is not finite on some rank at {text_of(suspect.stack)}"
+        elif isinstance(suspect, BadBackward) and suspect.bad_leaves:
             first = name_of(suspect.bad_leaves[0][0], "a tensor")
             count = len(suspect.bad_leaves)
             known += f" ({first} is one of {count} with such a gradient)" if count > 1 else ""
@@ -150,15 +187,15 @@ class Finding:
         if why == _DIFFERS and any(graph.program.is_random for graph in compiled):
             hint = _USE_THE_OPTION
         elif why == _DIFFERS and isinstance(suspect, BadBackward):
-            if not suspect.tensors and wording.has_other_ranks():
+            if not (suspect.tensors or suspect.team) and wording.has_other_ranks():
                 reason, hint = f"{known}, but {OTHER_RANK}", "see that rank's message"
             else:
                 reason += ", so it was born in code that is not recorded"
-        return wording.origin_at(Site("the step", []), suspect.phase, reason, hint)
+        return wording.unknown_origin(Site("the step", []), suspect.phase, reason, hint)
 
     def with_advice(self) -> Origin | None:
         """Says that fusepass repairs it only if that has been tried on this step."""
-        if self.origin and self.origin.line and self.given is None:
+        if self.origin and self.origin.line and self.given is None and not self.suspect.team:
             hint = repairing.advice(self.suspect, self.origin, self.entries)
             return replace(self.origin, hint=hint or self.origin.hint)
         return self.origin

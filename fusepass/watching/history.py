@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd, storages
-from fusepass.watching.entries import Entry, Given, Made, Operand, Stack
+from fusepass._torch import autograd, ranks, storages
+from fusepass.watching.entries import Entry, Given, Made, Operand, Stack, current_stack
+from fusepass.watching.functions import Facts
 
 _PERIODS = 5  # A GAN's generator may be differentiated three periods after its forward.
 _SMALL = 1 << 20  # bytes. A tensor up to this size is copied before it is overwritten.
@@ -57,6 +58,7 @@ class Period:
     all_givens: list[weakref.ref[Given]] = field(default_factory=list)
     writers: dict[int, tuple[weakref.ref[Any], str, Stack]] = field(default_factory=dict)
     last_written: dict[int, Made] = field(default_factory=dict)  # through any alias, as `.data`
+    gathers: dict[Given, Made] = field(default_factory=dict)  # of each of FSDP's shards
     entries: int = 0
     kept_bytes: int = 0
     copied_bytes: int = 0
@@ -106,7 +108,17 @@ class History:
         result = self.now.results.get(id(x))
         if result is not None and _is_as_recorded(result, x):
             return result.operand
+        if (shard := ranks.shard_behind(x)) is not None:
+            return self._gathered(x, self._given(shard))
         return self._given(x)
+
+    def _gathered(self, x: Tensor, shard: Given) -> Made:
+        """FSDP frees a whole parameter after each use, so a replay gathers it from its shard."""
+        if shard not in self.now.gathers:
+            args = (shard, x.dtype, ranks.mesh_of(x))
+            entry = Entry(ranks.gathered, Facts(""), args, {}, [], current_stack(), True, {}, 0)
+            entry.returned, self.now.gathers[shard] = 1, Made(entry, 0, None)
+        return self.now.gathers[shard]
 
     def _given(self, x: Tensor) -> Given:
         now, key = self.now, id(x)

@@ -123,7 +123,7 @@ class Session(TorchFunctionMode):
         leaves = []
         with storages.without_functions(), NEVER_FATAL:
             given = found_in(kwargs.get("inputs")) or suspects.leaves_behind(roots, watcher.history)
-            leaves = [x for x in given if x.is_leaf]
+            leaves = suspects.as_trained([x for x in given if x.is_leaf])
         self._paused(function, *args, **kwargs)
         tangents = kwargs.get("gradient", kwargs.get("grad_tensors"))
         self.look(watcher.after_backward, roots, tangents, leaves)
@@ -170,6 +170,10 @@ class Session(TorchFunctionMode):
         if function.__name__ in _PASSED_BY:
             unseen = partial(self.unseen, apply)
             return self.recorder.call(_views_of, Facts(""), args, kwargs, unseen)
+        if function.__module__.startswith("torch.distributed.tensor"):  # as `to_local` is
+            if self.watcher.outputs.suspect:
+                self.look(self.watcher.before_call, OPAQUE, args, kwargs)
+            return self.recorder.call(apply, Facts(""), args, kwargs, partial(self.unseen, apply))
         return self.opaque(apply, apply, args, kwargs)
 
     def graph_call(self, graph: graphs.Compiled, run: Any, is_last: bool, *inputs: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd, storages
+from fusepass._torch import autograd, ranks, storages
 from fusepass.deferred.states import hollow_state
 from fusepass.graph import source
 from fusepass.log import headline, logger, warn_once
@@ -91,6 +91,9 @@ class Recorder:
                     # The embedding has rescaled its table, which would change nothing again.
                     entry.args[1].version = autograd.version_of(args[1])
                 self.history.add(entry, operands, returned, written)
+                # Without gradients, `to_local` hands this tensor out by no call that we see.
+                for x in () if torch.is_grad_enabled() else filter(ranks.is_a_dtensor, returned):
+                    self.call(ranks.inner_of, Facts(""), (x,), {})
         return result
 
     def release(self, facts: Facts, args: Any, kwargs: Any) -> None:
@@ -131,6 +134,7 @@ class Recorder:
             if facts.name == "register_hook":
                 # A library's hook may depend on that library's own backward.
                 is_the_user_s = not in_library(source.innermost(places_of(stack))[0])
+                is_the_user_s &= not any(map(ranks.is_torch_s_own, args[1:]))
                 targets[id(x)] = history.operand(x) if x.grad_fn and is_the_user_s else None
             else:
                 targets[id(x)] = history.before_writing(x, passes_gradient)
@@ -154,6 +158,7 @@ class Recorder:
             function, facts, args, kwargs, overwritten, stack, grad_enabled, autocast, self.breaks
         )
         entry.random = _random_states(kwargs.get("generator")) if facts.is_random else None
+        entry.settings = ranks.settings() if any(map(ranks.is_a_dtensor, operands)) else None
         entry.is_opaque = facts is OPAQUE
         entry.is_deferred = any(map(_is_deferred, operands))
         return entry

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch import autograd, dynamo, storages
+from fusepass._torch import autograd, dynamo, ranks, storages
 from fusepass.diagnostics import state
 from fusepass.graph.walking import walk
-from fusepass.log import headline
-from fusepass.nonfinite.replay import CannotReplay
+from fusepass.nonfinite.lockstep import CannotReplay, Lockstep
+from fusepass.nonfinite.relay import why_it_failed
 from fusepass.nonfinite.tape import Site, Tape, has_nan_or_inf, is_readable
+from fusepass.nonfinite.team import Team
 from fusepass.reporting.findings import Rewrite
 from fusepass.watching import graphs
 from fusepass.watching.entries import Entry, Given, Made, Operand, places_of
@@ -29,7 +30,7 @@ Grouping = Callable[[list[Entry]], list[list[Entry]]]
 
 
 class _Guard(autograd.DispatchMode):
-    """Keeps a replay from reaching other ranks, and undoes its writes to the user's tensors."""
+    """Undoes a replay's writes to the user's tensors."""
 
     supports_higher_order_operators = True
 
@@ -39,8 +40,6 @@ class _Guard(autograd.DispatchMode):
         self.own: set[int] = set()  # the storages that the replay has made
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in getattr(func, "namespace", ""):
-            raise CannotReplay("it talks to other ranks")
         for x in filter(is_readable, tree_leaves(autograd.written_by(func, args, kwargs or {}))):
             if storages.address(x) not in self.own:
                 self.undo.enter_context(dynamo.version_preserved(x))
@@ -52,8 +51,9 @@ class _Guard(autograd.DispatchMode):
 
 
 class Replay:
-    def __init__(self, undo: ExitStack) -> None:
+    def __init__(self, undo: ExitStack, team: Team | None) -> None:
         self.tape, self.guard = Tape(), _Guard(undo)
+        self.lockstep = Lockstep(self.tape, team)
         self.entries: list[Entry] = []
         self.rewrites: list[Rewrite] = []
         self.givens: dict[Given, Tensor] = {}
@@ -68,14 +68,16 @@ class Replay:
             return found
         if found is None:
             if kept is None:
-                raise CannotReplay("it reads a tensor subclass, such as DTensor")
+                raise CannotReplay("it reads a tensor subclass")
             found = kept.detach()
-            if kept is given.copy or is_small(kept) or kept.is_inference():
+            is_copied = kept is given.copy or is_small(kept) or kept.is_inference()
+            if is_copied and not ranks.is_a_dtensor(kept):  # Any call on one may be a collective.
                 found = found.clone()
                 self.guard.own.add(storages.address(found))
         leaf = found.detach().requires_grad_(given.requires_grad)
         self.leaves[given.identity[0]].append(leaf)
-        return leaf if given.is_leaf else leaf.clone()
+        with self.lockstep:
+            return leaf if given.is_leaf else leaf.clone()
 
     def _through_its_source(self, given: Given, kept: Tensor | None) -> Tensor | None:
         """A source may have read weights that have moved since, so its values are checked."""
@@ -83,9 +85,10 @@ class Replay:
         found = self._results.get((source.entry, source.index)) if source else None
         if found is None or kept is None:
             return found
-        is_alike = found.shape == kept.shape and found.dtype == kept.dtype
+        new, old = ranks.local_of(found), ranks.local_of(kept)
+        is_alike = new.shape == old.shape and new.dtype == old.dtype
         with torch.no_grad():
-            is_equal = is_alike and torch.allclose(found, kept, 1e-2, 1e-4, equal_nan=True)
+            is_equal = is_alike and torch.allclose(new, old, 1e-2, 1e-4, equal_nan=True)
         return found if is_equal and (given.is_leaf or found.requires_grad) else None
 
     def value(self, operand: Operand) -> Tensor:
@@ -110,8 +113,7 @@ class Replay:
                 elif entry not in grouped:
                     self._run_entry(entry)
             except Exception as error:
-                why = error if isinstance(error, CannotReplay) else None
-                why = why or CannotReplay(f"that fails with {headline(error)}")
+                why = CannotReplay(why_it_failed(error))
                 self._failures |= dict.fromkeys(groups.get(entry, [entry]), why)
 
     def _run_entry(self, entry: Entry) -> None:
@@ -145,14 +147,20 @@ class Replay:
 
 @contextmanager
 def replayed(
-    wanted: Sequence[Operand], grouping: Grouping | None = None, is_searched: bool = True
+    wanted: Sequence[Operand],
+    grouping: Grouping | None = None,
+    is_searched: bool = True,
+    team: Team | None = None,
 ) -> Iterator[Replay]:
-    """If it `is_searched`, its tape records each NaN, until the block ends."""
+    """If it `is_searched`, its tape records each NaN, until the block ends. It may make collectives
+    only if all ranks of a `team` replay the step now.
+    """
     with autograd.inside_an_operator(), state.random_state_preserved(), ExitStack() as undo:
-        replay = Replay(undo)
+        replay = Replay(undo, team)
         with replay.guard, ExitStack() as stack:
             if is_searched:
                 stack.enter_context(replay.tape)
+            stack.enter_context(replay.lockstep)
             replay.run(wanted, grouping)
             for operand in wanted:
                 replay.value(operand)
@@ -172,7 +180,7 @@ def gradients(
     if not (pairs and leaves):
         return []
     outputs, weights = zip(*pairs, strict=True)
-    with replay.guard, tape:
+    with replay.guard, tape, replay.lockstep:
         found = torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
     return [gradient for gradient in found if gradient is not None]
 
@@ -186,10 +194,13 @@ def _kept_values(given: Given) -> Tensor | None:
         raise CannotReplay("an input has been freed since")
     if given.version != autograd.version_of(x) or not given.has_its_sample(x):
         raise CannotReplay("an input has been overwritten since")
-    if not storages.has_no_dispatch(x):
+    own = ranks.local_of(x)
+    if not storages.has_no_dispatch(own):
         return None
-    if storages.has_lost_its_memory(x):
-        raise CannotReplay("a parameter's memory has been freed since, as FSDP does")
+    if storages.has_lost_its_memory(own):
+        raise CannotReplay(
+            "a parameter's memory has been freed since, as FullyShardedDataParallel does"
+        )
     return x
 
 
@@ -198,6 +209,7 @@ def _entries_for(operand: Operand) -> list[Entry]:
     made = operand if isinstance(operand, Made) else operand.source
     if isinstance(operand, Given) and made is not None and operand.is_leaf:
         x = operand.get() if operand.copy is None else operand.copy
+        x = ranks.local_of(x)
         is_finite = x is None or (storages.has_no_dispatch(x) and not has_nan_or_inf(x.detach()))
         made = None if is_finite else made
     return [] if made is None else [e for e in (made.entry, made.last_write) if e is not None]
@@ -218,6 +230,7 @@ def _as_recorded(entry: Entry, kwargs: dict[str, Any]) -> Iterator[None]:
             torch.cuda.set_rng_state(saved, source)
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
+        stack.enter_context(ranks.settings_restored(entry.settings))
         for device, dtype in entry.autocast.items():
             stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
         yield

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd
+from fusepass._torch import autograd, ranks
 from fusepass.graph.walking import walk
 from fusepass.nonfinite import checks
 from fusepass.nonfinite.search import Cause, Element, find_cause
 from fusepass.nonfinite.tape import has_nan_or_inf
+from fusepass.nonfinite.team import Team, anyone
 from fusepass.reporting.findings import Origin
 from fusepass.watching import replaying
 from fusepass.watching.entries import Given, Made, Operand, Stack, current_stack
@@ -35,6 +36,7 @@ class Suspect:
     is_being_moved: bool = False  # by the call that is running, such as a view or a mask
     step: int = 0
     origin: Origin | None = None  # if it had to be found early
+    team: Team | None = None  # All its ranks hold this suspect, even those that saw nothing.
     phase = "forward"
 
     @classmethod
@@ -47,7 +49,8 @@ class Suspect:
 
     def can_be_replayed_unnoticed(self) -> bool:
         """Whether none of the user's Python would run, as it must not in a healthy run."""
-        return not any(each.runs_python for each in replaying.entries_behind(self.wanted))
+        entries = replaying.entries_behind(self.wanted)
+        return not anyone(self.team, "Python in a replay", any(x.runs_python for x in entries))
 
     def results(self, replay: Replay, is_searched: bool) -> list[Tensor]:
         """The same tensors, as a replay gives them."""
@@ -57,7 +60,10 @@ class Suspect:
         """The cause, which is None for an infinity written on purpose, and whether the replay
         gave a NaN or inf at all.
         """
-        bad = list(filter(has_nan_or_inf, self.results(replay, is_searched=True)))
+        return self._cause_among(self.results(replay, is_searched=True), replay)
+
+    def _cause_among(self, results: list[Tensor], replay: Replay) -> tuple[Cause | None, bool]:
+        bad = list(filter(has_nan_or_inf, results))
         causes = (find_cause(replay.tape, x, self._is_a_loss(x)) for x in bad)
         return next(filter(None, causes), None), bool(bad)
 
@@ -76,6 +82,7 @@ class BadBackward(Suspect):
     is_cleared: bool = False  # the script has dropped its gradients since
     later: "BadBackward | None" = None  # the next that accumulates onto it and has a bad loss
     factor: float = 1  # of the tangents in a replay
+    settings: ranks.Settings | None = None  # of DTensor
     phase = "backward"
 
     @property
@@ -85,14 +92,17 @@ class BadBackward(Suspect):
 
     @property
     def has_a_bad_loss(self) -> bool:
-        return bool(self.tensors) and not (self.is_tested or self.is_cleared)
+        is_bad = self.tensors and not (self.is_tested or self.is_cleared)
+        return anyone(self.team, "a bad loss", is_bad)
 
     def is_live(self) -> bool:
         return self.has_a_bad_loss or self.has_bad_gradients()
 
     def has_bad_gradients(self) -> bool:
-        now = [leaf.grad for leaf, _ in self.bad_leaves] if self.returned is None else self.returned
-        return bool(checks.not_finite(now))
+        leaves = [leaf for leaf, _ in self.bad_leaves]
+        now = [x.grad for x in leaves] + ranks.unreduced_gradients(leaves)
+        bad = checks.not_finite(now if self.returned is None else self.returned)
+        return anyone(self.team, "bad gradients", bad)
 
     @property
     def is_scaled(self) -> bool:
@@ -108,7 +118,11 @@ class BadBackward(Suspect):
 
     @property
     def has_a_nan_loss(self) -> bool:
-        return any(x.isnan() for x in self.tensors)
+        return anyone(self.team, "a loss of NaN", self._own_loss_is_nan)
+
+    @property
+    def _own_loss_is_nan(self) -> bool:
+        return any(ranks.local_of(x).isnan() for x in self.tensors)
 
     def results(self, replay: Replay, is_searched: bool) -> list[Tensor]:
         roots = super().results(replay, is_searched)
@@ -118,28 +132,35 @@ class BadBackward(Suspect):
 
     def _repeats_the_loss(self, roots: list[Tensor]) -> bool:
         """An infinite one may be due to a GradScaler's factor."""
-        counts = self.has_a_nan_loss or (bool(self.tensors) and self.factor == 1)
+        counts = self._own_loss_is_nan or (bool(self.tensors) and self.factor == 1)
         return counts and any(map(has_nan_or_inf, roots))
 
     def cause(self, replay: Replay) -> tuple[Cause | None, bool]:
         """A loss may hold a harmless NaN beside the one that spoils its gradients."""
-        cause, is_repeated = super().cause(replay)
         roots = list(map(replay.value, self.operands))
-        if isinstance(cause, Element) and self.bad_leaves and self._repeats_the_loss(roots):
-            gradients = self._gradients(replay, roots, True)
+        is_in_the_loss = self._repeats_the_loss(roots)
+        # The backward may make collectives, so every rank of a team runs it.
+        runs_first = self.team is not None or not is_in_the_loss
+        gradients = self._gradients(replay, roots, True) if runs_first else []
+        cause, is_repeated = self._cause_among(roots if is_in_the_loss else gradients, replay)
+        if isinstance(cause, Element) and self.bad_leaves and is_in_the_loss:
+            gradients = gradients if runs_first else self._gradients(replay, roots, True)
             causes = list(filter(None, (find_cause(replay.tape, x, True) for x in gradients[:8])))
             lines = [x.record.site.stack if isinstance(x, Element) else None for x in causes]
-            if causes and cause.record.site.stack not in lines:
+            # With a team, a gradient's NaN may have come through a collective, from this cause.
+            is_known = not self.team or None not in lines
+            if causes and is_known and cause.record.site.stack not in lines:
                 return causes[0], True
         return cause, is_repeated
 
     def _gradients(self, replay: Replay, roots: list[Tensor], is_searched: bool) -> list[Tensor]:
-        tangents = [
-            torch.full_like(root, self.factor)
-            if given is None
-            else replay.value(given) * self.factor
-            for root, given in zip(roots, self.tangents, strict=True)
-        ]
+        with replay.lockstep:
+            tangents = [
+                torch.full_like(root, self.factor)
+                if given is None
+                else replay.value(given) * self.factor
+                for root, given in zip(roots, self.tangents, strict=True)
+            ]
         leaves = [
             x
             for leaf, operand in self.bad_leaves
@@ -147,7 +168,8 @@ class BadBackward(Suspect):
             or [replay.value(operand)]
         ]
         tape = replay.tape if is_searched else nullcontext()
-        return replaying.gradients(replay, roots, tangents, leaves, tape)
+        with ranks.settings_restored(self.settings):
+            return replaying.gradients(replay, roots, tangents, leaves, tape)
 
     def _is_a_loss(self, x: Tensor) -> bool:
         return True
@@ -160,7 +182,7 @@ class BadBackward(Suspect):
         self.factor = _UNSCALED
         if self.has_a_nan_loss:
             return True
-        if not self.can_be_replayed_unnoticed():
+        if self.team or not self.can_be_replayed_unnoticed():
             return False
         with suppress(Exception), replaying.replayed(self.wanted, is_searched=False) as replay:
             return any(map(has_nan_or_inf, self.results(replay, False)))
@@ -177,6 +199,12 @@ def leaves_behind(roots: Sequence[Tensor], history: History) -> list[Tensor]:
     return list({id(x): x for x in found}.values())
 
 
+def as_trained(leaves: list[Tensor]) -> list[Tensor]:
+    """FSDP moves each gradient from the parameter that it gathered to the shard of that."""
+    shards = (x if (shard := ranks.shard_behind(x)) is None else shard for x in leaves)
+    return list({id(x): x for x in shards}.values())
+
+
 def after_backward(
     roots: list[Tensor],
     tangents: Any,
@@ -185,11 +213,14 @@ def after_backward(
     history: History,
 ) -> BadBackward | None:
     losses = [x for x in roots if x.numel() == 1]
-    bad = set(map(id, checks.not_finite([*losses, *gradients])))
-    if not bad:
+    bad = set(map(id, checks.not_finite([*losses, *gradients, *ranks.unreduced_gradients(leaves)])))
+    team = Team.behind([*roots, *leaves])
+    if not anyone(team, "a backward", bad):
         return None
     given = tangents if isinstance(tangents, (list, tuple)) else [tangents] * len(roots)
-    pairs = zip(leaves, gradients, strict=True)
+    bad_leaves = [x for x, gradient in zip(leaves, gradients, strict=True) if id(gradient) in bad]
+    if team and team.anyone("a backward's gradients", bad - set(map(id, losses))):
+        bad_leaves = leaves  # Every rank must replay the same backward.
     bad_losses = [x.detach() for x in losses if id(x) in bad]
     return BadBackward(
         "the loss" if bad_losses else "a gradient",
@@ -198,5 +229,7 @@ def after_backward(
         current_stack(),
         tangents=[None if x is None else history.operand(x) for x in given],
         leaves=leaves,
-        bad_leaves=[(x, history.operand(x)) for x, gradient in pairs if id(gradient) in bad],
+        bad_leaves=[(x, history.operand(x)) for x in bad_leaves],
+        team=team,
+        settings=ranks.settings() if team else None,
     )

@@ -8,10 +8,10 @@ from typing import Any
 from fusepass.engine.settings import split_options
 from fusepass.listeners import listeners_for
 from fusepass.log import warn_once
+from fusepass.nonfinite.team import anyone
 from fusepass.nonfinite.watch import NonFiniteError, is_worth_replaying
 from fusepass.reporting.findings import Origin
 from fusepass.watching import explaining
-from fusepass.watching.entries import Given
 from fusepass.watching.explaining import Finding
 from fusepass.watching.history import History
 from fusepass.watching.suspects import Suspect
@@ -44,18 +44,14 @@ class Verdicts:
         """False if the replay clears it, as it does an infinity that was written on purpose."""
         if suspect.origin:
             self.report(replace(suspect.origin, step=suspect.step))
-        elif not self.is_worth_a_replay:
+        elif not anyone(suspect.team, "a replay", self.is_worth_a_replay):
             self.failures += 1
         else:
             finding = Finding(suspect, self.history)
             if finding.origin is None or (is_harmless and is_harmless(finding)):
                 return False
-            if self.mode == "warn" and self.failures and self._is_an_echo(finding.given):
-                self.failures += 1
+            if self.mode == "warn" and self.failures and finding.is_of_a_weight:
+                self.failures += 1  # An earlier failure will have spoiled it.
             elif origin := finding.with_advice():
                 self.report(replace(origin, step=origin.step or suspect.step), finding.dump)
         return True
-
-    def _is_an_echo(self, given: Given | None) -> bool:
-        """Whether it is a weight or a gradient, which an earlier failure will have spoiled."""
-        return bool(given and (given.requires_grad or given.identity[0] in self.history.gradients))

@@ -16,6 +16,7 @@ from fusepass._torch import autograd, storages
 from fusepass.diagnostics.evidence import is_sampled
 from fusepass.nonfinite import checks, optimizers, refusals
 from fusepass.nonfinite.tape import Site
+from fusepass.nonfinite.team import anyone
 from fusepass.watching import explaining, suspects
 from fusepass.watching.entries import current_stack, places_of
 from fusepass.watching.explaining import Finding
@@ -75,7 +76,12 @@ class Watcher:
             id(x): _WAS_BAD if found else autograd.version_of(x) for x in gradients if x is not None
         }
         earlier = self.backward
-        if earlier and found and not earlier.is_scaled and checks.not_finite(leaves):
+        if (
+            earlier
+            and found
+            and not earlier.is_scaled
+            and anyone(found.team, "bad weights", checks.not_finite(leaves))
+        ):
             self._fail(earlier)  # It was applied, unseen.
         elif earlier and earlier.returned is None and earlier.has_bad_gradients():
             # Gradients accumulate, so the first NaN is still there.
@@ -106,12 +112,13 @@ class Watcher:
         suspect = self.backward
         if suspect:
             suspect.step = self._step(optimizer)
-        if bad and optimizers.looks_for_nan(optimizer):
+        is_bad = anyone(suspect.team if suspect else None, "a step", bad)
+        if is_bad and optimizers.looks_for_nan(optimizer):
             # It may skip the step, so the weights will tell.
             if suspect and suspect.can_be_replayed_unnoticed():
                 suspect.origin = Finding(suspect, self.history).with_advice()
             bad = []
-        elif suspect and bad:
+        elif suspect and is_bad:
             self._fail(suspect)
         elif suspect and not suspect.bad_leaves:
             self._judge_a_loss_alone(suspect)
@@ -199,7 +206,7 @@ class Watcher:
         elif name in ("zero_", "_foreach_zero_") or (name == "grad" and args[1:] == (None,)):
             suspect.is_cleared = True
         elif not suspect.is_scaled and self._updates_a_weight(suspect, facts, args, kwargs):
-            if checks.not_finite(found_in((args, kwargs))):
+            if anyone(suspect.team, "an update", checks.not_finite(found_in((args, kwargs)))):
                 self._fail(suspect)
             elif not suspect.bad_leaves:
                 self._judge_a_loss_alone(suspect)
@@ -228,7 +235,7 @@ class Watcher:
     def _under_a_scaler(self, suspect: BadBackward, inverse_scale: Tensor) -> None:
         """The scaler skips this step, so it is a failure only if no scale would help."""
         self.backward = None
-        is_worth_a_look = self.verdicts.is_worth_a_replay
+        is_worth_a_look = anyone(suspect.team, "a replay", self.verdicts.is_worth_a_replay)
         for each in filter(None, (suspect, suspect.later)):
             each.step = self.scaler_steps + 1
             if not each.bad_leaves:
@@ -277,6 +284,8 @@ class Watcher:
         """A library may refuse a NaN before we have seen it."""
         if not refusals.may_be_about_nan(error):
             return
+        if self.backward:  # The other ranks may not have raised.
+            self.backward.team = None
         if bad := refusals.refused_tensors(error):
             suspect = Suspect.of(
                 f"the tensor behind this {type(error).__name__}", bad, self.history
