@@ -3,20 +3,26 @@ that has not done so has no such tensors.
 """
 
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from fusepass._torch import storages
 
 _API = "torch.distributed.tensor._api"
 _FUNCTIONAL = "torch.distributed._functional_collectives"
 _STATES = "torch.distributed._composable_state"
 _NO_TRAFFIC = ("wait_tensor", "_wrap_tensor_autograd", "mesh_get_process_group")
-# The shard behind each parameter that has been looked up, or None if FSDP did not gather it.
-_shards = WeakIdKeyDictionary()
+_MOVES = ("from_local", "to_local", "redistribute", "full_tensor")
+# FSDP's record of each parameter that it gathers, and None for any other, by the storage's address.
+# A weak reference reserves that address. One to the tensor would make swap_tensors refuse it.
+_records: dict[int, tuple[StorageWeakRef, weakref.ref[Any] | None]] = {}
+_MOST_RECORDS = 100_000
 
 Settings = tuple[dict[Any, Any], bool]  # what loss_parallel and implicit_replication change
 
@@ -51,6 +57,12 @@ def is_torch_s_own(function: Any) -> bool:
     return (getattr(function, "__module__", None) or "").startswith("torch.distributed")
 
 
+def only_moves_shards(target: Any) -> bool:
+    """Whether a node of Dynamo's graph calls one of DTensor's methods that write to nothing."""
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    return name.removeprefix("prim_") in _MOVES
+
+
 def _fsdp_parameters() -> Iterator[Any]:
     states = getattr(sys.modules.get(_STATES), "_module_state_mapping", {})
     for state in [ref() for ref in states.values()]:
@@ -63,14 +75,19 @@ def shard_behind(x: Any) -> Any:
     """The DTensor that the optimizer holds, if x is the parameter that FSDP gathers from that."""
     if not getattr(sys.modules.get(_STATES), "_module_state_mapping", None):
         return None
-    if not isinstance(x, torch.nn.Parameter):
+    if not isinstance(x, torch.nn.Parameter) or not (address := storages.address(x)):
         return None
-    if x not in _shards:
-        for each in _fsdp_parameters():
-            _shards[each.sharded_param] = None
-            if (whole := getattr(each, "_unsharded_param", None)) is not None:
-                _shards[whole] = each.sharded_param
-    return _shards.setdefault(x, None)
+    if address not in _records:
+        if len(_records) > _MOST_RECORDS:
+            _records.clear()
+        own = (each for each in _fsdp_parameters() if getattr(each, "_unsharded_param", None) is x)
+        _records[address] = StorageWeakRef(x.untyped_storage()), next(map(weakref.ref, own), None)
+    record = ref() if (ref := _records[address][1]) else None
+    return record.sharded_param if record else None
+
+
+def is_sharded(x: Any) -> bool:
+    return is_a_dtensor(x) or shard_behind(x) is not None
 
 
 def unreduced_gradients(shards: Iterable[Tensor]) -> list[Tensor | None]:

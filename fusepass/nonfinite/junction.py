@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 
+from fusepass._torch import ranks
 from fusepass.graph.effects import Effects
+from fusepass.nonfinite.replay import Program
 from fusepass.nonfinite.tape import is_readable
 
 
@@ -27,18 +28,21 @@ class _Identity(torch.autograd.Function):
 class Junction:
     """An input that the graph writes to, hooks or returns a view of must stay the caller's own."""
 
-    def __init__(self, module: GraphModule) -> None:
-        graph, effects = module.graph, Effects(module.graph)
+    def __init__(self, program: Program) -> None:
+        graph, effects = program.module.graph, Effects(program.module.graph)
         shared = set(map(effects.storage, [*graph.output_node().all_input_nodes, *effects.watched]))
         self._positions = [
             i
             for i, node in enumerate(graph.find_nodes(op="placeholder"))
-            if effects.storage(node) not in shared and not effects.is_ever_written(node)
+            if effects.storage(node) not in shared and i not in program.overwritten
         ]
 
     def joined(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Any]:
         """The inputs to call the graph with, and the node, or None if no gradient is recorded."""
-        chosen = [i for i in self._positions if is_readable(inputs[i]) and inputs[i].requires_grad]
+        known = (
+            i for i in self._positions if is_readable(inputs[i]) or ranks.is_a_dtensor(inputs[i])
+        )
+        chosen = [i for i in known if inputs[i].requires_grad]
         if not chosen or not torch.is_grad_enabled():
             return inputs, None
         passed = dict(zip(chosen, _Identity.apply(*(inputs[i] for i in chosen)), strict=True))

@@ -5,9 +5,11 @@ have run. Each searches its own tape, and all end with the same answer.
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from fusepass._torch import autograd
+from fusepass.graph import source
 from fusepass.log import headline, logger
 from fusepass.nonfinite.lockstep import FOLLOWED, OUT_OF_STEP, CannotReplay, Lockstep
 from fusepass.nonfinite.search import BadInput, Cause, back_from, number_in, unravel
@@ -49,10 +51,14 @@ class Relay:
             self._lockstep, cause, self._describe = search()
             return cause and self._lead(cause)
 
-        lead, first_nan = self._best(own_lead), None
+        lead, first_nan, reader = self._best(own_lead), None, dict[str, Any]()
         while lead and lead["kind"] == _RECEIVED:
-            asked, first_nan = lead, lead["first_nan"] or first_nan
-            lead = self._best(lambda asked=asked: self._lead_from_what_was_sent(asked))  # type: ignore[misc]
+            asked, first_nan, reader = (
+                lead,
+                lead["first_nan"] or first_nan,
+                lead["reader"] or reader,
+            )
+            lead = self._best(partial(self._lead_from_what_was_sent, asked))
             if lead is None:
                 raise CannotReplay(f"it first shows in the result of {asked['name']}")
             if lead["kind"] == _INTENDED and first_nan:
@@ -61,7 +67,9 @@ class Relay:
             raise CannotReplay(lead["why"])
         if lead is None:
             return None
-        return Answer(replace(Origin(**lead["origin"]), ranks=tuple(lead["ranks"])), lead["flags"])
+        # An input that was sent as it came is named where it is first read.
+        origin = Origin(**lead["origin"] | (reader if lead["is_unread"] else {}))
+        return Answer(replace(origin, ranks=tuple(origin.ranks)), lead["flags"])
 
     def _best(self, find: Callable[[], Any]) -> Any:
         try:
@@ -83,7 +91,7 @@ class Relay:
         best = min(leads, key=lambda lead: lead["kind"], default=None)
         if best and "origin" in best:
             alike = (x for x in leads if x["kind"] == best["kind"] and _place(x) == _place(best))
-            best["ranks"] = [rank for lead in alike for rank in lead["ranks"]]
+            best["origin"]["ranks"] = [rank for x in alike for rank in x["origin"]["ranks"]]
         return best
 
     def _lead(self, cause: Cause | Answer, is_intended: bool = False) -> dict[str, Any]:
@@ -95,7 +103,8 @@ class Relay:
                     return self._question(number, address, cause)
         answer = cause if isinstance(cause, Answer) else self._describe(cause)
         kind = _CAME_IN if isinstance(cause, BadInput | Answer) else _BORN
-        lead = {"kind": _INTENDED if is_intended else kind, "ranks": [self.team.rank]}
+        is_unread = isinstance(cause, BadInput) and cause.reader is None
+        lead = {"kind": _INTENDED if is_intended else kind, "is_unread": is_unread}
         return lead | asdict(answer)
 
     def _question(self, number: int, address: tuple[int, int], cause: BadInput) -> dict[str, Any]:
@@ -107,8 +116,13 @@ class Relay:
         # If an infinity was sent on purpose, the origin is where that became NaN.
         is_infinite = math.isinf(number_in(cause.saved.elements, cause.index))
         nans = [x for x in cause.readers if is_infinite and math.isnan(x.number)]
+        reader: dict[str, Any] = {}
+        if cause.reader:
+            file, line = source.innermost(cause.reader.record.site.stack)
+            reader = {"file": file, "line": line, "op": cause.reader.record.site.op}
         return {
             "kind": _RECEIVED,
+            "reader": reader,
             "name": collective.name,
             "number": number,
             "receiver": self.team.rank,

@@ -36,8 +36,18 @@ class Program:
         devices = [d for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
         self.autocast = {device: torch.get_autocast_dtype(device) for device in devices}
         effects = Effects(self.module.graph)
-        self.overwritten = [i for i, n in enumerate(self.inputs) if effects.is_ever_written(n)]
+        self.overwritten = [
+            i
+            for i, node in enumerate(self.inputs)
+            if not all(ranks.only_moves_shards(write.target) for write in effects.writes_to(node))
+        ]
         self.is_random = is_random(self.module)
+
+    def to_copy(self, inputs: Sequence[Any]) -> list[int]:
+        """The inputs to save before a call. It is rarely known whether a graph writes to a sharded
+        one, so that is left to its version to tell.
+        """
+        return [i for i in self.overwritten if not ranks.is_sharded(inputs[i])]
 
 
 def is_random(module: GraphModule) -> bool:
@@ -71,7 +81,7 @@ class Call:
 
     def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
         self.program, self.inputs = program, list(inputs)
-        for i in program.overwritten:
+        for i in program.to_copy(inputs):
             x = inputs[i]
             self.inputs[i] = x.detach().clone().requires_grad_() if x.requires_grad else x.clone()
         self.tensors = [x for x in self.inputs if isinstance(x, Tensor)]

@@ -36,10 +36,10 @@ class Team:
     @staticmethod
     def behind(tensors: Iterable[Any]) -> "Team | None":
         """None if these tensors are this rank's alone, or the ranks have stopped meeting."""
-        members = ranks.ranks_behind(tensors)
-        if len(members) < 2 or not dist.is_initialized() or dist.get_rank() not in members:
+        if not (dist.is_available() and dist.is_initialized()):
             return None
-        if dist.get_backend() == "fake":
+        members = ranks.ranks_behind(tensors)
+        if len(members) < 2 or dist.get_rank() not in members or dist.get_backend() == "fake":
             return None
         if members not in _teams:
             _teams[members] = Team(members)

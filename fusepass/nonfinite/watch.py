@@ -80,7 +80,7 @@ class Watch:
     def set_program(self, rewritten: GraphModule) -> None:
         self.program = Program(rewritten)
         self.slices = list(map(checks.slices_to_check, self.program.inputs))
-        self.junction = None if self.options.kernels else Junction(self.program.module)
+        self.junction = None if self.options.kernels else Junction(self.program)
 
     @cached_property
     def unfused(self) -> GraphModule:

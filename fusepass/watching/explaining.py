@@ -95,6 +95,8 @@ class Finding:
 
         def described(replay: Replay, cause: Cause) -> Answer:
             origin = self._described(cause, replay)
+            if self.given and (self.given.source or not self.given.is_leaf):
+                origin = replace(origin, ranks=())  # What computed it may hold a collective.
             return Answer(origin, {name: getattr(self, name) for name in _SHARED_FLAGS})
 
         def own_search() -> tuple[Lockstep, Cause | None, Describe]:

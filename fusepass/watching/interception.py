@@ -181,12 +181,12 @@ class Session(TorchFunctionMode):
         is_a_model = is_last and not self._depth and any(type(x) is nn.Parameter for x in inputs)
         if is_a_model:
             self.look(self.watcher.before_model)
-        overwrites = [inputs[i] for i in graph.program.overwritten]
+        overwrites = [inputs[i] for i in graph.program.to_copy(inputs)]
         if self.watcher.backward:
             self.look(self.watcher.before_overwriting, overwrites + graph.written_attributes)
         result = self.opaque(graph, run, inputs, {}, overwrites)
         if is_a_model:
-            self.look(self.watcher.outputs.check, graph, result)
+            self.look(self.watcher.outputs.check, graph, result, inputs)
         return result
 
     def before_step(

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from fusepass.deferred.states import hollow_state
 from fusepass.nonfinite import checks
+from fusepass.nonfinite.team import Team
+from fusepass.nonfinite.watch import is_worth_replaying
+from fusepass.watching.explaining import Finding
 from fusepass.watching.functions import KEEP_ROWS, NAN_TESTS, Facts, found_in
 from fusepass.watching.suspects import Suspect
 from fusepass.watching.verdicts import Verdicts
@@ -18,10 +21,13 @@ class Outputs:
         self.verdicts, self.history = verdicts, verdicts.history
         self.suspect: Suspect | None = None
         self.calls = self.calls_in_this_period = 0
+        self._shared = 0  # suspects that all the ranks of a sharded model have heard of
         self._source: object = None  # of the suspect: a model's class, or a compiled graph
         self._intended: set[object] = set()  # the sources whose infinities are on purpose
 
-    def check(self, source: object, result: Any, is_evaluated: bool = False) -> None:
+    def check(
+        self, source: object, result: Any, weights: Iterable[Any], is_evaluated: bool = False
+    ) -> None:
         # A number with no dims is a loss or a metric, which may have nothing to count.
         outputs = [x for x in found_in(result) if x.ndim]
         if not outputs or (not is_evaluated and any(x.requires_grad for x in outputs)):
@@ -33,7 +39,24 @@ class Outputs:
         if bad:
             self.suspect = Suspect.of("an output of the model", bad, self.history)
             self.suspect.step, self._source = self.verdicts.step(), source
+        if (team := Team.behind(weights)) and team.anyone("a model's outputs", bad):
+            self._find_early(team, outputs, source)
         self.calls_in_this_period += 1
+
+    def _find_early(self, team: Team, outputs: list[Tensor], source: object) -> None:
+        """The other ranks will have moved on by the time that this one uses its NaN."""
+        self._shared += 1
+        shared = Suspect.of("an output of the model", outputs, self.history)
+        shared.team = team
+        if not team.anyone("a replay", is_worth_replaying(self._shared)):
+            return
+        if shared.can_be_replayed_unnoticed(is_a_forward=True):
+            origin = Finding(shared, self.history).origin
+            if origin is None:
+                self.suspect = None
+                self._intended.add(source)
+            elif self.suspect:
+                self.suspect.origin = origin
 
     def before_call(self, facts: Facts, args: Any, kwargs: Any) -> None:
         if (suspect := self.suspect) is None:

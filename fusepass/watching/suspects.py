@@ -17,6 +17,7 @@ from fusepass.nonfinite.team import Team, anyone
 from fusepass.reporting.findings import Origin
 from fusepass.watching import replaying
 from fusepass.watching.entries import Given, Made, Operand, Stack, current_stack
+from fusepass.watching.graphs import Compiled
 from fusepass.watching.history import History
 from fusepass.watching.replaying import Replay
 
@@ -47,9 +48,12 @@ class Suspect:
     def wanted(self) -> list[Operand]:
         return self.operands
 
-    def can_be_replayed_unnoticed(self) -> bool:
-        """Whether none of the user's Python would run, as it must not in a healthy run."""
+    def can_be_replayed_unnoticed(self, is_a_forward: bool = False) -> bool:
+        """Whether none of the user's Python would run, as it must not in a healthy run. A compiled
+        graph runs some only in its backward.
+        """
         entries = replaying.entries_behind(self.wanted)
+        entries = [x for x in entries if not (is_a_forward and isinstance(x.function, Compiled))]
         return not anyone(self.team, "Python in a replay", any(x.runs_python for x in entries))
 
     def results(self, replay: Replay, is_searched: bool) -> list[Tensor]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusepass._torch import autograd, storages
+from fusepass._torch import autograd, ranks, storages
 from fusepass.diagnostics.evidence import is_sampled
 from fusepass.nonfinite import checks, optimizers, refusals
 from fusepass.nonfinite.tape import Site
@@ -132,9 +132,10 @@ class Watcher:
         if self.verdicts.failures:
             self._optimizers[optimizer].already_bad |= {id(x) for x in parameters if bad}
         self.history.forget_writers(parameters)
-        if sum(x.numel() * x.element_size() for x in parameters) <= _SMALL_MODEL:
-            for x in parameters:
-                self.history.preserve(x)
+        is_a_small_model = sum(x.numel() * x.element_size() for x in parameters) <= _SMALL_MODEL
+        # A DTensor is not copied, and its version may not count the step.
+        for x in parameters if is_a_small_model else filter(ranks.is_a_dtensor, parameters):
+            self.history.preserve(x)
 
     def _check_weights(self, optimizer: torch.optim.Optimizer, has_moved: bool) -> None:
         """Those that were written since its last step, so that the step is not blamed for them."""
@@ -226,7 +227,7 @@ class Watcher:
     def _updates_a_weight(self, suspect: BadBackward, facts: Facts, args: Any, kwargs: Any) -> bool:
         """As a loop with no optimizer does: in place, through `.data`, or by making a new leaf."""
         if facts.name == "requires_grad_":
-            return bool(checks.not_finite(args[:1]))
+            return not suspect.team and bool(checks.not_finite(args[:1]))
         is_an_assignment = facts.name == "data" and len(args) == 2
         written = found_in(args[:1] if is_an_assignment else written_by(facts, args, kwargs))
         weights = {storages.address(x) for x in suspect.leaves} if written else set()
@@ -266,7 +267,9 @@ class Watcher:
         if next(model.parameters(), None) is not None:
             self._statistics.note(model)
             fields = vars(result) if is_dataclass(result) and hasattr(result, "__dict__") else None
-            self.outputs.check(type(model), fields or result, not model.training)
+            self.outputs.check(
+                type(model), fields or result, model.parameters(), not model.training
+            )
 
     def at_the_end(self) -> None:
         self.outputs.settle()

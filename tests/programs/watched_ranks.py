@@ -4,13 +4,13 @@ Each case plants a NaN on one rank, at a line that ends in a comment with its na
 name that line and that rank, and must still be able to make a collective afterwards.
 """
 
-import copy
 import multiprocessing
 import sys
 import time
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,8 +19,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
-from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -32,8 +31,8 @@ import fusepass
 from fusepass.nonfinite import team
 
 LINES = Path(__file__).read_text().splitlines()
-PLAIN = {"fusepass.kernels": False}
-# `h * 0 + floor` is the floor: a root of -1 is NaN, and one of 0 has an infinite slope.
+PLAIN = {"fusepass.kernels": False, "fusepass.numerics": "strict"}  # so that nothing is repaired
+# The block takes acos(1 - floor). That of 2 is NaN, and that of 1 has an infinite slope.
 FLOORS = {"forward": -1.0, "backward": 0.0, None: 1.0}
 
 
@@ -43,7 +42,7 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
 
     def forward(self, x, floor):
-        h = self.up(x)
+        h = self.up(x)  # up
         h = h + torch.acos(1 - (h * 0 + floor))  # acos
         return x + self.down(h)
 
@@ -60,7 +59,11 @@ class Model(nn.Module):
 def built(kind, **fsdp):
     torch.manual_seed(0)
     model = Model()
-    mesh = init_device_mesh("cpu", (1, 2) if kind == "both" else (2,), mesh_dim_names=None if kind != "both" else ("dp", "tp"))
+    mesh = init_device_mesh(
+        "cpu",
+        (1, 2) if kind == "both" else (2,),
+        mesh_dim_names=None if kind != "both" else ("dp", "tp"),
+    )
     split = mesh["tp"] if kind == "both" else mesh
     if kind != "fsdp":
         plan = {
@@ -71,24 +74,33 @@ def built(kind, **fsdp):
         parallelize_module(model, split, plan)
     if kind != "tp":
         for unit in (model.block, model):
-            fully_shard(unit, mesh=mesh["dp"] if kind == "both" else mesh, reshard_after_forward=True, **fsdp)
+            fully_shard(
+                unit,
+                mesh=mesh["dp"] if kind == "both" else mesh,
+                reshard_after_forward=True,
+                **fsdp,
+            )
     return model, split
 
 
-def backward(kind, model, mesh, fault=None, rank=1, x=None):
+def forward(kind, model, mesh, fault=None, rank=1, x=None):
     floor = torch.ones(8 if kind == "fsdp" else 4)
     floor[2] = FLOORS[fault if dist.get_rank() == rank else None]
     floor = floor if kind == "fsdp" else DTensor.from_local(floor, mesh, [Shard(0)])
-    logits = model(torch.linspace(-1, 1, 12).view(3, 4) if x is None else x, floor)
+    return model(torch.linspace(-1, 1, 12).view(3, 4) if x is None else x, floor)
+
+
+def backward(kind, *args, **kwargs):
+    logits = forward(kind, *args, **kwargs)
     with nullcontext() if kind == "fsdp" else loss_parallel():
         F.cross_entropy(logits, torch.tensor([0, 5, 2])).backward()
 
 
-def train(kind, model, mesh, fault=None, rank=1, called=None):
+def train(kind, model, mesh, fault=None, rank=1):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     for planted in (None, fault):
         optimizer.zero_grad()
-        backward(kind, called or model, mesh, planted, rank)
+        backward(kind, model, mesh, planted, rank)
         optimizer.step()
 
 
@@ -103,17 +115,24 @@ def failure(run, watch=fusepass.watch):
 
 def expect(origin, mark, phase, *ranks):
     line = next(i + 1 for i, text in enumerate(LINES) if text.endswith(f"# {mark}"))
-    assert (origin.file, origin.line, origin.phase, origin.ranks) == (__file__, line, phase, ranks), origin
+    assert (origin.file, origin.line, origin.phase, origin.ranks) == (
+        __file__,
+        line,
+        phase,
+        ranks,
+    ), origin
 
 
 def eager_scripts():
     for kind in ("fsdp", "tp", "both"):
         for phase, rank in (("forward", 1), ("backward", 1), ("backward", 0)):
             model, mesh = built(kind)
-            origin = failure(lambda: train(kind, model, mesh, phase, rank))
+            origin = failure(partial(train, kind, model, mesh, phase, rank))
             expect(origin, "acos", phase, rank)
             assert origin.step == 2
-            assert all(getattr(x, "to_local", x.detach)().isfinite().all() for x in model.parameters())
+            assert all(
+                getattr(x, "to_local", x.detach)().isfinite().all() for x in model.parameters()
+            )
 
 
 def compiled_models():
@@ -121,7 +140,7 @@ def compiled_models():
         for phase in ("forward", "backward"):
             model, mesh = built(kind)
             model.block.compile(backend="fusepass", options=PLAIN)
-            expect(failure(lambda: train(kind, model, mesh, phase)), "acos", phase, 1)
+            expect(failure(partial(train, kind, model, mesh, phase)), "acos", phase, 1)
 
 
 def the_option_in_one_graph():
@@ -129,8 +148,24 @@ def the_option_in_one_graph():
         for phase in ("forward", "backward"):
             model, mesh = built(kind)
             model.block.compile(backend="fusepass", options=PLAIN | {"fusepass.watch": "raise"})
-            origin = failure(lambda: train(kind, model, mesh, phase), nullcontext)
+            origin = failure(partial(train, kind, model, mesh, phase), nullcontext)
             expect(origin, "acos", phase, 1)
+
+
+def inference():
+    model, mesh = built("tp")
+    with torch.no_grad():
+        origin = failure(lambda: forward("tp", model, mesh, "forward").sum())
+    expect(origin, "acos", "forward", 1)
+
+
+def a_shard_that_was_loaded_with_nan():
+    model, mesh = built("fsdp")
+    if dist.get_rank() == 1:
+        model.block.up.weight.detach().to_local()[1, 1] = torch.nan
+    origin = failure(lambda: train("fsdp", model, mesh))
+    expect(origin, "up", "forward", 1)
+    assert "up.weight came in with NaN" in origin.reason, origin
 
 
 def a_healthy_run_is_unchanged():
@@ -169,7 +204,9 @@ def a_masked_nan_on_the_other_rank_is_not_blamed():
 
     def step():
         root = DTensor.from_local(torch.tensor(signs), mesh, [Shard(0)]).sqrt()  # masked
-        (weight.full_tensor() * root.full_tensor().index_fill(0, torch.tensor(0), 1)).sum().backward()
+        (
+            weight.full_tensor() * root.full_tensor().index_fill(0, torch.tensor(0), 1)
+        ).sum().backward()
         torch.optim.SGD([weight]).step()
 
     expect(failure(step), "masked", "forward", 1)
@@ -215,6 +252,8 @@ CASES = [
     eager_scripts,
     compiled_models,
     the_option_in_one_graph,
+    inference,
+    a_shard_that_was_loaded_with_nan,
     a_healthy_run_is_unchanged,
     a_batch_that_is_skipped_or_accumulated,
     a_masked_nan_on_the_other_rank_is_not_blamed,
@@ -227,12 +266,14 @@ CASES = [
 def main(rank):
     torch.set_num_threads(1)
     store = dist.FileStore(sys.argv[1], 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60))
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60)
+    )
     for case in CASES:
         if case.__name__ in sys.argv[2:] or not sys.argv[2:]:
             t = time.time()
             case()
-            print(f"{case.__name__} passed {time.time()-t:.1f}", flush=True)
+            print(f"{case.__name__} passed {time.time() - t:.1f}", flush=True)
     dist.destroy_process_group()
 
 
