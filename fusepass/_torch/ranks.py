@@ -40,15 +40,10 @@ def is_a_wrapper(kind: type) -> bool:
     return _is_a(kind, _API, "DTensor") or _is_a(kind, _FUNCTIONAL, "AsyncCollectiveTensor")
 
 
-def inner_of(x: Any) -> Any:
-    """A DTensor's own part, which may be a collective's result that has yet to arrive."""
-    return x._local_tensor
-
-
 def local_of(x: Any) -> Any:
     """The plain tensor inside a wrapper. Anything else is returned as it is."""
     if is_a_dtensor(x):
-        return local_of(inner_of(x))
+        return local_of(x._local_tensor)
     return x.trigger_wait() if is_a_wrapper(type(x)) else x
 
 

@@ -25,6 +25,7 @@ _BORN, _RECEIVED, _CAME_IN, _INTENDED, _FAILED, _FAILED_TOO = range(6)
 class Answer:
     origin: Origin
     flags: dict[str, bool] = field(default_factory=dict)  # whatever else all ranks must know
+    is_intended: bool = False  # It is an infinity that another rank wrote on purpose.
 
 
 Describe = Callable[[Cause], Answer]
@@ -69,7 +70,8 @@ class Relay:
             return None
         # An input that was sent as it came is named where it is first read.
         origin = Origin(**lead["origin"] | (reader if lead["is_unread"] else {}))
-        return Answer(replace(origin, ranks=tuple(origin.ranks)), lead["flags"])
+        origin = replace(origin, ranks=tuple(origin.ranks))
+        return Answer(origin, lead["flags"], lead["kind"] == _INTENDED)
 
     def _best(self, find: Callable[[], Any]) -> Any:
         try:
@@ -88,7 +90,7 @@ class Relay:
                 return own
             raise CannotReplay("not all ranks took part")
         leads = [lead for _, lead in messages.values() if lead]
-        best = min(leads, key=lambda lead: lead["kind"], default=None)
+        best = min(leads, key=lambda x: (x["kind"], x.get("is_infinite", False)), default=None)
         if best and "origin" in best:
             alike = (x for x in leads if x["kind"] == best["kind"] and _place(x) == _place(best))
             best["origin"]["ranks"] = [rank for x in alike for rank in x["origin"]["ranks"]]
@@ -122,6 +124,7 @@ class Relay:
             reader = {"file": file, "line": line, "op": cause.reader.record.site.op}
         return {
             "kind": _RECEIVED,
+            "is_infinite": is_infinite and not nans,  # It may be harmless, so a NaN goes first.
             "reader": reader,
             "name": collective.name,
             "number": number,

@@ -117,7 +117,13 @@ class Watch:
         bad = [i for i, x in checked.items() if may_be_bad and not x.isfinite().all()]
         if not anyone(Team.behind(call.tensors), "a graph's outputs", bad):
             return False
-        return self._fail(call, {}, "forward", partial(self._in_outputs, bad))
+        if self._fail(call, {}, "forward", partial(self._in_outputs, bad)):
+            return True
+        for i in bad:
+            self.intended.setdefault(i, set()).update(
+                checked[i][checked[i].isinf()].unique().tolist()
+            )
+        return False
 
     def _remember_for_next_graph(self, call: Call, outputs: dict[int, Tensor]) -> None:
         for i, x in outputs.items():
@@ -176,7 +182,9 @@ class Watch:
             return True
         try:
             origin = (
-                self._find_together(team, call, search) if team else self._find_origin(call, search)
+                self._find_together(team, call, phase, search)
+                if team
+                else self._find_origin(call, search)
             )
         except Exception as error:
             if phase == "backward" and _has_a_grad_scaler():
@@ -209,32 +217,32 @@ class Watch:
         return _described(cause, replay)
 
     def _find_together(
-        self, team: Team, call: Call, search: Callable[[Replay], Any]
+        self, team: Team, call: Call, phase: str, search: Callable[[Replay], Any]
     ) -> Origin | None:
         """A second replay would have to be agreed on, so the only one is without row programs."""
 
         def own_search() -> tuple[Lockstep, Cause | Answer | None, Describe]:
             module = self.unfused if self.options.kernels else self.program.module
             replay = stack.enter_context(call.replayed(module, team))
+            losses.extend(x for x in replay.outputs if _is_a_loss(x))
             cause = search(replay)
             found = Answer(cause) if isinstance(cause, Origin) else cause
             return replay.lockstep, found, lambda cause: Answer(_described(cause, replay))
 
+        losses: list[Tensor] = []
         with ExitStack() as stack:
             answer = Relay(team).answer(own_search)
-        if answer and not answer.origin.line:
-            return replace(answer.origin, ranks=())
-        return answer.origin if answer else None
+        if answer is None or (answer.is_intended and phase == "forward" and not losses):
+            return None
+        return answer.origin if answer.origin.line else replace(answer.origin, ranks=())
 
     def _in_outputs(self, bad: list[int], replay: Replay) -> Cause | None:
         for i in bad:
             x = replay.outputs[i]
             if not has_nan_or_inf(x):
                 raise CannotReplay(_DIFFERS)
-            if cause := find_cause(replay.tape, x, is_a_loss=x.numel() == 1 and x.requires_grad):
+            if cause := find_cause(replay.tape, x, _is_a_loss(x)):
                 return cause
-            own = ranks.local_of(x)
-            self.intended.setdefault(i, set()).update(own[own.isinf()].unique().tolist())
         return None
 
     def _in_gradients(
@@ -263,6 +271,10 @@ class Watch:
         if is_bad:
             raise CannotReplay(_DIFFERS)
         return None
+
+
+def _is_a_loss(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.numel() == 1 and x.requires_grad
 
 
 def _described(cause: Cause, replay: Replay) -> Origin:

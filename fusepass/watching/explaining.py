@@ -115,6 +115,8 @@ class Finding:
             if not team.anyone("a repeated NaN", is_repeated):
                 raise CannotReplay(_DIFFERS)
             return None
+        if answer.is_intended and not isinstance(self.suspect, BadBackward):
+            return None
         vars(self).update(answer.flags)
         self.dump = None  # One rank's inputs would not repeat it.
         return answer.origin

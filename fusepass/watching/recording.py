@@ -93,7 +93,7 @@ class Recorder:
                 self.history.add(entry, operands, returned, written)
                 # Without gradients, `to_local` hands this tensor out by no call that we see.
                 for x in () if torch.is_grad_enabled() else filter(ranks.is_a_dtensor, returned):
-                    self.call(ranks.inner_of, Facts(""), (x,), {})
+                    self.call(type(x).to_local, Facts(""), (x,), {})
         return result
 
     def release(self, facts: Facts, args: Any, kwargs: Any) -> None:

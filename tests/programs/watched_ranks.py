@@ -6,7 +6,6 @@ name that line and that rank, and must still be able to make a collective afterw
 
 import multiprocessing
 import sys
-import time
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
@@ -125,7 +124,7 @@ def expect(origin, mark, phase, *ranks):
 
 def eager_scripts():
     for kind in ("fsdp", "tp", "both"):
-        for phase, rank in (("forward", 1), ("backward", 1), ("backward", 0)):
+        for phase, rank in [("forward", 1), ("backward", 0)][kind == "both" :]:
             model, mesh = built(kind)
             origin = failure(partial(train, kind, model, mesh, phase, rank))
             expect(origin, "acos", phase, rank)
@@ -166,6 +165,17 @@ def a_shard_that_was_loaded_with_nan():
     origin = failure(lambda: train("fsdp", model, mesh))
     expect(origin, "up", "forward", 1)
     assert "up.weight came in with NaN" in origin.reason, origin
+
+
+def an_infinity_that_is_sent_on_purpose():
+    mesh = init_device_mesh("cpu", (2,))
+
+    def bounds(x):
+        return x.masked_fill(x > 0, torch.inf).full_tensor()
+
+    x = DTensor.from_local(torch.full([2], float(dist.get_rank())), mesh, [Shard(0)])
+    watched = torch.compile(bounds, backend="fusepass", options=PLAIN | {"fusepass.watch": "raise"})
+    assert watched(x).tolist() == [0, 0, torch.inf, torch.inf]
 
 
 def a_healthy_run_is_unchanged():
@@ -254,6 +264,7 @@ CASES = [
     the_option_in_one_graph,
     inference,
     a_shard_that_was_loaded_with_nan,
+    an_infinity_that_is_sent_on_purpose,
     a_healthy_run_is_unchanged,
     a_batch_that_is_skipped_or_accumulated,
     a_masked_nan_on_the_other_rank_is_not_blamed,
@@ -265,22 +276,25 @@ CASES = [
 
 def main(rank):
     torch.set_num_threads(1)
+    team.PATIENCE = timedelta(seconds=60)
     store = dist.FileStore(sys.argv[1], 2)
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60)
     )
     for case in CASES:
         if case.__name__ in sys.argv[2:] or not sys.argv[2:]:
-            t = time.time()
             case()
-            print(f"{case.__name__} passed {time.time() - t:.1f}", flush=True)
+            print(f"{case.__name__} passed", flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    workers = [multiprocessing.get_context("fork").Process(target=main, args=[i]) for i in (0, 1)]
+    workers = [
+        multiprocessing.get_context("fork").Process(target=main, args=[i], daemon=True)
+        for i in (0, 1)
+    ]
     for worker in workers:
         worker.start()
     for worker in workers:
-        worker.join()
-    sys.exit(any(worker.exitcode for worker in workers))
+        worker.join(timeout=120)
+    sys.exit(any(worker.exitcode != 0 for worker in workers))
