@@ -32,7 +32,7 @@ from fusepass.options import Options
 from fusepass.reporting.findings import Origin
 from fusepass.rules.context import Surroundings
 
-OnOrigin = Callable[[Origin, Call, Tangents], None]
+OnOrigin = Callable[[Origin, Call | None, Tangents], None]
 _ALWAYS_REPLAYED = 16  # After this many failures, only the 32nd, 64th... are replayed.
 _UNSCALED = 2.0**-24  # Multiplying tangents by this undoes any GradScaler.
 # For each tensor that crosses a graph break: the watch, the call and the output that it came from.
@@ -199,7 +199,9 @@ class Watch:
             return False
         self.failures += 1
         for report in self.report:
-            report(origin, call, tangents)
+            report(
+                origin, None if team else call, tangents
+            )  # One rank's inputs would not repeat it.
         if self.options.watch == "raise":
             raise NonFiniteError(origin)
         warn_once(f"origin {origin.file}:{origin.line}", str(NonFiniteError(origin)))
