@@ -198,7 +198,7 @@ class Watch:
         if origin is None:
             return False
         self.failures += 1
-        for report in self.report:
+        for report in self.report if wording.is_ours_to_report(origin) else ():
             report(
                 origin, None if team else call, tangents
             )  # One rank's inputs would not repeat it.

@@ -34,6 +34,11 @@ def rank() -> int | None:
     return int(given) if given.isdigit() else None
 
 
+def is_ours_to_report(origin: Origin) -> bool:
+    """A job's report gives an origin to the ranks that list it, though all may have raised it."""
+    return not origin.ranks or rank() in origin.ranks
+
+
 def has_other_ranks() -> bool:
     is_set_up = torch.distributed.is_available() and torch.distributed.is_initialized()
     return is_set_up and torch.distributed.get_world_size() > 1

@@ -8,6 +8,7 @@ from typing import Any
 from fusepass.engine.settings import split_options
 from fusepass.listeners import listeners_for
 from fusepass.log import warn_once
+from fusepass.nonfinite import wording
 from fusepass.nonfinite.team import anyone
 from fusepass.nonfinite.watch import NonFiniteError, is_worth_replaying
 from fusepass.reporting.findings import Origin
@@ -31,8 +32,9 @@ class Verdicts:
     def report(self, origin: Origin, dump: Any = None) -> None:
         origin = replace(origin, step=origin.step or self.step())
         self.failures += 1
-        for listener in listeners_for(split_options(None)[0], None):
-            listener.add_origin(origin, *dump or (None, {}))
+        if wording.is_ours_to_report(origin):
+            for listener in listeners_for(split_options(None)[0], None):
+                listener.add_origin(origin, *dump or (None, {}))
         if self.mode == "warn":
             warn_once(f"origin {origin.file}:{origin.line}", str(NonFiniteError(origin)))
             return
