@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusepass._torch import autograd, storages
+from fusepass._torch import autograd, ranks, storages
 from fusepass.diagnostics.evidence import is_sampled
 from fusepass.nonfinite import checks, optimizers, refusals
 from fusepass.nonfinite.tape import Site
+from fusepass.nonfinite.team import anyone
 from fusepass.watching import explaining, suspects
 from fusepass.watching.entries import current_stack, places_of
 from fusepass.watching.explaining import Finding
@@ -75,7 +76,12 @@ class Watcher:
             id(x): _WAS_BAD if found else autograd.version_of(x) for x in gradients if x is not None
         }
         earlier = self.backward
-        if earlier and found and not earlier.is_scaled and checks.not_finite(leaves):
+        if (
+            earlier
+            and found
+            and not earlier.is_scaled
+            and anyone(found.team, "bad weights", checks.not_finite(leaves))
+        ):
             self._fail(earlier)  # It was applied, unseen.
         elif earlier and earlier.returned is None and earlier.has_bad_gradients():
             # Gradients accumulate, so the first NaN is still there.
@@ -106,12 +112,13 @@ class Watcher:
         suspect = self.backward
         if suspect:
             suspect.step = self._step(optimizer)
-        if bad and optimizers.looks_for_nan(optimizer):
+        is_bad = anyone(suspect.team if suspect else None, "a step", bad)
+        if is_bad and optimizers.looks_for_nan(optimizer):
             # It may skip the step, so the weights will tell.
             if suspect and suspect.can_be_replayed_unnoticed():
                 suspect.origin = Finding(suspect, self.history).with_advice()
             bad = []
-        elif suspect and bad:
+        elif suspect and is_bad:
             self._fail(suspect)
         elif suspect and not suspect.bad_leaves:
             self._judge_a_loss_alone(suspect)
@@ -125,9 +132,10 @@ class Watcher:
         if self.verdicts.failures:
             self._optimizers[optimizer].already_bad |= {id(x) for x in parameters if bad}
         self.history.forget_writers(parameters)
-        if sum(x.numel() * x.element_size() for x in parameters) <= _SMALL_MODEL:
-            for x in parameters:
-                self.history.preserve(x)
+        is_a_small_model = sum(x.numel() * x.element_size() for x in parameters) <= _SMALL_MODEL
+        # A DTensor is not copied, and its version may not count the step.
+        for x in parameters if is_a_small_model else filter(ranks.is_a_dtensor, parameters):
+            self.history.preserve(x)
 
     def _check_weights(self, optimizer: torch.optim.Optimizer, has_moved: bool) -> None:
         """Those that were written since its last step, so that the step is not blamed for them."""
@@ -199,7 +207,7 @@ class Watcher:
         elif name in ("zero_", "_foreach_zero_") or (name == "grad" and args[1:] == (None,)):
             suspect.is_cleared = True
         elif not suspect.is_scaled and self._updates_a_weight(suspect, facts, args, kwargs):
-            if checks.not_finite(found_in((args, kwargs))):
+            if anyone(suspect.team, "an update", checks.not_finite(found_in((args, kwargs)))):
                 self._fail(suspect)
             elif not suspect.bad_leaves:
                 self._judge_a_loss_alone(suspect)
@@ -219,7 +227,7 @@ class Watcher:
     def _updates_a_weight(self, suspect: BadBackward, facts: Facts, args: Any, kwargs: Any) -> bool:
         """As a loop with no optimizer does: in place, through `.data`, or by making a new leaf."""
         if facts.name == "requires_grad_":
-            return bool(checks.not_finite(args[:1]))
+            return not suspect.team and bool(checks.not_finite(args[:1]))
         is_an_assignment = facts.name == "data" and len(args) == 2
         written = found_in(args[:1] if is_an_assignment else written_by(facts, args, kwargs))
         weights = {storages.address(x) for x in suspect.leaves} if written else set()
@@ -228,7 +236,7 @@ class Watcher:
     def _under_a_scaler(self, suspect: BadBackward, inverse_scale: Tensor) -> None:
         """The scaler skips this step, so it is a failure only if no scale would help."""
         self.backward = None
-        is_worth_a_look = self.verdicts.is_worth_a_replay
+        is_worth_a_look = anyone(suspect.team, "a replay", self.verdicts.is_worth_a_replay)
         for each in filter(None, (suspect, suspect.later)):
             each.step = self.scaler_steps + 1
             if not each.bad_leaves:
@@ -259,7 +267,9 @@ class Watcher:
         if next(model.parameters(), None) is not None:
             self._statistics.note(model)
             fields = vars(result) if is_dataclass(result) and hasattr(result, "__dict__") else None
-            self.outputs.check(type(model), fields or result, not model.training)
+            self.outputs.check(
+                type(model), fields or result, model.parameters(), not model.training
+            )
 
     def at_the_end(self) -> None:
         self.outputs.settle()
@@ -277,6 +287,8 @@ class Watcher:
         """A library may refuse a NaN before we have seen it."""
         if not refusals.may_be_about_nan(error):
             return
+        if self.backward:  # The other ranks may not have raised.
+            self.backward.team = None
         if bad := refusals.refused_tensors(error):
             suspect = Suspect.of(
                 f"the tensor behind this {type(error).__name__}", bad, self.history
