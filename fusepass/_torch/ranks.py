@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusepass._torch import storages
+from fusepass._torch.dtensors import is_dtensor
 
 _API = "torch.distributed.tensor._api"
 _FUNCTIONAL = "torch.distributed._functional_collectives"
 _STATES = "torch.distributed._composable_state"
 _NO_TRAFFIC = ("wait_tensor", "_wrap_tensor_autograd", "mesh_get_process_group")
-_MOVES = ("from_local", "to_local", "redistribute", "full_tensor")
 # FSDP's record of each parameter that it gathers, and None for any other, by the storage's address.
 # A weak reference reserves that address. One to the tensor would make swap_tensors refuse it.
 _records: dict[int, tuple[StorageWeakRef, weakref.ref[Any] | None]] = {}
@@ -31,10 +31,6 @@ def _is_a(kind: type, module: str, name: str) -> bool:
     return kind is not Tensor and issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
-def is_a_dtensor(x: object) -> bool:
-    return _is_a(type(x), _API, "DTensor")
-
-
 def is_a_wrapper(kind: type) -> bool:
     """Whether it is a DTensor or a collective's result, whose operators run on a plain tensor."""
     return _is_a(kind, _API, "DTensor") or _is_a(kind, _FUNCTIONAL, "AsyncCollectiveTensor")
@@ -42,7 +38,7 @@ def is_a_wrapper(kind: type) -> bool:
 
 def local_of(x: Any) -> Any:
     """The plain tensor inside a wrapper. Anything else is returned as it is."""
-    if is_a_dtensor(x):
+    if is_dtensor(x):
         return local_of(x._local_tensor)
     return x.trigger_wait() if is_a_wrapper(type(x)) else x
 
@@ -50,12 +46,6 @@ def local_of(x: Any) -> Any:
 def is_torch_s_own(function: Any) -> bool:
     """Whether a hook or an autograd.Function belongs to torch.distributed."""
     return (getattr(function, "__module__", None) or "").startswith("torch.distributed")
-
-
-def only_moves_shards(target: Any) -> bool:
-    """Whether a node of Dynamo's graph calls one of DTensor's methods that write to nothing."""
-    name = target if isinstance(target, str) else getattr(target, "__name__", "")
-    return name.removeprefix("prim_") in _MOVES
 
 
 def _fsdp_parameters() -> Iterator[Any]:
@@ -82,12 +72,12 @@ def shard_behind(x: Any) -> Any:
 
 
 def is_sharded(x: Any) -> bool:
-    return is_a_dtensor(x) or shard_behind(x) is not None
+    return is_dtensor(x) or shard_behind(x) is not None
 
 
 def unreduced_gradients(shards: Iterable[Tensor]) -> list[Tensor | None]:
     """Those that FSDP holds back while gradient sync is off."""
-    wanted = {id(x) for x in shards if is_a_dtensor(x)}
+    wanted = {id(x) for x in shards if is_dtensor(x)}
     own = (x for x in (_fsdp_parameters() if wanted else ()) if id(x.sharded_param) in wanted)
     return [
         gradient
@@ -112,13 +102,13 @@ def gathered(shard: Any, dtype: torch.dtype, mesh: Any) -> Tensor:
 
 
 def mesh_of(x: Any) -> Any:
-    return x.device_mesh if is_a_dtensor(x) else None
+    return x.device_mesh if is_dtensor(x) else None
 
 
 def ranks_behind(tensors: Iterable[Any]) -> tuple[int, ...]:
     """Those of the largest mesh over which any of the tensors is spread."""
     shards = (x if (shard := shard_behind(x)) is None else shard for x in tensors)
-    meshes = [x.device_mesh for x in shards if is_a_dtensor(x)]
+    meshes = [x.device_mesh for x in shards if is_dtensor(x)]
     if not meshes:
         return ()
     return tuple(sorted(max(meshes, key=lambda mesh: mesh.size()).mesh.flatten().tolist()))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import ranks
+from fusepass._torch import dtensors
 from fusepass.graph.effects import Effects
 from fusepass.nonfinite.replay import Program
 from fusepass.nonfinite.tape import is_readable
@@ -40,7 +40,7 @@ class Junction:
     def joined(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Any]:
         """The inputs to call the graph with, and the node, or None if no gradient is recorded."""
         known = (
-            i for i in self._positions if is_readable(inputs[i]) or ranks.is_a_dtensor(inputs[i])
+            i for i in self._positions if is_readable(inputs[i]) or dtensors.is_dtensor(inputs[i])
         )
         chosen = [i for i in known if inputs[i].requires_grad]
         if not chosen or not torch.is_grad_enabled():

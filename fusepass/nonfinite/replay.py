@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch import autograd, ranks, schemas, storages
+from fusepass._torch import autograd, dtensors, ranks, schemas, storages
 from fusepass._torch.modules import copy_graphs, graph_modules
 from fusepass.graph import source
 from fusepass.graph.effects import Effects, subgraphs
@@ -39,7 +39,7 @@ class Program:
         self.overwritten = [
             i
             for i, node in enumerate(self.inputs)
-            if not all(ranks.only_moves_shards(write.target) for write in effects.writes_to(node))
+            if not all(map(dtensors.conversion_name, effects.writes_to(node)))
         ]
         self.is_random = is_random(self.module)
 
@@ -86,7 +86,7 @@ class Call:
             self.inputs[i] = x.detach().clone().requires_grad_() if x.requires_grad else x.clone()
         self.tensors = [x for x in self.inputs if isinstance(x, Tensor)]
         self.versions = list(map(autograd.version_of, self.tensors))
-        self.settings = ranks.settings() if any(map(ranks.is_a_dtensor, self.tensors)) else None
+        self.settings = ranks.settings() if any(map(dtensors.is_dtensor, self.tensors)) else None
         self.holds_a_gradient = False  # whether its backward has run with create_graph=True
         self.random: dict[int, Tensor] = {}  # generator states by GPU index; -1 is the CPU
         if program.is_random:

@@ -199,9 +199,8 @@ class Watch:
             return False
         self.failures += 1
         for report in self.report if wording.is_ours_to_report(origin) else ():
-            report(
-                origin, None if team else call, tangents
-            )  # One rank's inputs would not repeat it.
+            # One rank's inputs would not repeat it.
+            report(origin, None if team else call, tangents)
         if self.options.watch == "raise":
             raise NonFiniteError(origin)
         warn_once(f"origin {origin.file}:{origin.line}", str(NonFiniteError(origin)))

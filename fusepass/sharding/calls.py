@@ -34,6 +34,11 @@ def reduced(x: Any) -> Any:
     return x.redistribute(placements=[replicate if p.is_partial() else p for p in x.placements])
 
 
+def is_any(x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own `any` gathers the dim that it reduces."""
+    return reduced(x.bool().sum(*args, **kwargs)) != 0
+
+
 def described(placements: Placements) -> list[int | str | None]:
     """As constants that a graph can hold: a sharded dim, a partial result's reduction, or None."""
     api = dtensors.api()

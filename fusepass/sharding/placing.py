@@ -172,6 +172,8 @@ class _Placing:
         node.args, node.kwargs = map_arg((node.args, node.kwargs), operand)
         if node.target in _PROGRAMS:
             node.target = calls.program_on_parts
+        elif is_ours(node) and name_of(node) == "any":
+            node.op, node.target = "call_function", calls.is_any
         grad_enabled = self.effects.mode[node].grad_enabled
         try:
             self._run(node, grad_enabled)

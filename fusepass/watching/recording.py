@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusepass._torch import autograd, ranks, storages
+from fusepass._torch import autograd, dtensors, ranks, storages
 from fusepass.deferred.states import hollow_state
 from fusepass.graph import source
 from fusepass.log import headline, logger, warn_once
@@ -92,7 +92,7 @@ class Recorder:
                     entry.args[1].version = autograd.version_of(args[1])
                 self.history.add(entry, operands, returned, written)
                 # Without gradients, `to_local` hands this tensor out by no call that we see.
-                for x in () if torch.is_grad_enabled() else filter(ranks.is_a_dtensor, returned):
+                for x in () if torch.is_grad_enabled() else filter(dtensors.is_dtensor, returned):
                     self.call(type(x).to_local, Facts(""), (x,), {})
         return result
 
@@ -158,7 +158,7 @@ class Recorder:
             function, facts, args, kwargs, overwritten, stack, grad_enabled, autocast, self.breaks
         )
         entry.random = _random_states(kwargs.get("generator")) if facts.is_random else None
-        entry.settings = ranks.settings() if any(map(ranks.is_a_dtensor, operands)) else None
+        entry.settings = ranks.settings() if any(map(dtensors.is_dtensor, operands)) else None
         entry.is_opaque = facts is OPAQUE
         entry.is_deferred = any(map(_is_deferred, operands))
         return entry

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fusepass._torch import autograd, dynamo, ranks, storages
+from fusepass._torch import autograd, dtensors, dynamo, ranks, storages
 from fusepass.diagnostics import state
 from fusepass.graph.walking import walk
 from fusepass.nonfinite.lockstep import CannotReplay, Lockstep
@@ -71,7 +71,7 @@ class Replay:
                 raise CannotReplay("it reads a tensor subclass")
             found = kept.detach()
             is_copied = kept is given.copy or is_small(kept) or kept.is_inference()
-            if is_copied and not ranks.is_a_dtensor(kept):  # Any call on one may be a collective.
+            if is_copied and not dtensors.is_dtensor(kept):  # Any call on one may be a collective.
                 found = found.clone()
                 self.guard.own.add(storages.address(found))
         leaf = found.detach().requires_grad_(given.requires_grad)

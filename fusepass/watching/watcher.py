@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusepass._torch import autograd, ranks, storages
+from fusepass._torch import autograd, dtensors, storages
 from fusepass.diagnostics.evidence import is_sampled
 from fusepass.nonfinite import checks, optimizers, refusals
 from fusepass.nonfinite.tape import Site
@@ -134,7 +134,7 @@ class Watcher:
         self.history.forget_writers(parameters)
         is_a_small_model = sum(x.numel() * x.element_size() for x in parameters) <= _SMALL_MODEL
         # A DTensor is not copied, and its version may not count the step.
-        for x in parameters if is_a_small_model else filter(ranks.is_a_dtensor, parameters):
+        for x in parameters if is_a_small_model else filter(dtensors.is_dtensor, parameters):
             self.history.preserve(x)
 
     def _check_weights(self, optimizer: torch.optim.Optimizer, has_moved: bool) -> None:

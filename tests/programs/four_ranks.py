@@ -166,3 +166,4 @@ def main():
 
 if __name__ == "__main__":
     on_ranks(4, main)
+    print("all cases hold")

@@ -83,8 +83,7 @@ def entropy(p):
     return p * p.log()
 
 
-p = distribute_tensor(batch.abs(), mesh, [Shard(0)])
-assert "DTensor" in fusepass.explain(entropy)(p).misses[0].reason
+p = distribute_tensor(batch.relu(), mesh, [Shard(0)])
 got = torch.compile(entropy, backend=fusepass.backend)(p)
-compare("DTensor", got.full_tensor(), entropy(batch.abs()))
+compare("DTensor", got.full_tensor(), torch.xlogy(batch.relu(), batch.relu()))
 dist.destroy_process_group()

@@ -108,3 +108,4 @@ def main():
 
 if __name__ == "__main__":
     on_ranks(2, main)
+    print("all cases hold")
