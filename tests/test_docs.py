@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ def examples(page):
     return [block for block in blocks if hasattr(torch.jit, "script") or ".jit." not in block]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES[1:]), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     script = tmp_path / "example.py"
     script.write_text("\nprint(end='\\f')\n".join(examples(page)))
@@ -75,3 +76,21 @@ def test_the_readme_shows_what_the_watch_prints():
         r"(?s)```console\n\$ fusepass (.*?)\n...\n(.*?)```", PAGES[0].read_text("utf-8")
     )
     assert shown[2] in python(COMMAND, *shown[1].split(), cwd=ROOT, status=1).stderr
+
+
+def test_the_readme_shows_the_memory_of_a_step():
+    shown = re.findall(r"loss (\S+), peak (\d+) MB", PAGES[0].read_text("utf-8"))[1]
+    printed = python(COMMAND, "run", "examples/step_memory.py", cwd=ROOT).stdout
+    loss, peak = re.search(r"loss (\S+), peak (\d+) MB", printed).groups()
+    # The matmul that wins on this machine has a workspace of its own.
+    assert loss == shown[0] and int(peak) < 1.5 * int(shown[1])
+
+
+@pytest.mark.long
+def test_the_example_on_two_ranks_prints_what_the_manual_shows():
+    page = (ROOT / "docs/ranks.md").read_text("utf-8")
+    command, shown = re.search(r"(?s)```console\n\$ torchrun (.*?)\n(.*?)```", page).groups()
+    env = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    assert (
+        python("-m", "torch.distributed.run", *command.split(), cwd=ROOT, env=env).stdout == shown
+    )

@@ -101,7 +101,7 @@ def test_a_wheel_runs_the_readme_example_outside_the_checkout(tmp_path):
     check = f"\nimport fusepass\nassert fusepass.__file__.startswith({str(site)!r})"
     path = os.pathsep.join([str(site), str(ROOT / "tests/fast_start")])
     run = python("-c", example + check, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
-    assert "tensor([" in run.stdout and "nan" not in run.stdout
+    assert re.search(r"(?s)```output\n(.*?)```", (ROOT / "README.md").read_text())[1] == run.stdout
 
 
 @pytest.mark.long

@@ -82,6 +82,16 @@ def test_a_stored_report_of_version_1_opens_whole():
         fusepass.Report.from_json('{"version": 99}')
 
 
+def test_a_stored_report_keeps_its_origins_and_ranks():
+    text = (ROOT / "tests/stored/report_v1_with_ranks.json").read_text()  # written by dc9cb5e
+    report = fusepass.Report.from_json(text)
+    assert [(origin.line, origin.op, origin.ranks) for origin in report.origins] == [
+        (15, "div", (1,))
+    ]
+    assert json.loads(report.to_json()) == json.loads(text)
+    assert "only rank 1" in report.to_text()
+
+
 @uncompiled
 def test_identical_layers_make_one_entry():
     def deep(x):
