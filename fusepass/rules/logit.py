@@ -61,10 +61,7 @@ def ratio(x: Value) -> Value:
     example="log(x) - log(1 - x)",
 )
 def difference(x: Value) -> Value:
-    """log(p) - log(1 - p) needs only one logarithm.
-
-    Not exact: at p = 0 and p = 1 the gradient was inf and may now be NaN.
-    """
+    """log(p) - log(1 - p) takes one logarithm. Its infinite slope at 0 and 1 may become NaN."""
     return _flat_at_infinity(x)
 
 
