@@ -4,7 +4,7 @@ Such a matrix is the logits of a head whose weight is an activation. A reduction
 is one along the rows of the transposed product, so each direction is a head of its own.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +12,10 @@ from torch.fx import Node
 
 from fusepass._torch import autograd, fakes, storages
 from fusepass.graph import table
-from fusepass.graph.calls import is_number, parse, parsed_op
+from fusepass.graph.calls import parse
 from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.names import example_of, is_state, name_of, named_arguments, op_of, tensor_of
-from fusepass.graph.origins import is_on_a_mesh, is_ours
+from fusepass.graph.origins import is_on_a_mesh
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
@@ -25,9 +25,6 @@ from fusepass.rows.precision import FLOATS
 from fusepass.rules.context import Context
 from fusepass.rules.rows import HEAD, SHORTEST_ROW, has_kernels
 
-_STEPS = "sign sgn floor ceil round trunc frac heaviside copysign threshold count_nonzero".split()
-_EXPONENTIALS = (Op.EXP, Op.SOFTMAX, Op.LOG_SOFTMAX, Op.LOGSUMEXP, Op.SOFTPLUS, Op.SIGMOID)
-_KINKS = (Op.RELU, Op.ABS, Op.CLAMP, Op.MAXIMUM, Op.MINIMUM)
 _BY_PRODUCTS = (None, "use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist")
 
 
@@ -36,7 +33,7 @@ def score_matrices(context: Context) -> list[Node]:
     if not context.allows(HEAD) or context.options.chunk_mb == 0:
         return []
     found = []
-    for node in filter(_gives_scores, context.graph.nodes):
+    for node in filter(gives_scores, context.graph.nodes):
         scores, effects = example_of(node), context.view.effects
         sizes = list(map(fakes.size_hint, scores.shape))
         is_large = sizes[0] * sizes[1] * scores.itemsize > chunk_bytes(
@@ -65,7 +62,7 @@ def is_a_product(node: Node) -> bool:
     return op_of(node) in (Op.MATMUL, Op.EINSUM, Op.LINEAR)
 
 
-def _gives_scores(node: Node) -> bool:
+def gives_scores(node: Node) -> bool:
     scores = tensor_of(node)
     if scores is None or scores.ndim != 2 or scores.dtype not in FLOATS or "out" in node.kwargs:
         return False
@@ -101,7 +98,7 @@ def _is_a_parameter(node: Node) -> bool:
     return is_state(node)
 
 
-def _readers(node: Node) -> list[Node]:
+def readers(node: Node) -> list[Node]:
     return [user for user in node.users if node in elements_read_by(user)]
 
 
@@ -115,10 +112,10 @@ def readers_of_whole(scores: Node) -> list[Node]:
 
     def wide_readers(node: Node) -> list[Node]:
         return [
-            n for n in _readers(node) if op_of(n) not in table.LAYERS and _is_as_large(n, scores)
+            n for n in readers(node) if op_of(n) not in table.LAYERS and _is_as_large(n, scores)
         ]
 
-    return [user for node in walk([scores], wide_readers, None) for user in _readers(node)]
+    return [user for node in walk([scores], wide_readers, None) for user in readers(node)]
 
 
 def _feeds_a_layer(scores: Node) -> bool:
@@ -128,74 +125,7 @@ def _feeds_a_layer(scores: Node) -> bool:
 
 def returns_to_full_size(small: Node, scores: Node) -> bool:
     """Whether something as large as the matrix is computed from this node."""
-    return any(_is_as_large(node, scores) for node in walk(_readers(small), _readers, None))
-
-
-def of_the_same_sets(view: View, scores: Node) -> list[Node]:
-    """This matrix, and others such as its transpose that the user computed apart."""
-
-    def own(node: Node) -> Value:
-        """Behind views and casts, and behind the gates and selects that rules put before it."""
-        if is_ours(node) or parsed_op(node) in (*table.REARRANGEMENTS, Op.DETACH, Op.CAST):
-            for source in node.all_input_nodes:
-                if _is_floating(source) and _is_as_large(source, node):
-                    return own(source)
-        return view[node].core
-
-    def sets(node: Node) -> set[Value]:
-        return set(map(own, node.all_input_nodes))
-
-    others = (n for n in scores.graph.nodes if not is_ours(n) and _gives_scores(n))
-    return [scores, *(n for n in others if n is not scores and sets(n) == sets(scores))]
-
-
-def compares_copies(matrices: list[Node]) -> bool:
-    """Whether a test, a step or a pole follows a value in which two that come from the matrices
-    meet. An element may meet itself there, and two copies of a product need not round alike.
-    """
-
-    def floating_readers(node: Node) -> Iterable[Node]:
-        is_floating = getattr(tensor_of(node), "is_floating_point", lambda: True)()
-        return _readers(node) if is_floating else ()
-
-    def readers_before_exp(node: Node) -> Iterable[Node]:
-        return (n for n in floating_readers(node) if op_of(n) not in _EXPONENTIALS)
-
-    def from_meetings(readers: Callable[[Node], Iterable[Node]]) -> set[Node]:
-        derived = set(filter(_is_floating, walk(matrices, readers, None)))
-        users = {user for node in derived for user in _readers(node)}
-        meetings = [n for n in users if len(derived.intersection(elements_read_by(n))) > 1]
-        return set(walk(meetings, readers, None))
-
-    may_cancel = from_meetings(readers_before_exp)
-    is_steep = any(_is_steep_in(n, may_cancel) for x in may_cancel for n in readers_before_exp(x))
-    # At a kink the gradients of an element and of its copy cancel, unless one has none.
-    is_cut = any(op_of(n) is Op.DETACH for n in walk(matrices, readers_before_exp, None))
-    has_a_kink = is_cut and any(op_of(n) in _KINKS and not is_ours(n) for n in may_cancel)
-    return is_steep or has_a_kink or any(map(_jumps, from_meetings(floating_readers)))
-
-
-def _is_floating(node: Node) -> bool:
-    return bool(getattr(tensor_of(node), "is_floating_point", bool)())
-
-
-def _jumps(node: Node) -> bool:
-    result = tensor_of(node)
-    is_discrete = result is not None and not result.is_floating_point() and bool(node.users)
-    is_a_step = op_of(node) in (Op.FLOOR_DIVIDE, Op.REMAINDER) or name_of(node) in _STEPS
-    return not is_ours(node) and (is_discrete or is_a_step)
-
-
-def _is_steep_in(node: Node, operands: Collection[Node]) -> bool:
-    """Whether it has a pole, or the edge of its domain, at some value of one of these."""
-    call = parse(node)
-    if call is None or call.op not in table.SINGULAR:
-        return False
-    if call.op is Op.POW and is_number(power := call.operands[1]) and power >= 1 and power % 1 == 0:
-        return False
-    traits = call.op.traits
-    at_risk = call.operands if traits.poles is None else [call.operands[traits.index]]
-    return any(isinstance(x, Node) and x in operands for x in at_risk)
+    return any(_is_as_large(node, scores) for node in walk(readers(small), readers, None))
 
 
 def sets_of(view: View, product: Node) -> tuple[Node, Node]:

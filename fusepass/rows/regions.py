@@ -21,6 +21,7 @@ from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.walking import walk
 from fusepass.rows import agreement, assembly, pairs, placing
+from fusepass.rows.copies import may_be_told_apart
 from fusepass.rows.lifting import Lifter, Misaligned, Operand
 from fusepass.rows.program import Shape
 from fusepass.rows.replacing import replace_by_program
@@ -145,8 +146,10 @@ class _Search:
         runs = (placing.runs(self.view, g.results, self.live, self._sources) for g in self.groups)
         count = sum(self._matrices_in(run).count(scores) for each in runs for run in each)
         count += scores in self.stand_ins.picked_from
-        alike = pairs.of_the_same_sets(self.view, scores)
-        if (count > 1 or len(alike) > 1) and pairs.compares_copies(alike):
+        # A diagonal that reaches a program from outside it will come from an earlier call.
+        sources = (node for group in self.groups for node in self._sources(group.results))
+        is_copied = count > 1 or scores in walk(sources, elements_read_by, None)
+        if may_be_told_apart(self.view, scores, is_copied):
             return Refusal(f"{whole} a score may be compared with a copy that rounds otherwise")
         if count > _MOST_COPIES:
             return Refusal(f"{whole} they would be computed {count} times")

@@ -74,6 +74,7 @@ GRAMMAR = {
         {matrix}[labels, labels.roll(1)]
         {matrix}.gather(1, labels[:, None])[:, 0]
         F.cross_entropy({matrix}, labels, reduction="none")
+        ((e := (a @ a.T).exp()).sum({dim}) - e.diagonal()).log()
         (({matrix}.tanh().exp() * {mask}).sum({dim}) + 0.5).log()
         """,
     "loss": """
@@ -87,13 +88,17 @@ GRAMMAR = {
         F.binary_cross_entropy_with_logits({matrix}, {mask}.to(a.dtype))
         F.mse_loss({matrix}, {mask}.to(a.dtype), reduction="sum")
         {loss} + {loss}
+        {loss} + (s > s.diagonal().flip(0).flip(0)[:, None]).to(a.dtype).sum(1).mean()
         {loss} + (s - s.diagonal()[:, None]).sign().sum(1).mean()
         {loss} + (s - s.diagonal()[:, None]).abs().sqrt().detach().sum(1).mean()
         {loss} + (s - s.diagonal()[:, None]).relu().logical_not().sum(1).sum()
-        {loss} + (s - s.diagonal()[:, None].detach()).relu().mean()
-        {loss} + (b @ a.T > (a @ b.T).diagonal()[:, None]).sum(1).sum()
+        {loss} + {kink}(s - {cut}[:, None]).mean()
+        {loss} + ({copy} > (a @ b.T).diagonal()[:, None]).sum(1).sum()
         {loss} + (s.argmax({dim}) == labels).sum()
         """,
+    "kink": "F.relu\nF.leaky_relu\nF.relu6\n(lambda x: x.sigmoid().clamp(max=0.5))",
+    "cut": "s.diagonal().detach()\ntorch.no_grad()(lambda: s.diag())()",
+    "copy": "b @ a.T\n(2 * b @ a.T) / 2\na @ torch.cat([b, a]).T",
     "dim": "0\n1\n-1",
     "offset": "0\n1\n-3",
     "function": "torch.tanh\ntorch.sigmoid\nF.softplus\nF.logsigmoid\nF.relu\ntorch.square",

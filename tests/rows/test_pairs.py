@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import assert_matches, evaluate, rewritten
 from oracle import pairs
 from pair_losses import LOSSES, chamfer, clip, inputs, siglip
@@ -87,12 +88,47 @@ def test_a_score_does_not_beat_itself_in_a_transpose_that_is_computed_apart():
     assert torch.equal(rewritten(ranks, chunk_mb=CHUNK_MB)[0](*GIVEN[:2])[0], ranks(*GIVEN[:2])[0])
 
 
-def test_a_hinge_against_a_detached_score_sends_nothing_to_that_score():
-    def hinge(a, b):
-        scores = a @ b.T
-        return (scores - scores.diag()[:, None].detach()).relu().sum()
+@pytest.mark.parametrize(
+    "hinge",
+    [
+        lambda s, a, b: (s - s.diag()[:, None].detach()).relu(),
+        lambda s, a, b: (s - torch.no_grad()(lambda: s.diag())()[:, None]).relu(),
+        lambda s, a, b: (s - (a.detach() @ b.detach().T).diag()[:, None]).relu(),
+        lambda s, a, b: F.leaky_relu(s - s.diag()[:, None].detach()),
+        lambda s, a, b: F.l1_loss(s, s.diag()[:, None].detach().expand_as(s), reduction="none"),
+        lambda s, a, b: (s - s.diag()[:, None].detach()).exp().clamp(max=1),
+    ],
+)
+def test_a_hinge_against_a_detached_score_sends_nothing_to_that_score(hinge):
+    checked(lambda a, b: hinge(a @ b.T, a, b).sum(), given=GIVEN[:2])
 
-    checked(hinge, given=GIVEN[:2])
+
+def _own_scores_by_assignment(a, b):
+    scores, own = a @ b.T, torch.zeros(len(a))
+    own[:] = scores.diagonal()
+    return (scores > own[:, None]).float().sum(1)
+
+
+def _without_the_own_term(a, b):
+    weights = (a @ torch.cat([a, b]).T).exp()
+    return (weights.sum(1) - weights.diagonal()).log()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        _own_scores_by_assignment,
+        _without_the_own_term,
+        lambda a, b: (2 * a @ b.T > (2 * b @ a.T).diag()[:, None]).sum(1),
+        lambda a, b: (a @ torch.cat([b, a]).T > (a @ b.T).diag()[:, None]).sum(1),
+        lambda a, b: (1 - ((s := a @ b.T).diag() - s.logsumexp(0) + 0 * s.sum(1)).exp()) ** 1.5,
+        lambda a, b: ((s := a @ b.T) > s.diag().flip(0).flip(0)[:, None]).float().sum(1),
+    ],
+)
+def test_copies_that_could_be_told_apart_are_not_made(loss):
+    fn, record = rewritten(loss, chunk_mb=CHUNK_MB)
+    fn(*GIVEN[:2])
+    assert "rows.head" not in record.rules and "compared with a copy" in record.reasons
 
 
 @pytest.mark.parametrize(
