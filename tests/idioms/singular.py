@@ -303,6 +303,7 @@ each(
             "expm1": (lambda x: (1 - exp(-x)) / x, 1, -0.5),
             "bernoulli": (lambda x: x / torch.expm1(x), 1, -0.5),
             "log1p": (lambda x: torch.log1p(x) / x, 1, -0.5),
+            "repeated_factor": (lambda x: torch.log1p(x * x) / (x * x), 1, 0),
         }.items()
     },
 )

@@ -246,6 +246,13 @@ def full(number, last=None):
         (lambda x: exp(x.masked_fill(x > -599, -1e3)).sum() / exp(x).sum(), [[-600, -599, -598]]),
         (lambda x, s: log((s * exp(x)).sum() + 1), [[100, 80, 100], [1, 1, -1]]),
         (lambda x, s: log((s * exp(x)).cumsum(0) + 1), [[100, 80, 100], [1, 1, -1]]),
+        (lambda x, y: log((exp(y) * (exp(y) > exp(x))).sum() + exp(x)), [95, [99, 90]]),
+        (lambda x: exp(x).gather(0, exp(x).argmax(0, True)) / exp(x).sum(), [[95, 100, 90]]),
+        (lambda x: log(exp(x).where(exp(x) >= exp(x).max() / 2, 0).sum()), [[-110, -111]]),
+        (lambda x, w: (exp(x) * w).max() / (exp(x) * w).sum(), [[-105, -106], [1e4] * 2]),
+        (lambda x, w: log(1 + F.pad(e := exp(x) * w, (0, 1)) / e.sum()), [[-105], [1e4]]),
+        (lambda s, v: (exp(s) @ v).relu() / exp(s).sum(), [[[-110, -111]], [[1], [2]]]),
+        (lambda s, v: (exp(s) @ v).relu() * exp(-s[0, 0]) / v.exp().sum(), [[[-110]], [[1]]]),
     ],
 )
 def test_what_comes_out_finite_is_right(fn, given):
@@ -305,3 +312,27 @@ def test_an_overflow_over_an_overflow_reaches_the_gradient():
     fn, _ = rewritten(lambda x, w: w.detach().cosh() / x.cosh().sum())
     value, gradient, _ = evaluate(fn, [tensor([95.0, 0]), tensor([95.0, 0])])
     assert value[0].isnan() and gradient.isnan().any()
+
+
+@pytest.mark.parametrize("scale", [1, 15])
+@pytest.mark.parametrize(
+    "rest", [lambda share: log(1 - share + 1e-8), lambda share: (-share).log1p()]
+)
+@pytest.mark.parametrize(
+    "total", [lambda e: e.cumsum(0), lambda e: e.square().sum(0).sqrt(), lambda e: e + e.flip(0)]
+)
+def test_no_rounding_takes_a_share_above_one(total, rest, scale):
+    def fn(z, w):
+        return rest((e := exp(z) * w) / total(e))
+
+    z, w = (noise(5, 1000) * scale).clamp(-40, 40), noise(5, 1000, seed=1).abs() + 0.1
+    got, eager = rewritten(fn)[0](z, w), fn(z, w)
+    assert not eager.isnan().any() and not got.isnan().any()
+
+
+def test_a_guard_against_a_sum_of_zero_does_not_stop_the_repair():
+    def shares(z):
+        total = exp(z).sum(1, keepdim=True)
+        return exp(z) / torch.where(total > 0, total, 1)
+
+    checked(shares, noise(4, 5) + 100)

@@ -3,12 +3,13 @@
 One mechanism computes them all. The simplest shapes are reported under names of their own.
 """
 
+import torch
 from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import parse
-from fusepass.graph.maths import exp, log, log1p, log2, log10, where
+from fusepass.graph.maths import absolute, detach, exp, log, log1p, log2, log10, where
 from fusepass.graph.names import example_of, op_of
 from fusepass.graph.normal import positive_zero
 from fusepass.graph.origins import is_ours
@@ -19,7 +20,7 @@ from fusepass.graph.walking import walk
 from fusepass.patterns import REPAIR, Rule, X, rule
 from fusepass.rules.context import Context
 from fusepass.rules.shared.formulas import in_base
-from fusepass.rules.shared.log_domain import scaled
+from fusepass.rules.shared.log_domain import rereading, scaled
 from fusepass.rules.shared.log_domain.calls import Contraction, contraction_of
 from fusepass.rules.shared.log_domain.rescaling import as_number, logarithm, rescale
 from fusepass.rules.shared.log_domain.sums import too_many_terms
@@ -31,10 +32,12 @@ from fusepass.rules.shared.log_domain.survey import (
     large_product_of,
     may_leave_the_format,
     operands_in,
+    steps_of,
 )
 
 LOGS = (log(X), log2(X), log10(X))
 _POINTWISE_SUM = Part.EXP | Part.ADDITION
+_ROUND_APART = (Op.CUMSUM, Op.POW, Op.SQRT, Op.RSQRT)
 _TERMS_OF_A_DIVERGENCE = (Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.DIV, Op.CAST, Op.DETACH)
 
 
@@ -99,6 +102,8 @@ def softplus_of_sum(x: Value, root: Value) -> Value | None:
     form = form_of(x)
     if form is None or not form.overflows or not form.has(Part.EXP):
         return None
+    if form.divides:
+        rereading.check_ratio(x)
     found, view = scaled.undivided(rescale(x)), x.view
     # Taking the shift out cancels digits against a small rest, so it is done only if it must be.
     is_large = scaled.magnitude(found, view) > 40
@@ -218,12 +223,28 @@ def _ratio(value: Value) -> Value:
     if product is None or product.has_few_terms or not _is_attention(product, value.args[1]):
         if _large_product_in(value):
             raise too_many_terms()
-        return as_number(value)
+        rereading.check_ratio(value)
+        return _with_eagers_last_digits(value, as_number(value))
     # Shares are at most 1, so they can be an ordinary operand of a product of any size.
     weights, source = product.operands[0], product.node.all_input_nodes[0]
     shares = scaled.as_number(scaled.quotient(rescale(weights), rescale(value.args[1])), view)
     operand = view.cast_like(view.holder(scaled.full_size(shares, weights)), source)
     return view[view.repeat(product.node, {source: operand})]
+
+
+def _with_eagers_last_digits(ratio: Value, found: Value) -> Value:
+    """A running sum or a root does not round a term as the numerator does. But a share that is
+    exactly 1 in eager must stay so, since it may be taken from 1.
+    """
+    if ratio.op is not Op.DIV or ratio.dtype != ratio.view.precision:
+        return found
+    is_chained = any(form and form.is_repaired for form in map(form_of, ratio.args))
+    if is_chained or not any(x.op in _ROUND_APART for x in steps_of(ratio.args[1])):
+        return found
+    above, below = (detach(x) if x.number is None else x for x in ratio.args)
+    error = above / below - detach(found)
+    rounding = 64 * torch.finfo(ratio.dtype or torch.float32).eps
+    return found + where(absolute(error) < rounding * absolute(detach(found)), error, 0.0)
 
 
 def _is_attention(product: Contraction, total: Value) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, reduce
 from typing import Any
@@ -160,10 +161,10 @@ def _split(x: Value, above: Product, below: Product) -> tuple[Any, list[Value], 
     denominator = sympy.Mul(*(formulas[f] for f in lower if f in formulas))
     # In expm1(a * t) / a, the divisor is some of the factors of x.
     parts = product(x)
-    shared = [f for f in dict.fromkeys(parts.factors) if f in lower and f in divisors]
+    shared = Counter(f for f in parts.factors if f in lower) & Counter(divisors)
     if shared and denominator.is_number and not parts.divisors:
         denominator, others = denominator * _X * parts.sign, [*parts.factors, *parts.constants]
-        for factor in shared:
+        for factor in shared.elements():
             divisors.remove(factor)
             others.remove(factor)
         multipliers += others

@@ -20,7 +20,7 @@ from fusepass.graph.values import Value
 from fusepass.graph.walking import BUDGET
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.formulas import Shift
-from fusepass.rules.shared.log_domain import scaled, sums
+from fusepass.rules.shared.log_domain import rereading, scaled, sums
 from fusepass.rules.shared.log_domain.calls import contraction_of, scatter_of, triangle_of
 from fusepass.rules.shared.log_domain.scaled import Number, Scaled, Zero, full_size, widened
 from fusepass.rules.shared.log_domain.survey import (
@@ -56,6 +56,8 @@ def rescale(value: Value) -> Scaled:
         parts = known[each].tensors if each in known else None
         return parts is not None and all(any(map(view.is_available, x.holders)) for x in parts)
 
+    if not is_ready(value.core):
+        rereading.check_choices(value)
     pending, emitted = [value.core], set[Value]()
     while pending:
         last = pending[-1]
@@ -189,7 +191,7 @@ def _has_exact_zeros(weight: Value) -> bool:
         is_cut_off = x.op is Op.RELU or (x.op is Op.CLAMP and x.args[1].number == 0)
         source = x.args[0].core if is_cut_off else x
         is_a_layer = source.producer is not None and op_of(source.producer) in table.LAYERS
-        is_cut_off = is_cut_off and is_a_layer
+        is_cut_off = is_cut_off and is_a_layer and not _multiplies_exponentials(source)
         return is_an_input or is_cut_off or not _is_a_weight(x) or _is_a_table(x)
 
     def passes_on(x: Value) -> bool:
@@ -198,6 +200,12 @@ def _has_exact_zeros(weight: Value) -> bool:
 
     behind = list(islice(weight.cone(passes_on), BUDGET))
     return len(behind) < BUDGET and all(is_given(x) or passes_on(x) for x in behind)
+
+
+def _multiplies_exponentials(layer: Value) -> bool:
+    contraction = contraction_of(layer)
+    forms = map(form_of, contraction.operands) if contraction else ()
+    return any(form and form.has(Part.EXP) and not form.is_repaired for form in forms)
 
 
 def _leaf(value: Value) -> Scaled:

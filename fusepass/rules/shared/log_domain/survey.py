@@ -15,6 +15,7 @@ from fusepass.graph.names import first_argument
 from fusepass.graph.normal import is_constant
 from fusepass.graph.table import INF, Op
 from fusepass.graph.values import Value
+from fusepass.graph.walking import walk
 from fusepass.rules.shared.formulas import has_elements
 from fusepass.rules.shared.log_domain.calls import (
     Contraction,
@@ -94,6 +95,15 @@ def form_of(value: Value) -> Form | None:
         may_overflow = form is not None and form.high > 0.9 * math.log(_limits(last).max)
         forms[last] = replace(form, overflows=True) if form and may_overflow else form
     return forms[value.core]
+
+
+def steps_of(expression: Value) -> set[Value]:
+    """The expression and those that it is made of, down to the exponentials."""
+
+    def inward(step: Value) -> list[Value]:
+        return [operand.core for operand in operands_in(step) if form_of(operand)]
+
+    return set(walk([expression.core], inward, None))
 
 
 def _limits(value: Value) -> torch.finfo:
@@ -181,6 +191,8 @@ def _step(value: Value, operands: list[Value], found: list[Form | None]) -> Form
         return _product(value, forms, found)
     if op in (Op.POW, *_POWERS):
         return _power(value, forms[0])
+    if forms[-1].is_repaired and (op is Op.NEG or (op is Op.SUB and found[0] is None)):
+        return None  # Only as an ordinary tensor is a share sure not to exceed 1.
     if op in (Op.NEG, Op.DETACH, *MOVES) or triangle_of(value):
         return replace(_merged(forms), is_signed=forms[0].is_signed or op is Op.NEG)
     if op is Op.CLAMP:
