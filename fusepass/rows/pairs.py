@@ -102,7 +102,7 @@ def readers(node: Node) -> list[Node]:
     return [user for user in node.users if node in elements_read_by(user)]
 
 
-def _is_as_large(node: Node, scores: Node) -> bool:
+def is_as_large(node: Node, scores: Node) -> bool:
     count = getattr(tensor_of(node), "numel", int)()
     return 4 * fakes.size_hint(count) >= fakes.size_hint(example_of(scores).numel())
 
@@ -111,9 +111,7 @@ def readers_of_whole(scores: Node) -> list[Node]:
     """The calls that read the matrix, or what is computed from it at about its size."""
 
     def wide_readers(node: Node) -> list[Node]:
-        return [
-            n for n in readers(node) if op_of(n) not in table.LAYERS and _is_as_large(n, scores)
-        ]
+        return [n for n in readers(node) if op_of(n) not in table.LAYERS and is_as_large(n, scores)]
 
     return [user for node in walk([scores], wide_readers, None) for user in readers(node)]
 
@@ -125,7 +123,7 @@ def _feeds_a_layer(scores: Node) -> bool:
 
 def returns_to_full_size(small: Node, scores: Node) -> bool:
     """Whether something as large as the matrix is computed from this node."""
-    return any(_is_as_large(node, scores) for node in walk(readers(small), readers, None))
+    return any(is_as_large(node, scores) for node in walk(readers(small), readers, None))
 
 
 def sets_of(view: View, product: Node) -> tuple[Node, Node]:

@@ -149,7 +149,8 @@ class _Search:
         # A diagonal that reaches a program from outside it will come from an earlier call.
         sources = (node for group in self.groups for node in self._sources(group.results))
         is_copied = count > 1 or scores in walk(sources, elements_read_by, None)
-        if may_be_told_apart(self.view, scores, is_copied):
+        split = self.stand_ins.split_softmaxes(self.live)
+        if may_be_told_apart(self.view, scores, is_copied, split):
             return Refusal(f"{whole} a score may be compared with a copy that rounds otherwise")
         if count > _MOST_COPIES:
             return Refusal(f"{whole} they would be computed {count} times")

@@ -38,6 +38,7 @@ class StandIns:
         self.products = {self.view[n]: n for n in matrices if pairs.is_a_product(n)}
         self.picked_from: set[Node] = set()  # the matrices of which a part is computed again
         self._known: dict[Value, Value | None] = {}
+        self._normalisers: dict[Value, Value] = {}  # of each softmax that has a stand-in
 
     def formula(self, composite: Value) -> Value:
         assert composite.node is not None
@@ -58,7 +59,7 @@ class StandIns:
             return None
         if value.op in (Op.SOFTMAX, Op.LOG_SOFTMAX):
             is_builtin = "composite" not in value.params and len(value.dims) == 1
-            return self._emitted(value, node, partial(_softmax, value)) if is_builtin else None
+            return self._emitted(value, node, partial(self._softmax, value)) if is_builtin else None
         if value.op is Op.SLICE or name_of(node) in ("repeat", "tile"):
             return self._picked(value, node)
         spell = _SPELLINGS.get(name_of(node) or "") if value.op is Op.OPAQUE else None
@@ -107,6 +108,11 @@ class StandIns:
                 found[node] = view.holder(other)
         return found
 
+    def split_softmaxes(self, live: set[Node]) -> set[Node]:
+        """Those whose sums are taken apart from their elements."""
+        used = (x for x, total in self._normalisers.items() if not live.isdisjoint(total.holders))
+        return {node for softmax in used for node in softmax.holders}
+
     def _emitted(self, value: Value, node: Node, emit: Emit) -> Value | None:
         view = self.view
         if value not in self._known:
@@ -123,6 +129,14 @@ class StandIns:
             if changes.is_committed:
                 self.context.adopt(changes.inserted, node)
         return self._known[value]
+
+    def _softmax(self, value: Value) -> Value:
+        """For a program that runs the other way, to which its two statistics are operands."""
+        x, dims = value.args[0], list(value.dims)
+        shifted = x - amax(detach(x), dims, keepdim=True)
+        normaliser = self._normalisers[value] = Op.LOGSUMEXP(shifted, dims, keepdim=True)
+        logs = shifted - normaliser
+        return logs if value.op is Op.LOG_SOFTMAX else exp(logs)
 
     def _comparison(self, value: Value) -> Value | None:
         """Of a label for each row with one for each column."""
@@ -256,14 +270,6 @@ def _cosines(view: View, node: Node) -> Value:
 
 _SPELLINGS = {"eye": _eye, "triu": _triangle, "tril": _triangle, "scatter": _scattered}
 _SPELLINGS |= {"cdist": _distances, "cosine_similarity": _cosines}
-
-
-def _softmax(value: Value) -> Value:
-    """For a program that runs the other way, to which its two statistics are operands."""
-    x, dims = value.args[0], list(value.dims)
-    shifted = x - amax(detach(x), dims, keepdim=True)
-    logs = shifted - Op.LOGSUMEXP(shifted, dims, keepdim=True)
-    return logs if value.op is Op.LOG_SOFTMAX else exp(logs)
 
 
 def _reduced_loss(loss: Value) -> Value:

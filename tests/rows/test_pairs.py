@@ -109,6 +109,10 @@ def _own_scores_by_assignment(a, b):
     return (scores > own[:, None]).float().sum(1)
 
 
+def _in_bfloat16(a, b):
+    return (a.bfloat16() @ b.bfloat16().T).float() * 20
+
+
 def _without_the_own_term(a, b):
     weights = (a @ torch.cat([a, b]).T).exp()
     return (weights.sum(1) - weights.diagonal()).log()
@@ -123,6 +127,13 @@ def _without_the_own_term(a, b):
         lambda a, b: (a @ torch.cat([b, a]).T > (a @ b.T).diag()[:, None]).sum(1),
         lambda a, b: (1 - ((s := a @ b.T).diag() - s.logsumexp(0) + 0 * s.sum(1)).exp()) ** 1.5,
         lambda a, b: ((s := a @ b.T) > s.diag().flip(0).flip(0)[:, None]).float().sum(1),
+        lambda a, b: ((1 - (a @ b.T).softmax(0)) ** 1.5).sum(1),
+        lambda a, b: ((k := (a @ a.T).exp()) - k.diag() * torch.eye(COUNT)).sum(1),
+        lambda a, b: (k := (-torch.cdist(a, a)).exp()).sum(0) - k.diag(),
+        lambda a, b: (k := torch.cdist(a, a).sigmoid()).sum(0) + -k.diag(),
+        lambda a, b: ((s := _in_bfloat16(a, b)) - s.diag()[:, None]).logsumexp(1),
+        lambda a, b: (s := _in_bfloat16(a, b)).logsumexp(0) + s.logsumexp(1) - 2 * s.diag(),
+        lambda a, b: _in_bfloat16(a, b).log_softmax(0)[(own := torch.arange(COUNT)), own],
     ],
 )
 def test_copies_that_could_be_told_apart_are_not_made(loss):
@@ -196,3 +207,20 @@ def test_generated_losses_agree_with_float64():
     fired = Counter()
     found = [(pairs.breach(loss, fired), str(loss)) for loss in map(pairs.generate, range(16))]
     assert not [each for each in found if each[0]] and fired["rows.head"] >= 6
+
+
+@pytest.mark.parametrize(
+    "one_way",
+    [lambda s: F.cross_entropy(s, torch.arange(COUNT)), lambda s: -s.log_softmax(1).diag().mean()],
+)
+def test_clip_in_bfloat16_is_as_accurate_as_eager(one_way):
+    def both_ways(s):
+        return one_way(s) + one_way(s.T)
+
+    a, b = (F.normalize(x) for x in inputs(COUNT, 64)[:2])
+    given = [x.bfloat16().float() for x in (a, F.normalize(3 * a + b))]
+    fn, record = rewritten(loss := lambda a, b: both_ways(_in_bfloat16(a, b)), chunk_mb=CHUNK_MB)
+    truth = evaluate(lambda a, b: both_ways(a @ b.T * 20), given, torch.float64)
+    for ours, eager, want in zip(evaluate(fn, given), evaluate(loss, given), truth, strict=True):
+        assert (ours - want).norm() <= 2 * (eager - want).norm()
+    assert "rows.head" in record.rules
