@@ -122,6 +122,17 @@ def _cuts(plan: Plan, tensors: list[Any]) -> list[Cut]:
     return cuts
 
 
+def _check_each_rank_has_rows(mesh: Any, cuts: list[Cut], rows: Sequence[Any]) -> None:
+    """A rank without any would move its backward into its forward, with the collectives in it."""
+    fewest = list(rows)
+    for d, cut in enumerate(cuts):
+        if cut is not None and cut != _COLUMNS:
+            ranks = mesh.size(d)
+            fewest[cut] -= (fewest[cut] + ranks - 1) // ranks * (ranks - 1)
+            if fewest[cut] <= 0:
+                raise Refusal("a rank holds none of the rows")
+
+
 def _shard_of(plan: Plan, tensors: list[Any], dim: int) -> ColumnShard:
     """Torch cuts a dim into equal parts, of which the last ones may be short."""
     mesh, length = tensors[0].device_mesh, int(plan.row_length(tensors))
@@ -166,6 +177,7 @@ def program_on_parts(text: str, tensors: list[Any]) -> list[Any]:
     if mesh.get_coordinate() is None:
         raise Refusal("this rank is not in the mesh")
     cuts, rows = _cuts(plan, tensors), tensors[0].shape[:-1]
+    _check_each_rank_has_rows(mesh, cuts, rows)
     shard = _shard_of(plan, tensors, cuts.index(_COLUMNS)) if _COLUMNS in cuts else None
     program: RowProgram = replace(plan.program, shard=shard)
     parts = [_own_part(plan, i, x, cuts, rows) for i, x in enumerate(tensors)]

@@ -16,15 +16,15 @@ from torch.fx.node import map_arg
 
 from fusepass._torch import dtensors, fakes, inference
 from fusepass.graph import source
-from fusepass.graph.calls import parsed_op
+from fusepass.graph.calls import parse, parsed_op
 from fusepass.graph.editor import function_of
 from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import callee_text, example_of, name_of, op_of, tensor_of
 from fusepass.graph.origins import is_ours, rule_of
 from fusepass.graph.refusals import Refusal
-from fusepass.graph.table import POINTWISE, Op
+from fusepass.graph.table import POINTWISE, REARRANGEMENTS, Op
 from fusepass.log import headline, logger
-from fusepass.rows.operators import HEAD_PROGRAM, ROW_PROGRAM
+from fusepass.rows.operators import HEAD_PROGRAM, KEEP_LIVE, ROW_PROGRAM
 from fusepass.rows.program import RowProgram, Shape
 from fusepass.rules.context import Context, EditKey
 from fusepass.sharding import calls
@@ -33,6 +33,8 @@ from fusepass.sharding.wholes import Traced, Wholes
 _PROGRAMS = (ROW_PROGRAM, HEAD_PROGRAM)
 # A partial sum passes through these as it is. Before any other call of ours, it is summed.
 _KEEP_PARTIAL = (Op.CAST, Op.DETACH, Op.RESHAPE, Op.PERMUTE, Op.SUM, Op.NEG, Op.QUERY, Op.CONST)
+# Torch gets some other calls wrong there: its mse_loss divides by the count of one rank.
+_RIGHT_ON_SHARDS = {*POINTWISE, *REARRANGEMENTS, Op.SUM, Op.MEAN, Op.QUERY, Op.CONST, Op.DETACH}
 _CHANGED_BY_LOSS_PARALLEL = (Op.LOG_SOFTMAX, Op.NLL_LOSS, Op.CROSS_ENTROPY)
 _NOT_PLACED = "an operand is a DTensor, and "
 
@@ -56,9 +58,21 @@ def place(context: Context, wholes: Wholes) -> bool:
             reason = error.reason if isinstance(error, Refusal) else unsupported
             raise Misplaced(placing.blamed.get(node), Refusal(_NOT_PLACED + reason)) from None
     placing.check_gathers()
+    _check_halves_of_cross_entropy(context, wholes)
     for node, example in placing.examples.items():
         node.meta["example_value"] = example
     return bool(placing.blamed)
+
+
+def _check_halves_of_cross_entropy(context: Context, wholes: Wholes) -> None:
+    """Under loss_parallel, nll_loss has the backward of both itself and its log_softmax, which has
+    none. So the two must stay together or go together.
+    """
+    alive = set(context.graph.nodes)
+    for loss, log_softmax in wholes.nll_losses.items() if dtensors.is_loss_parallel() else ():
+        if (loss in alive) != (log_softmax is None or log_softmax in alive):
+            reason = "loss_parallel ties the backward of nll_loss to that of its log_softmax"
+            raise Misplaced(None, Refusal(_NOT_PLACED + reason))
 
 
 def _layout(example: Any) -> list[Any]:
@@ -67,6 +81,15 @@ def _layout(example: Any) -> list[Any]:
 
 def _is_partial(example: Any) -> bool:
     return dtensors.is_dtensor(example) and any(p.is_partial() for p in example.placements)
+
+
+def _is_sharded(example: Any) -> bool:
+    return any(p.is_shard() for p in example.placements)
+
+
+def _is_a_mean_of_errors(node: Node) -> bool:
+    call = parse(node)
+    return call is not None and call.op is Op.LOSS and call.params["loss"] in POINTWISE
 
 
 def _size(operands: list[Any]) -> int:
@@ -127,7 +150,7 @@ class _Placing:
     def _follows_its_operands(self, node: Node) -> bool:
         """Whether it means the same wherever they lie, and nobody else looks at them."""
         is_an_item = node.target is operator.getitem and tensor_of(node.args[0]) is None
-        return is_an_item or self.effects.is_pure(node)
+        return is_an_item or (self.effects.is_pure(node) and parsed_op(node) in _RIGHT_ON_SHARDS)
 
     def _restore_operands(self, node: Node, traced: Traced) -> None:
         wanted = iter(traced.operands)
@@ -158,6 +181,8 @@ class _Placing:
             raise Refusal("a plain tensor would become one too")
         if op_of(node) in _CHANGED_BY_LOSS_PARALLEL and dtensors.is_loss_parallel():
             raise Refusal(f"loss_parallel gives {callee_text(node)} another backward")
+        if _is_a_mean_of_errors(node) and any(_is_sharded(self._example(n)) for n in placed):
+            raise Refusal(f"torch's {callee_text(node)} is not right on shards")
         if node in self.effects.writers:
             self._check_it_writes_in_place(node)
 
@@ -249,8 +274,10 @@ class _Placing:
         self._gathers += ((node, group, _size([args, kwargs])) for group in groups)
         if dtensors.found_in(result):
             self.examples[node] = result
-        if _has_other_dims(node, result) and node.target is not operator.getitem:
+        if _has_other_dims(node, result) and node.target not in (operator.getitem, KEEP_LIVE):
             raise Refusal(f"{callee_text(node)} would give another shape")
+        if node.target is torch.flatten and dtensors.is_dtensor(result):
+            calls.described(result.placements)  # Torch cannot trace the backward of other kinds.
 
     def check_gathers(self) -> None:
         """The new graph may gather no more, in any group, than the calls that it has replaced."""
@@ -293,7 +320,7 @@ def _has_other_dims(node: Node, placed: Any) -> bool:
 
 def _takes_any_dims(reader: Node, operand: Node) -> bool:
     is_named_so = name_of(reader) in ("reshape", "view", "reshape_as", "view_as")
-    return is_named_so and reader.args[0] is operand
+    return (is_named_so or reader.target is KEEP_LIVE) and reader.args[0] is operand
 
 
 def _only_reshapes(node: Node) -> bool:

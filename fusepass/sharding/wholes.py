@@ -10,10 +10,11 @@ from torch.utils._pytree import tree_map
 
 from fusepass._torch import dtensors, fakes
 from fusepass._torch.modules import graph_modules
+from fusepass.graph.calls import parsed_op
 from fusepass.graph.effects import PURE, Effects, nodes_in
 from fusepass.graph.names import example_of, op_of
 from fusepass.graph.origins import note_placements
-from fusepass.graph.table import Op
+from fusepass.graph.table import REARRANGEMENTS, Op
 
 _LAYERS = (Op.LINEAR, Op.MATMUL, Op.ADDMM, Op.EINSUM)
 
@@ -34,6 +35,8 @@ class Wholes:
 
     traced: dict[Node, Traced] = field(default_factory=dict)
     redistributed: list[Node] = field(default_factory=list)  # layers, to where they already lay
+    # Each nll_loss of a DTensor, with its log_softmax if that is in the graph.
+    nll_losses: dict[Node, Node | None] = field(default_factory=dict)
 
 
 def has_dtensors(module: GraphModule) -> bool:
@@ -56,6 +59,8 @@ def show_as_wholes(graph: Graph) -> Wholes | None:
         arguments = map_arg((node.args, node.kwargs), example_of)
         operands = list(map(example_of, nodes_in((node.args, node.kwargs))))
         wholes.traced[node] = Traced(node.target, arguments, operands, example_of(node))
+        if op_of(node) is Op.NLL_LOSS and dtensors.found_in(operands):
+            wholes.nll_losses[node] = _log_softmax_behind(node.all_input_nodes[0])
 
     def whole(x: Any) -> Any:
         if dtensors.is_dtensor(x) and id(x) not in plain:
@@ -67,6 +72,12 @@ def show_as_wholes(graph: Graph) -> Wholes | None:
             note_placements(node, getattr(example, "placements", ()))
             node.meta["example_value"] = tree_map(whole, example)
     return wholes
+
+
+def _log_softmax_behind(node: Node) -> Node | None:
+    while parsed_op(node) in (Op.CAST, *REARRANGEMENTS):
+        node = node.all_input_nodes[0]
+    return node if op_of(node) is Op.LOG_SOFTMAX else None
 
 
 def _skip_idle_redistributions(graph: Graph, wholes: Wholes) -> None:

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from helpers import unfused
 from ranks import bytes_sent, on_ranks, whole, without_inductor
 from small_models import OPTIONS, B, H, Model, T, V, batch, cross_entropy
@@ -153,6 +154,53 @@ def the_report_says_why_not(mesh):
     assert not report.rewrites and "partial sum" in report.misses[0].reason, report
 
 
+def check_on_shards(mesh, fn, *given):
+    """Each input comes with its placement, and the first gets a gradient."""
+    torch.compiler.reset()
+    log._warned.clear()
+    plain = [x.double() if x.is_floating_point() else x for x, _ in given]
+    spread = [distribute_tensor(x, mesh["words"], [placement]) for x, placement in given]
+    found = []
+    with caught() as messages:
+        for run, (first, *others) in ((fn, plain), (torch.compile(fn, backend="fusepass"), spread)):
+            loss = whole(run(first.requires_grad_(), *others)).sum()
+            loss.backward()
+            found.append([loss.double(), whole(first.grad).double()])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+    assert not messages, messages
+
+
+def sharded_rows(mesh):
+    def regression(z, labels, rows, targets):
+        return F.mse_loss(z.log_softmax(-1)[rows, labels], targets)
+
+    def by_sequence(z, labels):
+        return z.log_softmax(-1).gather(-1, labels[..., None]).mean(1)
+
+    torch.manual_seed(0)
+    z, labels = torch.randn(4, 6, V), torch.randint(V, (4, 6))
+    others = [(x, Replicate()) for x in (labels[0, :5], torch.arange(5), torch.rand(5))]
+    check_on_shards(mesh, regression, (z[0, :5].clone(), Shard(0)), *others)
+    check_on_shards(mesh, by_sequence, (z, Shard(1)), (labels, Shard(1)))
+    one_row = [distribute_tensor(x[0, :1], mesh["words"], [Shard(0)]) for x in (z, labels)]
+    report = fusepass.explain(lambda z, labels: F.cross_entropy(z, labels))(*one_row)
+    assert any("none of the rows" in miss.reason for miss in report.misses), report
+
+
+def loss_parallel_with_its_log_softmax_outside(mesh):
+    def loss_and_confidence(logs, labels):
+        return F.nll_loss(logs, labels), logs.detach().softmax(-1).amax(-1)
+
+    torch.manual_seed(0)
+    z, labels = torch.randn(8, V, requires_grad=True), torch.randint(V, (8,))
+    spread = distribute_tensor(z.detach(), mesh["words"], [Shard(1)]).requires_grad_()
+    with loss_parallel():
+        compiled = torch.compile(loss_and_confidence, backend="fusepass")
+        compiled(spread.log_softmax(-1), labels)[0].backward()
+    F.cross_entropy(z, labels).backward()
+    torch.testing.assert_close(whole(spread.grad), z.grad)
+
+
 def main():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "words"))
     the_real_backend_with_batches_that_differ(mesh)
@@ -162,6 +210,8 @@ def main():
     one_rank_fails(mesh)
     a_bad_label_raises_on_each_rank(mesh)
     the_report_says_why_not(mesh)
+    sharded_rows(mesh)
+    loss_parallel_with_its_log_softmax_outside(mesh)
 
 
 if __name__ == "__main__":
