@@ -82,7 +82,7 @@ def written_by(node: Node) -> list[Node]:
     """The tensors that a node may overwrite: all it is given, unless its schema or our own list of
     operations says otherwise.
     """
-    if node.op in ("placeholder", "get_attr", "output"):
+    if node.op in ("placeholder", "get_attr", "output") or node.meta.get(PURE):
         return []
     name = spelled_name(node)
     if name is None:

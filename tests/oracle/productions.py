@@ -284,6 +284,7 @@ GRAMMAR = {
         2 plain {scalar} + {number} * {scalar}
         3 masks {scalar} + {scalar}
         1 other {scalar} / {scalar}
+        1 other F.smooth_l1_loss({row}, advantage)
         4 poles {scalar} + {side}.mean()
         1 other {function}({scalar})
         1 tests {row}.nansum()

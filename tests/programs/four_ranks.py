@@ -182,6 +182,9 @@ def sharded_rows(mesh):
     others = [(x, Replicate()) for x in (labels[0, :5], torch.arange(5), torch.rand(5))]
     check_on_shards(mesh, regression, (z[0, :5].clone(), Shard(0)), *others)
     check_on_shards(mesh, by_sequence, (z, Shard(1)), (labels, Shard(1)))
+    rows = [distribute_tensor(x[0], mesh["words"], [Shard(0)]) for x in (z, labels)]
+    summed = fusepass.explain(lambda z, y: F.cross_entropy(z, y, reduction="sum").full_tensor())
+    assert not summed(*rows).misses
     one_row = [distribute_tensor(x[0, :1], mesh["words"], [Shard(0)]) for x in (z, labels)]
     report = fusepass.explain(lambda z, labels: F.cross_entropy(z, labels))(*one_row)
     assert any("none of the rows" in miss.reason for miss in report.misses), report
