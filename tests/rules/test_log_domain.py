@@ -251,6 +251,12 @@ def full(number, last=None):
         (lambda x: log(exp(x).where(exp(x) >= exp(x).max() / 2, 0).sum()), [[-110, -111]]),
         (lambda x, w: (exp(x) * w).max() / (exp(x) * w).sum(), [[-105, -106], [1e4] * 2]),
         (lambda x, w: log(1 + F.pad(e := exp(x) * w, (0, 1)) / e.sum()), [[-105], [1e4]]),
+        (lambda x: log(x.sigmoid()[x.sigmoid().argmax(0, True)]), [[-130, -120, -110]]),
+        (lambda x: (v := (p := x.softmax(0)[1:])[p.topk(2)[1]]) / v.sum(), [[120, 3, 1, 0, 2]]),
+        (lambda x: exp(x).masked_fill(exp(x) == 0, 0) / exp(x).sum(), [[-110, -111]]),
+        (lambda x: exp(x) * (exp(x).sum() > 0) / exp(x).sum(), [[-110, -111]]),
+        (lambda x: exp(x).where(x > log(exp(x).median()), 0) / exp(x).sum(), [[-110, -111]]),
+        (lambda x: exp(x)[exp(x[1:]).argmax(0, True) + 1] / exp(x).sum(), [[95, 96, 97]]),
         (lambda s, v: (exp(s) @ v).relu() / exp(s).sum(), [[[-110, -111]], [[1], [2]]]),
         (lambda s, v: (exp(s) @ v).relu() * exp(-s[0, 0]) / v.exp().sum(), [[[-110]], [[1]]]),
     ],
@@ -336,3 +342,9 @@ def test_a_guard_against_a_sum_of_zero_does_not_stop_the_repair():
         return exp(z) / torch.where(total > 0, total, 1)
 
     checked(shares, noise(4, 5) + 100)
+
+
+def test_a_norm_that_overflows_reaches_the_gradient():
+    fn, record = rewritten(lambda x: log(exp(x) / exp(x).norm()))
+    assert evaluate(fn, [tensor([50.0, 51, 49])])[1].isnan().any()
+    assert "cannot be rescaled" in record.reasons

@@ -102,8 +102,6 @@ def softplus_of_sum(x: Value, root: Value) -> Value | None:
     form = form_of(x)
     if form is None or not form.overflows or not form.has(Part.EXP):
         return None
-    if form.divides:
-        rereading.check_ratio(x)
     found, view = scaled.undivided(rescale(x)), x.view
     # Taking the shift out cancels digits against a small rest, so it is done only if it must be.
     is_large = scaled.magnitude(found, view) > 40
@@ -223,7 +221,7 @@ def _ratio(value: Value) -> Value:
     if product is None or product.has_few_terms or not _is_attention(product, value.args[1]):
         if _large_product_in(value):
             raise too_many_terms()
-        rereading.check_ratio(value)
+        rereading.check(value)
         return _with_eagers_last_digits(value, as_number(value))
     # Shares are at most 1, so they can be an ordinary operand of a product of any size.
     weights, source = product.operands[0], product.node.all_input_nodes[0]

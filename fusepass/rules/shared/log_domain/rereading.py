@@ -1,10 +1,10 @@
-"""Refuses an expression that reads its own exponentials a second time, as ordinary tensors.
+"""Refuses an expression that also reads exponentials as ordinary tensors.
 
 In `e.max() / e.sum()` or `e * (e > e.mean())`, only some of the reads can be rescaled. The others
 still see a 0 or an infinity, and a repair would remove the NaN that gives that away.
 """
 
-from collections.abc import Iterator
+from itertools import islice
 
 from torch.fx import Node
 
@@ -17,73 +17,90 @@ from fusepass.graph.origins import is_ours
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.graph.view import View
-from fusepass.graph.walking import walk
-from fusepass.rules.shared.log_domain.survey import Part, form_of, may_leave_the_format, steps_of
+from fusepass.graph.walking import BUDGET, walk
+from fusepass.rules.shared.log_domain.calls import contraction_of
+from fusepass.rules.shared.log_domain.survey import (
+    Part,
+    form_of,
+    may_leave_the_format,
+    operands_in,
+    steps_of,
+)
+
+# A node behind an expression, and whether it gets there as a mask or an index.
+Source = tuple[Node, bool]
 
 
-def check_choices(expression: Value) -> None:
-    """Exponentials that tie at 0 or infinity give the wrong mask or index."""
-    if any(_ways_back_in(expression)):
-        raise Refusal(
-            "a mask or an index is chosen by comparing these exponentials, which tie where they "
-            "overflow or underflow, so they are not rescaled",
-            "compare the exponents instead",
-        )
-
-
-def check_ratio(ratio: Value) -> None:
-    """A factor that has underflowed would pass for 0 beside a sum that no longer does."""
-    check_choices(ratio)
-    if list(_ways_back_in(ratio)):
-        raise Refusal(
-            "these exponentials also reach this ratio through an operation that cannot be "
-            "rescaled, so they still overflow above 88.7 and underflow below -104",
-            "subtract the largest exponent before exp",
-        )
-
-
-def _ways_back_in(expression: Value) -> Iterator[bool]:
-    """For each path that leaves the expression and returns, whether it is a mask or an index."""
+def check(expression: Value) -> None:
     view, steps = expression.view, steps_of(expression)
 
-    def is_a_step(node: Node) -> bool:
-        return view[node].core in steps
-
-    def readers(node: Node) -> list[Node]:
-        users = (user for user in node.users if user <= view.cursor and _passes_on(user, view))
-        return [user for user in users if node in elements_read_by(user)]
-
-    def onward(place: tuple[Node, bool]) -> list[tuple[Node, bool]]:
-        node, is_a_choice = place
-        if is_a_step(node) or _is_a_repaired_ratio(view[node]):
+    def inward(source: Source) -> list[Source]:
+        node, is_a_choice = source
+        value = view[node].core
+        if value in steps or _hides_the_range(node, value):
             return []
-        return [(user, is_a_choice or is_mask(view[node])) for user in readers(node)]
+        return [(each, is_a_choice or is_mask(value)) for each in elements_read_by(node)]
 
-    exits = (
-        (user, False)
-        for step in filter(_is_at_risk, steps)
-        for holder in list(step.holders)
-        for user in readers(holder)
-        if not is_a_step(user)
+    calls = {step.node: step for step in steps if step.node and operands_in(step)}
+    factors = [
+        (node, False)
+        for call in sorted(calls)
+        for node in _inputs_of(call, calls[call])
+        if view[node].core not in steps and not _guards_a_sum(view[node], calls[call])
+    ]
+    for node, is_a_choice in islice(walk(factors, inward, None), BUDGET + len(factors)):
+        value = view[node].core
+        if is_ours(node) and value not in steps:
+            continue
+        if is_a_choice and may_leave_the_format(value) and (value in steps or _is_raw(value)):
+            raise Refusal(
+                "a mask or an index is chosen by comparing exponentials, which tie where they "
+                "overflow or underflow, so these are not rescaled",
+                "compare the exponents instead",
+            )
+        if value in steps and _is_raw(value) and may_leave_the_format(value):
+            raise Refusal(
+                "these exponentials are also read by an operation that cannot be rescaled, so "
+                "they still overflow above 88.7 and underflow below -104",
+                "subtract the largest exponent before exp",
+            )
+
+
+def _inputs_of(call: Node, step: Value) -> list[Node]:
+    """A matrix product takes in the `diag` before it."""
+    if product := contraction_of(step):
+        return [operand.node for operand in product.operands if operand.node]
+    return elements_read_by(call)
+
+
+def _is_raw(value: Value) -> bool:
+    form = form_of(value)
+    return form is not None and form.has(Part.EXP) and not form.is_repaired
+
+
+def _hides_the_range(node: Node, value: Value) -> bool:
+    """Whether what lies behind it no longer matters."""
+    if op_of(node) in table.COMPARISONS:
+        # A 0 or an infinity is on the right side of any constant but 0. Our own tests expect them.
+        return is_ours(node) or any(x.number for x in value.behind(Op.NOT).args if is_constant(x))
+    if value.op in table.LOGS:
+        return form_of(value.args[0]) is not None
+    if op_of(node) in table.LAYERS:
+        product = contraction_of(value)
+        return product is None or not any(map(_is_raw, product.operands))
+    form = form_of(value)
+    is_a_leaf = form is not None and not operands_in(value)
+    return (
+        is_a_leaf or bool(form and form.needs_repair) or (value.op is Op.DETACH and is_ours(node))
     )
-    found = walk(exits, onward, "what is computed from these exponentials")
-    return (is_a_choice for node, is_a_choice in found if is_a_step(node))
 
 
-def _is_a_repaired_ratio(value: Value) -> bool:
-    return (form := form_of(value)) is not None and form.needs_repair
-
-
-def _is_at_risk(step: Value) -> bool:
-    form = form_of(step)
-    return bool(form and form.has(Part.EXP) and not form.is_repaired and may_leave_the_format(step))
-
-
-def _passes_on(node: Node, view: View) -> bool:
-    """Whether its result may be wrong because an operand has left the format."""
-    op = op_of(node)
-    if op in table.COMPARISONS:  # A 0 or an infinity still lies on the right side of a constant.
-        return sum(not is_constant(view.read(x, node)) for x in node.all_input_nodes) > 1
-    # A logarithm has its own repair, and what we detach only sets a shift or a last digit.
-    return op not in table.LOGS and not (op is Op.DETACH and is_ours(node))
+def _guards_a_sum(test: Value, step: Value) -> bool:
+    """As in `where(total > 0, total, 1)`, which gives what eager does if the sum underflows."""
+    test = test.behind(Op.CAST, Op.NOT)
+    tested = [x.core for x in test.args if not is_constant(x)]
+    if test.op not in table.COMPARISONS or len(tested) != 1 or step.op not in (Op.WHERE, Op.ADD):
+        return False
+    form, others = form_of(tested[0]), [x for x in operands_in(step) if x.core is not tested[0]]
+    is_a_sum = form is not None and form.has(Part.REDUCTION | Part.OTHER_SUM)
+    return is_a_sum and len(others) == 1 and others[0].number != 0

@@ -57,7 +57,7 @@ def rescale(value: Value) -> Scaled:
         return parts is not None and all(any(map(view.is_available, x.holders)) for x in parts)
 
     if not is_ready(value.core):
-        rereading.check_choices(value)
+        rereading.check(value)
     pending, emitted = [value.core], set[Value]()
     while pending:
         last = pending[-1]
