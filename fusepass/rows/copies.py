@@ -2,7 +2,7 @@
 
 Two copies of a product need not round alike. Where two values that come from the matrix meet, an
 element may meet itself, and eager's exact tie becomes a small difference of either sign. Only
-operations that are known to keep that difference small may follow, and none may have magnified it.
+operations that are known to keep that difference small may follow.
 """
 
 from collections.abc import Iterable
@@ -12,12 +12,12 @@ from torch.fx import Node
 from fusepass.graph import table
 from fusepass.graph.calls import is_number, parse
 from fusepass.graph.downstream import elements_read_by
-from fusepass.graph.names import example_of, name_of, op_of, spelled_name, tensor_of
+from fusepass.graph.names import name_of, op_of, spelled_name, tensor_of
 from fusepass.graph.origins import is_ours
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
 from fusepass.graph.walking import walk
-from fusepass.rows import pairs
+from fusepass.rows import cancelling, pairs
 
 _MOVES = {*table.REARRANGEMENTS, *table.JOINS, Op.CAST, Op.DETACH, Op.TUPLE}
 _POSITIVE = {Op.EXP, Op.SOFTMAX, Op.SOFTPLUS, Op.SIGMOID}
@@ -29,8 +29,6 @@ _KINKED = {Op.RELU, Op.ABS, Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.AMAX, Op.AMIN, 
 _OTHER_KINKED = ("leaky_relu", "relu6", "hardtanh", "topk")
 # These are steep only at 0, so they need no more than an operand's leading digits.
 _STEEP_AT_ZERO = {*table.LOGS, Op.LOG1P, Op.DIV, Op.POW, Op.SQRT, Op.RSQRT, Op.XLOGY, Op.KL_DIV}
-_MAGNIFIERS = {Op.EXP, Op.EXP2, Op.EXPM1, Op.SQRT, Op.RSQRT, Op.ACOS}
-_DIFFERENCES = {Op.ADD, Op.SUB, *table.LOSSES}
 _LARGEST_EPSILON = 1e-4
 
 
@@ -45,7 +43,9 @@ def may_be_told_apart(view: View, scores: Node, is_copied: bool, split: set[Node
     others = [n for n in view.graph.nodes if n not in earlier and not is_ours(n)]
     matrices = [scores, *filter(pairs.gives_scores, others)]
     meetings = _Meetings(view, matrices, split)
-    if is_copied and (meetings.cancel_when_magnified() or meetings.cancel_in_halves()):
+    if is_copied and cancelling.cancel_in_halves(scores, bool(meetings.split)):
+        return True
+    if cancelling.cancel_when_magnified(view, scores, is_copied):
         return True
     return meetings.are_hidden() or ((is_copied or len(matrices) > 1) and meetings.are_unsafe())
 
@@ -54,10 +54,10 @@ class _Meetings:
     def __init__(self, view: View, matrices: list[Node], split: set[Node]) -> None:
         self.view, self.matrices = view, matrices
         self.own = set(walk(matrices[:1], _readers, None))
-        self.derived = set(filter(_is_floating, walk(matrices, _readers, None)))
+        self.derived = set(filter(pairs.is_floating, walk(matrices, _readers, None)))
         self.split = split & self.own
-        self.meetings = [n for n in self.own if len(self._derived_inputs(n)) > 1]
-        self.met = set(walk([*self.meetings, *self.split], _readers, None))
+        meetings = (n for n in self.own if len(self._derived_inputs(n)) > 1)
+        self.met = set(walk([*meetings, *self.split], _readers, None))
         self.positive: set[Node] = set()  # those in which nothing cancels after an exponential
         for node in view.graph.nodes:
             if node in self.derived and self._is_positive(node):
@@ -69,34 +69,6 @@ class _Meetings:
 
     def are_unsafe(self) -> bool:
         return not all(map(self._is_safe, self.met))
-
-    def cancel_when_magnified(self) -> bool:
-        """As in `k - k.diag() * eye`, where the diagonal of exponentials may dwarf the rest."""
-        magnified = {n for n in self.matrices[:1] if _is_a_distance_within_a_set(n)}
-        for node in (n for n in self.view.graph.nodes if n in self.own and _is_floating(n)):
-            op, inputs = _op_in_place_or_not(node), magnified.intersection(elements_read_by(node))
-            is_a_sum_of_positives = op is Op.ADD and inputs <= self.positive
-            may_cancel = op in _DIFFERENCES and not is_a_sum_of_positives and not is_ours(node)
-            if len(inputs) > 1 and may_cancel:
-                return True
-            if op in _MAGNIFIERS or (inputs and op not in table.LOGS):
-                magnified.add(node)
-        return False
-
-    def cancel_in_halves(self) -> bool:
-        """Each copy's gradient is rounded before its matmul, so a normaliser's and a pick's must
-        cancel within one copy. That is sure only behind a softmax, and in a cross-entropy.
-        """
-        scores = self.matrices[0]
-        if example_of(scores).dtype not in table.HALVES:
-            return False
-        softmaxes = (n for n in self.own if op_of(n) in (Op.SOFTMAX, Op.LOG_SOFTMAX))
-        normalised = set(walk(softmaxes, _readers, None))
-        return bool(self.split) or any(
-            _is_floating(node) and node not in normalised and op_of(node) is not Op.CROSS_ENTROPY
-            for node in pairs.readers_of_whole(scores)
-            if not pairs.is_as_large(node, scores) and not is_ours(node)
-        )
 
     def _derived_inputs(self, node: Node) -> set[Node]:
         return self.derived.intersection(elements_read_by(node))
@@ -119,7 +91,7 @@ class _Meetings:
             return op in _SMOOTH or op not in table.SINGULAR
         if op in _KINKED or name_of(node) in _OTHER_KINKED:
             return self._is_a_floor(node) or self._gradients_cancel(node)
-        is_discrete = tensor_of(node) is not None and not _is_floating(node)
+        is_discrete = tensor_of(node) is not None and not pairs.is_floating(node)
         return op in _SMOOTH and not is_discrete
 
     def _gradients_cancel(self, kink: Node) -> bool:
@@ -155,11 +127,6 @@ class _Meetings:
         return call.op in (*_MOVES, *table.SELECTS, *keeps_digits)
 
 
-def _is_a_distance_within_a_set(scores: Node) -> bool:
-    """Its root magnifies the rounding on the diagonal."""
-    return name_of(scores) == "cdist" and len(scores.all_input_nodes) == 1
-
-
 def _op_in_place_or_not(node: Node) -> Op:
     name = (spelled_name(node) or "").strip("_")
     bare = {"iadd": "add", "isub": "sub", "imul": "mul"}.get(name, name)
@@ -175,14 +142,9 @@ def _steep_operands(node: Node) -> list[Node]:
     return [x for x in [call.operands[call.op.traits.index]] if isinstance(x, Node)]
 
 
-def _is_floating(node: Node) -> bool:
-    """A tuple of results counts too."""
-    return bool(getattr(tensor_of(node), "is_floating_point", lambda: True)())
-
-
 def _has_a_gradient(node: Node) -> bool:
     return bool(getattr(tensor_of(node), "requires_grad", True))
 
 
 def _readers(node: Node) -> Iterable[Node]:
-    return pairs.readers(node) if _is_floating(node) else ()
+    return pairs.readers(node) if pairs.is_floating(node) else ()

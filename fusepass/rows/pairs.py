@@ -102,6 +102,11 @@ def readers(node: Node) -> list[Node]:
     return [user for user in node.users if node in elements_read_by(user)]
 
 
+def is_floating(node: Node) -> bool:
+    """A tuple of results counts too."""
+    return bool(getattr(tensor_of(node), "is_floating_point", lambda: True)())
+
+
 def is_as_large(node: Node, scores: Node) -> bool:
     count = getattr(tensor_of(node), "numel", int)()
     return 4 * fakes.size_hint(count) >= fakes.size_hint(example_of(scores).numel())

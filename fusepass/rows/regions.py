@@ -151,7 +151,7 @@ class _Search:
         is_copied = count > 1 or scores in walk(sources, elements_read_by, None)
         split = self.stand_ins.split_softmaxes(self.live)
         if may_be_told_apart(self.view, scores, is_copied, split):
-            return Refusal(f"{whole} a score may be compared with a copy that rounds otherwise")
+            return Refusal(f"{whole} a score may be compared with a copy, or cancel one")
         if count > _MOST_COPIES:
             return Refusal(f"{whole} they would be computed {count} times")
         return None

@@ -76,6 +76,7 @@ GRAMMAR = {
         F.cross_entropy({matrix}, labels, reduction="none")
         ((e := (a @ a.T).exp()).sum({dim}) - e.diagonal()).log()
         ((e := (20 * F.normalize(a) @ F.normalize(a).T).exp()) - e.diag() * torch.eye(n)).sum({dim})
+        ((e := 1 / (1e-4 + torch.cdist(a, a).square())).sum({dim}) - e.diag())
         ((1 - (s * 30).softmax({dim})) ** 1.5).sum({dim})
         (({matrix}.tanh().exp() * {mask}).sum({dim}) + 0.5).log()
         """,

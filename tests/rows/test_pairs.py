@@ -131,6 +131,13 @@ def _without_the_own_term(a, b):
         lambda a, b: ((k := (a @ a.T).exp()) - k.diag() * torch.eye(COUNT)).sum(1),
         lambda a, b: (k := (-torch.cdist(a, a)).exp()).sum(0) - k.diag(),
         lambda a, b: (k := torch.cdist(a, a).sigmoid()).sum(0) + -k.diag(),
+        lambda a, b: (k := (a @ a.T * b[0, 0]).exp()).sum() - k.diag().sum(),
+        lambda a, b: (k := 1 / ((a @ a.T).abs() + 1e-4)).sum(0) - k.diag(),
+        lambda a, b: (k := (torch.cdist(a, a) + 1e-6).log()).sum(0) - k.diag(),
+        lambda a, b: ((k := (a @ a.T) ** 8) - k.diag() * torch.eye(COUNT)).sum(),
+        lambda a, b: (s := -torch.cdist(a, b)).logsumexp(0) + s.logsumexp(1) - 2 * s.diag(),
+        lambda a, b: torch.stack([(k := (a @ a.T).exp()).sum(0), -k.diag()]).sum(),
+        lambda a, b: (k := (a @ a.T).exp()).sum(0) + k.diag() * b[:, 0],
         lambda a, b: ((s := _in_bfloat16(a, b)) - s.diag()[:, None]).logsumexp(1),
         lambda a, b: (s := _in_bfloat16(a, b)).logsumexp(0) + s.logsumexp(1) - 2 * s.diag(),
         lambda a, b: _in_bfloat16(a, b).log_softmax(0)[(own := torch.arange(COUNT)), own],
@@ -224,3 +231,11 @@ def test_clip_in_bfloat16_is_as_accurate_as_eager(one_way):
     for ours, eager, want in zip(evaluate(fn, given), evaluate(loss, given), truth, strict=True):
         assert (ours - want).norm() <= 2 * (eager - want).norm()
     assert "rows.head" in record.rules
+
+
+def test_a_bounded_kernel_may_lose_its_diagonal_by_subtraction():
+    def unbiased(a, b):
+        kernel = torch.exp(-torch.cdist(a, b).square() / 8)
+        return kernel.sum() - kernel.diagonal().sum()
+
+    assert "rows.head" in checked(unbiased, given=GIVEN[:2]).rules

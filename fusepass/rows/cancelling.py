@@ -1,0 +1,94 @@
+"""Finds where terms of a matrix of scores cancel exactly in eager, and would not in heads.
+
+Eager adds up the gradients of each element before it does anything else with them. Heads round
+those of each copy apart, and sum each term of an operand's gradient along the row by itself.
+"""
+
+from torch.fx import Node
+
+from fusepass.graph import table
+from fusepass.graph.calls import is_number, parse
+from fusepass.graph.downstream import elements_read_by
+from fusepass.graph.names import example_of, name_of, op_of, tensor_of
+from fusepass.graph.origins import is_ours
+from fusepass.graph.table import Op
+from fusepass.graph.view import View
+from fusepass.graph.walking import walk
+from fusepass.rows import pairs
+
+_EXPONENTIALS = {Op.EXP, Op.EXP2, Op.EXPM1, Op.SINH, Op.COSH}
+_EXTREMES = {Op.AMAX, Op.AMIN}
+_NEVER_CANCEL = {Op.MUL, Op.DIV, Op.WHERE}
+_ADD_UP = {Op.ADD, *table.JOINS}
+_KEEP_SIGNS = {*_NEVER_CANCEL, *_ADD_UP, *_EXTREMES, *table.REARRANGEMENTS, Op.SUM, Op.MEAN}
+_KEEP_SIGNS |= {Op.CAST, Op.DETACH, Op.TUPLE}
+
+
+def cancel_when_magnified(view: View, scores: Node, is_copied: bool) -> bool:
+    """As in `k.sum() - k.diag().sum()`, where the diagonal may dwarf the rest."""
+    own = set(walk([scores], pairs.readers, None))
+    unsigned = {scores} if name_of(scores) == "cdist" else set()
+    magnified = set(unsigned) if is_copied else set()  # Its root magnifies a copy's rounding.
+    exponential: set[Node] = set()  # A logarithm brings these back to the scores' own size.
+    for node in (n for n in view.graph.nodes if n in own and n is not scores and n.op != "output"):
+        op, inputs = op_of(node), elements_read_by(node)
+        if view[node].bounds.low >= 0 or _keeps_signs(view, node, unsigned):
+            unsigned.add(node)
+        large = magnified.intersection(inputs)
+        is_pointwise = not is_copied and pairs.is_as_large(node, scores)
+        is_safe = op in _NEVER_CANCEL or (op in _ADD_UP and large <= unsigned)
+        if len(large) > 1 and not (is_safe or is_pointwise or is_ours(node)):
+            return True
+        if op in _EXPONENTIALS or (large and large <= exponential and op not in table.LOGS):
+            exponential.add(node)
+        if op in table.LOGS and large and large <= exponential:
+            continue
+        is_one_element = op in _EXTREMES or tensor_of(node) is None
+        passes_on = pairs.is_floating(node) and (is_copied or not is_one_element)
+        # In one copy, an element that is at most 1 rounds no worse than it does in eager's sum.
+        is_small = not is_copied and op is Op.EXP and view[inputs[0]].bounds.high <= 0
+        if (_magnifies(node, own) and not is_small) or (large and passes_on):
+            magnified.add(node)
+    return False
+
+
+def _magnifies(node: Node, own: set[Node]) -> bool:
+    """Whether its value or its slope has no bound."""
+    call = parse(node)
+    if call is None or not pairs.is_floating(node):
+        return False
+    if call.op is Op.POW:
+        return not (is_number(call.operands[1]) and call.operands[1] in (1, 2))
+    if call.op is Op.DIV:
+        return isinstance(call.operands[1], Node) and call.operands[1] in own
+    return call.op in _EXPONENTIALS or call.op in table.SINGULAR
+
+
+def _keeps_signs(view: View, node: Node, unsigned: set[Node]) -> bool:
+    def is_unsigned(x: object) -> bool:
+        if isinstance(x, Node):
+            return x in unsigned or view[x].bounds.low >= 0
+        return not (isinstance(x, int | float) and x < 0)
+
+    if op_of(node) is Op.CROSS_ENTROPY:
+        return True
+    call = parse(node)
+    if call is None:  # It may take the values from a minimum with indices.
+        return name_of(node) in ("getitem", "getattr") and node.args[0] in unsigned
+    return call.op in _KEEP_SIGNS and all(map(is_unsigned, call.operands))
+
+
+def cancel_in_halves(scores: Node, splits_a_softmax: bool) -> bool:
+    """A normaliser's gradient and a pick's must cancel within one copy, before they are rounded.
+    That is sure only behind a softmax, and in a cross-entropy.
+    """
+    if example_of(scores).dtype not in table.HALVES:
+        return False
+    own = walk([scores], pairs.readers, None)
+    softmaxes = (n for n in own if op_of(n) in (Op.SOFTMAX, Op.LOG_SOFTMAX))
+    normalised = set(walk(softmaxes, pairs.readers, None))
+    return splits_a_softmax or any(
+        node not in normalised and op_of(node) is not Op.CROSS_ENTROPY
+        for node in pairs.readers_of_whole(scores)
+        if pairs.is_floating(node) and not pairs.is_as_large(node, scores) and not is_ours(node)
+    )
