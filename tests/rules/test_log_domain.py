@@ -348,3 +348,32 @@ def test_a_norm_that_overflows_reaches_the_gradient():
     fn, record = rewritten(lambda x: log(exp(x) / exp(x).norm()))
     assert evaluate(fn, [tensor([50.0, 51, 49])])[1].isnan().any()
     assert "cannot be rescaled" in record.reasons
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda e: log(e.cumsum(1) - e + 1e-7),
+        lambda e: e / (e @ torch.ones(4, 4).triu() + -e + 1e-7),
+        lambda e: log(e.sum(1, keepdim=True) - e.cumsum(1) + e),
+        lambda e: log(1 - e[:, :2].cumsum(1) / e[:, :2].sum(1, keepdim=True) + 1e-7),
+    ],
+)
+def test_what_cancels_exactly_in_eager_still_does(fn):
+    def weighted(z, w):
+        return fn(exp(z) * w)
+
+    given = noise(500, 4), noise(500, 4, seed=1).abs() + 0.1
+    assert_matches([rewritten(weighted)[0](*given)], [weighted(*given)])
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("scores", [[-103, -99], [-102, -99], [-80, -79], [-86, -85]])
+def test_a_sum_that_is_not_shifted_divides_its_own_terms(scores, is_trained):
+    def within_the_cutoff(x, r):
+        e = exp(x) * (1 - (r if is_trained else r.detach())).relu() ** 2
+        return e / e.sum()
+
+    given = [tensor(scores).float(), tensor([0.0, 2])]
+    got, eager = (evaluate(f, given) for f in (rewritten(within_the_cutoff)[0], within_the_cutoff))
+    assert got[0].tolist() == [1, 0] and (got[1].isfinite() >= eager[1].isfinite()).all()

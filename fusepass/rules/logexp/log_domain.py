@@ -231,16 +231,18 @@ def _ratio(value: Value) -> Value:
 
 
 def _with_eagers_last_digits(ratio: Value, found: Value) -> Value:
-    """A running sum or a root does not round a term as the numerator does. But a share that is
-    exactly 1 in eager must stay so, since it may be taken from 1.
+    """A running sum, a root, a matrix product or a trained weight rounds a term otherwise on each
+    side. But a share that is exactly 1 in eager must stay so, since it may be taken from 1.
     """
     if ratio.op is not Op.DIV or ratio.dtype != ratio.view.precision:
         return found
-    is_chained = any(form and form.is_repaired for form in map(form_of, ratio.args))
-    if is_chained or not any(x.op in _ROUND_APART for x in steps_of(ratio.args[1])):
+    forms = list(map(form_of, ratio.args))
+    if None in forms or any(form and form.is_repaired for form in forms):
         return found
-    above, below = (detach(x) if x.number is None else x for x in ratio.args)
-    error = above / below - detach(found)
+    rounds_apart = any(x.op in _ROUND_APART or contraction_of(x) for x in steps_of(ratio))
+    if not rounds_apart and rescale(ratio.args[1]).spread <= scaled.WIDE:
+        return found
+    error = detach(ratio.args[0]) / detach(ratio.args[1]) - detach(found)
     rounding = 64 * torch.finfo(ratio.dtype or torch.float32).eps
     return found + where(absolute(error) < rounding * absolute(detach(found)), error, 0.0)
 

@@ -192,7 +192,7 @@ def product(a: Scaled, b: Scaled) -> Scaled:
 
 
 def quotient(a: Scaled, b: Scaled) -> Scaled:
-    a, b = undivided(a), normalised(undivided(b), WIDE)
+    a, b = undivided(a), normalised(undivided(b), WIDE, keeps_underflow=True)
     exponent = _unknown_where(minus(a.exponent, b.exponent), a, b, -1)
     # Dividing by an infinite weight gives a 0, and that infinity may be an overflow.
     if b.zero is Zero.UNSURE and isinstance(b.rest, Value):
@@ -295,6 +295,10 @@ def as_number(x: Scaled, view: View) -> Value:
         return exp(exponent)
     limit, size = math.floor(0.8 * log_of_largest(view)), detach(exponent)
     excess = clamp(size - clamp(size, -limit, limit), -limit, limit)
+    if isinstance(
+        x.divisor, Value
+    ):  # A sum that was not shifted needs its terms as eager has them.
+        excess = where((absolute(x.divisor) < math.exp(-limit)) & (excess < 0), 0.0, excess)
     return as_tensor(view, over(times(x.rest, exp(exponent - excess)), x.divisor)) * exp(excess)
 
 

@@ -204,6 +204,8 @@ def _step(value: Value, operands: list[Value], found: list[Form | None]) -> Form
     if op in table.REDUCTIONS or op in table.ROWWISE:
         is_supported = has_elements(x) and (value.dims or value.shape is None)
         return _along_dims(value, x, forms[0]) if is_supported else None
+    if all(found) and _takes_terms_from_their_sum(value, forms):
+        return None
     # Any tensor could be a term too, but then every residual stream would be an expression.
     plain = [operand for operand, form in zip(operands, found, strict=True) if form is None]
     is_a_total = op in (Op.ADD, Op.SUB) and any(f and _is_a_positive_total(f) for f in found)
@@ -221,6 +223,15 @@ def _step(value: Value, operands: list[Value], found: list[Form | None]) -> Form
     form = _merged(terms, Part.ADDITION if len(terms) > 1 else None)
     is_signed = form.is_signed or op is Op.SUB
     return replace(form, low=max(term.low for term in terms), is_signed=is_signed)
+
+
+def _takes_terms_from_their_sum(value: Value, forms: list[Form]) -> bool:
+    """As `e.cumsum(0) - e` does. They cancel exactly only if both are left as they are written."""
+    negates = value.op is Op.ADD and any(x.core.op is Op.NEG for x in value.args)
+    has_a_sum = any(form.has(Part.REDUCTION | Part.OTHER_SUM) for form in forms)
+    if not (value.op is Op.SUB or negates) or not has_a_sum:
+        return False
+    return not steps_of(value.args[0]).isdisjoint(steps_of(value.args[1]))
 
 
 def _multiplied(value: Value, forms: list[Form], found: list[Form | None], form: Form) -> Form:
