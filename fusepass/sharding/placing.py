@@ -150,7 +150,9 @@ class _Placing:
     def _follows_its_operands(self, node: Node) -> bool:
         """Whether it means the same wherever they lie, and nobody else looks at them."""
         is_an_item = node.target is operator.getitem and tensor_of(node.args[0]) is None
-        return is_an_item or (self.effects.is_pure(node) and parsed_op(node) in _RIGHT_ON_SHARDS)
+        # A view across shards is a gathered copy, in which a later write would be lost.
+        is_only_read = self.effects.is_pure(node) and not self.effects.is_ever_written(node)
+        return is_an_item or (is_only_read and parsed_op(node) in _RIGHT_ON_SHARDS)
 
     def _restore_operands(self, node: Node, traced: Traced) -> None:
         wanted = iter(traced.operands)
@@ -218,11 +220,12 @@ class _Placing:
         return is_alike and is_pure and not _is_partial(operands[0]) and (is_by_element or is_whole)
 
     def _check_it_writes_in_place(self, node: Node) -> None:
-        """A view across shards is a gathered copy, in which a write would be lost."""
+        """An assignment to an index takes a view first, which may be a gathered copy too."""
         for target in self.effects.writers[node]:
             both = [self.examples.get(n) for n in (target, self.effects.base_of(target))]
             parts = [fakes.storage(dtensors.local_part(x)) for x in both if x is not None]
-            if len(parts) != 2 or parts[0] != parts[1]:
+            is_in_place = len(parts) == 2 and parts[0] == parts[1]
+            if not is_in_place or (name_of(node) == "setitem" and _is_sharded(both[0])):
                 raise Refusal("it would write across shards")
 
     def _summed(self, reader: Node, partial: Node) -> Node:

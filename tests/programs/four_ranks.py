@@ -174,13 +174,24 @@ def sharded_rows(mesh):
     def regression(z, labels, rows, targets):
         return F.mse_loss(z.log_softmax(-1)[rows, labels], targets)
 
+    def first_left_out(z, labels, rows, _):
+        losses = -z.log_softmax(-1)[rows, labels]
+        losses[0] = 0
+        return losses.sum()
+
+    def first_two_tripled(z, labels, rows, _):
+        losses = -z.log_softmax(-1)[rows, labels]
+        losses[:2].mul_(3)
+        return losses.sum()
+
     def by_sequence(z, labels):
         return z.log_softmax(-1).gather(-1, labels[..., None]).mean(1)
 
     torch.manual_seed(0)
     z, labels = torch.randn(4, 6, V), torch.randint(V, (4, 6))
     others = [(x, Replicate()) for x in (labels[0, :5], torch.arange(5), torch.rand(5))]
-    check_on_shards(mesh, regression, (z[0, :5].clone(), Shard(0)), *others)
+    for loss in (regression, first_left_out, first_two_tripled):
+        check_on_shards(mesh, loss, (z[0, :5].clone(), Shard(0)), *others)
     check_on_shards(mesh, by_sequence, (z, Shard(1)), (labels, Shard(1)))
     rows = [distribute_tensor(x[0], mesh["words"], [Shard(0)]) for x in (z, labels)]
     summed = fusepass.explain(lambda z, y: F.cross_entropy(z, y, reduction="sum").full_tensor())
