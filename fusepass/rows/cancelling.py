@@ -7,7 +7,7 @@ those of each copy apart, and sum each term of an operand's gradient along the r
 from torch.fx import Node
 
 from fusepass.graph import table
-from fusepass.graph.calls import is_number, parse
+from fusepass.graph.calls import is_number, parse, parsed_op
 from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.origins import is_ours
@@ -17,6 +17,7 @@ from fusepass.graph.walking import walk
 from fusepass.rows import pairs
 
 _EXPONENTIALS = {Op.EXP, Op.EXP2, Op.EXPM1, Op.SINH, Op.COSH}
+_CURVED = {Op.SOFTMAX, Op.SIGMOID, Op.SOFTPLUS, Op.POW}
 _EXTREMES = {Op.AMAX, Op.AMIN}
 _NEVER_CANCEL = {Op.MUL, Op.DIV, Op.WHERE}
 _ADD_UP = {Op.ADD, *table.JOINS}
@@ -49,6 +50,32 @@ def cancel_when_magnified(view: View, scores: Node, is_copied: bool) -> bool:
         is_small = not is_copied and op is Op.EXP and view[inputs[0]].bounds.high <= 0
         if (_magnifies(node, own) and not is_small) or (large and passes_on):
             magnified.add(node)
+    return False
+
+
+def loses_its_diagonal(scores: Node) -> bool:
+    """As `p.sum() - p.diag().sum()` does. A bounded `p` magnifies nothing, but what is left of it
+    may be tiny once the model is trained.
+    """
+    own = set(walk([scores], pairs.readers, None))
+
+    def is_curved(node: Node) -> bool:
+        is_a_square = op_of(node) is Op.MUL and all(x in own for x in node.args)
+        return is_a_square or parsed_op(node) in _CURVED
+
+    def subtractions(starts: list[Node]) -> set[Node]:
+        def onward(node: Node) -> list[Node]:
+            return pairs.readers(node) if node in starts or parsed_op(node) in _KEEP_SIGNS else []
+
+        return {node for node in walk(starts, onward, None) if op_of(node) is Op.SUB}
+
+    for matrix in walk(filter(is_curved, own), pairs.readers, None):
+        readers = [node for node in pairs.readers(matrix) if not is_ours(node)]
+        diagonals = [node for node in readers if name_of(node) in ("diag", "diagonal", "trace")]
+        sums = [node for node in readers if op_of(node) in (Op.SUM, Op.MEAN)]
+        is_a_kernel = op_of(matrix) is Op.EXP  # `cancel_when_magnified` decides those.
+        if not is_a_kernel and subtractions(diagonals) & subtractions(sums):
+            return True
     return False
 
 

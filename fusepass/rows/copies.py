@@ -47,6 +47,8 @@ def may_be_told_apart(view: View, scores: Node, is_copied: bool, split: set[Node
         return True
     if cancelling.cancel_when_magnified(view, scores, is_copied):
         return True
+    if cancelling.loses_its_diagonal(scores):
+        return True
     return meetings.are_hidden() or ((is_copied or len(matrices) > 1) and meetings.are_unsafe())
 
 
