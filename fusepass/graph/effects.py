@@ -244,6 +244,10 @@ class Effects:
         """The reader itself may be the one that writes."""
         return any(write >= reader for write in self.writes_to(node)[-1:])
 
+    def is_an_alias(self, node: Node) -> bool:
+        """Whether it may share memory with an operand, as a view or `detach` does."""
+        return self.storage(node) in map(self.storage, node.all_input_nodes)
+
     def is_ever_written(self, node: Node) -> bool:
         return bool(self.writes_to(node))
 

@@ -192,6 +192,8 @@ class _Search:
                     behind = walk([self.respelled[node]], _emitted_inputs, None)
                     self.without_gradient.update(filter(is_ours, behind))
                 return None
+            if view.effects.is_an_alias(node):
+                return None  # It must go on sharing the memory of its operand, which is the result.
             return result_of(self.lifter, node, self.lengths, gets_a_gradient)
         except Misaligned:
             if self.lifter.sees_through_slices:

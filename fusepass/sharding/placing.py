@@ -22,7 +22,7 @@ from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import callee_text, example_of, name_of, op_of, tensor_of
 from fusepass.graph.origins import is_ours, rule_of
 from fusepass.graph.refusals import Refusal
-from fusepass.graph.table import POINTWISE, REARRANGEMENTS, Op
+from fusepass.graph.table import POINTWISE, Op
 from fusepass.log import headline, logger
 from fusepass.rows.operators import HEAD_PROGRAM, KEEP_LIVE, ROW_PROGRAM
 from fusepass.rows.program import RowProgram, Shape
@@ -33,8 +33,6 @@ from fusepass.sharding.wholes import Traced, Wholes
 _PROGRAMS = (ROW_PROGRAM, HEAD_PROGRAM)
 # A partial sum passes through these as it is. Before any other call of ours, it is summed.
 _KEEP_PARTIAL = (Op.CAST, Op.DETACH, Op.RESHAPE, Op.PERMUTE, Op.SUM, Op.NEG, Op.QUERY, Op.CONST)
-# Torch gets some other calls wrong there: its mse_loss divides by the count of one rank.
-_RIGHT_ON_SHARDS = {*POINTWISE, *REARRANGEMENTS, Op.SUM, Op.MEAN, Op.QUERY, Op.CONST, Op.DETACH}
 _CHANGED_BY_LOSS_PARALLEL = (Op.LOG_SOFTMAX, Op.NLL_LOSS, Op.CROSS_ENTROPY)
 _NOT_PLACED = "an operand is a DTensor, and "
 
@@ -148,11 +146,18 @@ class _Placing:
             self._redistribute_again(node)
 
     def _follows_its_operands(self, node: Node) -> bool:
-        """Whether it means the same wherever they lie, and nobody else looks at them."""
+        """Whether it means the same wherever they lie, and nobody else looks at them.
+
+        Torch gets some calls wrong on shards, such as mse_loss and gather, so few qualify.
+        """
         is_an_item = node.target is operator.getitem and tensor_of(node.args[0]) is None
-        # A view across shards is a gathered copy, in which a later write would be lost.
-        is_only_read = self.effects.is_pure(node) and not self.effects.is_ever_written(node)
-        return is_an_item or (is_only_read and parsed_op(node) in _RIGHT_ON_SHARDS)
+        if is_an_item or op_of(node) is Op.QUERY:
+            return True
+        # A view across shards is a gathered copy, and no longer shares its operand's memory.
+        is_fresh = self.effects.is_pure(node) and not self.effects.is_an_alias(node)
+        is_a_total = parsed_op(node) in (Op.SUM, Op.MEAN) and example_of(node).is_floating_point()
+        is_right = is_a_total or parsed_op(node) in (*POINTWISE, Op.CONST)
+        return is_fresh and is_right and not self.effects.is_ever_written(node)
 
     def _restore_operands(self, node: Node, traced: Traced) -> None:
         wanted = iter(traced.operands)
@@ -220,12 +225,14 @@ class _Placing:
         return is_alike and is_pure and not _is_partial(operands[0]) and (is_by_element or is_whole)
 
     def _check_it_writes_in_place(self, node: Node) -> None:
-        """An assignment to an index takes a view first, which may be a gathered copy too."""
+        """A view across shards is a gathered copy, and an assignment to an index takes one."""
+        storage = self.effects.storage
         for target in self.effects.writers[node]:
-            both = [self.examples.get(n) for n in (target, self.effects.base_of(target))]
-            parts = [fakes.storage(dtensors.local_part(x)) for x in both if x is not None]
-            is_in_place = len(parts) == 2 and parts[0] == parts[1]
-            if not is_in_place or (name_of(node) == "setitem" and _is_sharded(both[0])):
+            aliases = [x for n, x in self.examples.items() if storage(n) == storage(target)]
+            parts = {fakes.storage(dtensors.local_part(x)) for x in aliases}
+            is_in_place = {target, self.effects.base_of(target)} <= self.examples.keys()
+            is_in_place &= len(parts) == 1
+            if not is_in_place or (name_of(node) == "setitem" and any(map(_is_sharded, aliases))):
                 raise Refusal("it would write across shards")
 
     def _summed(self, reader: Node, partial: Node) -> Node:

@@ -285,6 +285,7 @@ GRAMMAR = {
         3 masks {scalar} + {scalar}
         1 other {scalar} / {scalar}
         1 other F.smooth_l1_loss({row}, advantage)
+        1 selections {row}.chunk(2)[-1].sum()
         4 poles {scalar} + {side}.mean()
         1 other {function}({scalar})
         1 tests {row}.nansum()

@@ -184,13 +184,20 @@ def sharded_rows(mesh):
         losses[:2].mul_(3)
         return losses.sum()
 
+    def second_half(z, labels, rows, _):
+        return z.log_softmax(-1)[rows, labels].chunk(2)[1].sum()
+
+    def gathered_by_a_short_index(z, labels, rows, targets):
+        return (z.log_softmax(-1)[rows, labels][:, None] * targets).gather(1, labels[:3, None] % 5)
+
     def by_sequence(z, labels):
         return z.log_softmax(-1).gather(-1, labels[..., None]).mean(1)
 
     torch.manual_seed(0)
     z, labels = torch.randn(4, 6, V), torch.randint(V, (4, 6))
     others = [(x, Replicate()) for x in (labels[0, :5], torch.arange(5), torch.rand(5))]
-    for loss in (regression, first_left_out, first_two_tripled):
+    writes = first_left_out, first_two_tripled
+    for loss in (regression, *writes, second_half, gathered_by_a_short_index):
         check_on_shards(mesh, loss, (z[0, :5].clone(), Shard(0)), *others)
     check_on_shards(mesh, by_sequence, (z, Shard(1)), (labels, Shard(1)))
     rows = [distribute_tensor(x[0], mesh["words"], [Shard(0)]) for x in (z, labels)]

@@ -126,3 +126,14 @@ def test_a_miss_names_what_stopped_it(reason, loss):
     fn, record = rewritten(loss)
     assert_matches(evaluate(fn, inputs()[:1]), evaluate(loss, inputs()[:1]))
     assert reason in record.reasons
+
+
+def test_a_result_still_shares_memory_with_its_detached_self():
+    def picked(z):
+        logs = z.log_softmax(-1).amax(-1)
+        return logs, logs.detach()
+
+    fn, record = rewritten(picked)
+    logs, detached = fn(torch.randn(6, 301))
+    detached.zero_()
+    assert not logs.any() and "rows.program" in record.rules
