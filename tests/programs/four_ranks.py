@@ -15,6 +15,7 @@ from ranks import bytes_sent, on_ranks, whole, without_inductor
 from small_models import OPTIONS, B, H, Model, T, V, batch, cross_entropy
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 
 import fusepass
@@ -198,7 +199,8 @@ def sharded_rows(mesh):
     others = [(x, Replicate()) for x in (labels[0, :5], torch.arange(5), torch.rand(5))]
     writes = first_left_out, first_two_tripled
     for loss in (regression, *writes, second_half, gathered_by_a_short_index):
-        check_on_shards(mesh, loss, (z[0, :5].clone(), Shard(0)), *others)
+        with implicit_replication():  # for the zeros that an unused chunk sends back
+            check_on_shards(mesh, loss, (z[0, :5].clone(), Shard(0)), *others)
     check_on_shards(mesh, by_sequence, (z, Shard(1)), (labels, Shard(1)))
     rows = [distribute_tensor(x[0], mesh["words"], [Shard(0)]) for x in (z, labels)]
     summed = fusepass.explain(lambda z, y: F.cross_entropy(z, y, reduction="sum").full_tensor())

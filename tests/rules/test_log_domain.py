@@ -301,13 +301,13 @@ def test_values_that_are_mixed_under_no_grad_get_no_gradient():
     checked(attend, noise(128, 128), noise(128, 128, seed=1))
 
 
-def test_a_product_of_running_sums_has_a_right_second_derivative():
+@pytest.mark.parametrize(
+    "fn", [lambda x: exp(x).cumsum(0).prod().log(), lambda x: (1 + exp(x)).prod(0).log()]
+)
+def test_a_product_of_large_factors_has_a_right_second_derivative(fn):
     def curvature(fn, x):
         (slope,) = torch.autograd.grad(fn(x.requires_grad_()), x, create_graph=True)
         return torch.autograd.grad(slope @ x.new_tensor([0.5, 0.75, 1]), x)
-
-    def fn(x):
-        return exp(x).cumsum(0).prod().log()
 
     compiled = torch.compile(fn, backend="fusepass", options={"fusepass.kernels": False})
     x = tensor([20.0, 61, -86])
@@ -377,3 +377,18 @@ def test_a_sum_that_is_not_shifted_divides_its_own_terms(scores, is_trained):
     given = [tensor(scores).float(), tensor([0.0, 2])]
     got, eager = (evaluate(f, given) for f in (rewritten(within_the_cutoff)[0], within_the_cutoff))
     assert got[0].tolist() == [1, 0] and (got[1].isfinite() >= eager[1].isfinite()).all()
+
+
+@pytest.mark.parametrize("level", [-80, -99, -101, -103])
+def test_a_marginal_of_zero_does_not_hide_a_sum_with_few_digits(level):
+    def plan(scores, a, b):
+        kernel, v = exp(scores), torch.ones_like(b)
+        for _ in range(2):
+            u = a / (kernel @ v)
+            v = b / (kernel.t() @ u)
+        return u[:, None] * kernel * v
+
+    given = level - tensor([[0.0, 0, 1], [3, 2, 1]]), tensor([0.5, 0.5]), tensor([0.5, 0.5, 0])
+    got, want = evaluate(rewritten(plan)[0], given)[0], evaluate(plan, given, torch.float64)[0]
+    assert_matches([got], [want.where(got.isfinite(), got)])
+    assert level < -80 or got.isfinite().all()

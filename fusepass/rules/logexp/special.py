@@ -221,8 +221,14 @@ def _sign_of(value: Value) -> Sign:
 
 
 def _log_of(value: Value) -> Value:
-    known = magnitude(value)
-    return known.log() if known else log(absolute(value))
+    if known := magnitude(value):
+        return known.log()
+    size = absolute(value)
+    if not value.view.any_order or not value.differentiable:
+        return log(size)
+    # The second derivative squares the operand, which may leave the format.
+    unit = where((size > 1e-30) & (size < math.inf), detach(size), 1.0)
+    return log(size / unit) + log(unit)
 
 
 def _factors(value: Value) -> _Factors | None:

@@ -191,12 +191,21 @@ def product(a: Scaled, b: Scaled) -> Scaled:
     return Scaled(exponent, shift, rest, a.spread + b.spread, *zeros_of(a, b))
 
 
+def _overflows_by_a_subnormal(a: Scaled, b: Scaled, divisor: Value) -> Value:
+    """Such a divisor has few digits, and a later ratio would bring that error back into range."""
+    view, size = divisor.view, absolute(detach(divisor))
+    is_subnormal = (size > 0) & (size < torch.finfo(view.precision or torch.float32).tiny)
+    found = magnitude(replace(a, spread=INF), view) - scale_of(b, view) - log(size)
+    return is_subnormal & (found > log_of_largest(view))
+
+
 def quotient(a: Scaled, b: Scaled) -> Scaled:
     a, b = undivided(a), normalised(undivided(b), WIDE, keeps_underflow=True)
     exponent = _unknown_where(minus(a.exponent, b.exponent), a, b, -1)
     # Dividing by an infinite weight gives a 0, and that infinity may be an overflow.
     if b.zero is Zero.UNSURE and isinstance(b.rest, Value):
         exponent = _unknown_where(exponent, Scaled(rest=1 / detach(b.rest), zero=b.zero), a, 1)
+        exponent = plus(exponent, where(_overflows_by_a_subnormal(a, b, b.rest), math.nan, 0.0))
     zero = Zero.UNSURE if b.zero is Zero.UNSURE else a.zero
     shift = minus(a.shift, b.shift)
     return Scaled(exponent, shift, a.rest, a.spread, zero, a.zero_has_slope, b.rest)
