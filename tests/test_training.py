@@ -74,11 +74,8 @@ class Residual(nn.Module):
 
 
 @pytest.mark.early
-@pytest.mark.parametrize(
-    "everything",
-    [pytest.param(False, marks=pytest.mark.long), True],
-    ids=["plain", "autocast-checkpoint-dynamic"],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("everything", [False, True], ids=["plain", "autocast-checkpoint-dynamic"])
 def test_a_residual_network_matches_float64_and_stock_inductor(everything):
     model, x = Residual(), torch.randn(4, 8, 6, 6)
     results, breaks = [], []

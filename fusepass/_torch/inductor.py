@@ -15,7 +15,7 @@ from torch._inductor.virtualized import V
 from torch._library.utils import get_layout_constraint_tag
 from torch.fx import GraphModule, Node
 
-from fusepass._torch import fakes, schemas
+from fusepass._torch import dtensors, fakes, schemas
 from fusepass._torch.modules import copy_graphs, graph_modules
 
 # From torch 2.13, a pass of this class is told whether the graph is for inference.
@@ -182,5 +182,9 @@ def compile_graph(
 
     # A hit in AOTAutograd's cache would skip `inner`. Inductor's own cache still serves it.
     eager_lowering = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
-    with torch._functorch.config.patch(eager_lowering if on_code else {}):
+    settings = eager_lowering if on_code else {}
+    # That cache would also give one rank the graph of another, with the other's offsets in it.
+    if dtensors.found_in([node.meta.get("example_value") for node in gm.graph.nodes]):
+        settings["enable_autograd_cache"] = False
+    with torch._functorch.config.patch(settings):
         return compile_fx.compile_fx(gm, inputs, inner_compile=inner, config_patches=patches)

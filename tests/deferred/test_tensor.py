@@ -51,7 +51,9 @@ def outcome(op, sample, make):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize(
+    "shard", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, SHARDS))]
+)
 def test_opinfo_samples_agree_with_an_ordinary_tensor(shard, monkeypatch):
     monkeypatch.setattr(sites, "lowers_the_peak", lambda *_: True)
     monkeypatch.setattr("fusepass.deferred.models.SHORTEST_ROW", 1)

@@ -76,6 +76,8 @@ def the_real_backend_with_batches_that_differ(mesh):
         step.check((ids, labels), batch(19))
         step.check((ids, labels.masked_fill(ids > 30, -100)), batch(19))
     assert ["disk full" in each for each in messages] == [True] * (dist.get_rank() == 3)
+    # AOTAutograd's cache does not tell ranks apart.
+    assert not any("cache" in name for name in torch._dynamo.utils.counters["aot_autograd"])
 
 
 def only_a_few_numbers_a_row_travel(mesh):
@@ -171,36 +173,46 @@ def check_on_shards(mesh, fn, *given):
     assert not messages, messages
 
 
-def sharded_rows(mesh):
-    def regression(z, labels, rows, targets):
-        return F.mse_loss(z.log_softmax(-1)[rows, labels], targets)
+def picked(z, labels):
+    """Eager gathers these on every rank, and a row program leaves them sharded."""
+    return z.log_softmax(-1)[torch.arange(len(labels)), labels]
 
-    def first_left_out(z, labels, rows, _):
-        losses = -z.log_softmax(-1)[rows, labels]
-        losses[0] = 0
-        return losses.sum()
 
-    def first_two_tripled(z, labels, rows, _):
-        losses = -z.log_softmax(-1)[rows, labels]
-        losses[:2].mul_(3)
-        return losses.sum()
+def regression(z, labels):
+    return F.mse_loss(picked(z, labels), labels / V)
 
-    def second_half(z, labels, rows, _):
-        return z.log_softmax(-1)[rows, labels].chunk(2)[1].sum()
 
-    def gathered_by_a_short_index(z, labels, rows, targets):
-        return (z.log_softmax(-1)[rows, labels][:, None] * targets).gather(1, labels[:3, None] % 5)
+def first_left_out(z, labels):
+    logs = picked(z, labels)
+    logs[0] = 0
+    return logs.sum()
 
+
+def first_two_tripled(z, labels):
+    logs = picked(z, labels)
+    logs[:2].mul_(3)
+    return logs.sum()
+
+
+def second_half(z, labels):
+    return picked(z, labels).chunk(2)[1].sum()
+
+
+def gathered_by_a_short_index(z, labels):
+    return (picked(z, labels)[:, None] * torch.arange(1.0, 4)).gather(1, labels[:3, None] % 3)
+
+
+def sharded_rows():
     def by_sequence(z, labels):
         return z.log_softmax(-1).gather(-1, labels[..., None]).mean(1)
 
     torch.manual_seed(0)
-    z, labels = torch.randn(4, 6, V), torch.randint(V, (4, 6))
-    others = [(x, Replicate()) for x in (labels[0, :5], torch.arange(5), torch.rand(5))]
+    mesh = init_device_mesh("cpu", (4,), mesh_dim_names=("words",))
+    z, labels = torch.randn(4, 8, V), torch.randint(V, (4, 8))
     writes = first_left_out, first_two_tripled
     for loss in (regression, *writes, second_half, gathered_by_a_short_index):
-        with implicit_replication():  # for the zeros that an unused chunk sends back
-            check_on_shards(mesh, loss, (z[0, :5].clone(), Shard(0)), *others)
+        with implicit_replication():
+            check_on_shards(mesh, loss, (z[0], Shard(0)), (labels[0], Replicate()))
     check_on_shards(mesh, by_sequence, (z, Shard(1)), (labels, Shard(1)))
     rows = [distribute_tensor(x[0], mesh["words"], [Shard(0)]) for x in (z, labels)]
     summed = fusepass.explain(lambda z, y: F.cross_entropy(z, y, reduction="sum").full_tensor())
@@ -233,7 +245,7 @@ def main():
     one_rank_fails(mesh)
     a_bad_label_raises_on_each_rank(mesh)
     the_report_says_why_not(mesh)
-    sharded_rows(mesh)
+    sharded_rows()
     loss_parallel_with_its_log_softmax_outside(mesh)
 
 

@@ -126,6 +126,7 @@ def test_data_dependent_programs_agree_with_eager(name, graphs):
         assert_matches(evaluate(compiled, inputs), evaluate(program, inputs), atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_fallback_compiles_through_inductor(device):
     got = evaluate(torch.compile(mixed, backend=fusepass.backend), [X, Y], device=device)
     assert_matches(got, evaluate(mixed, [X, Y]))
