@@ -92,6 +92,7 @@ def _placed(
     leaves_dtensors = False
     while True:
         context = Context(copy_of_graph(module), around, options, misplaced)
+        _spell_transposes_as_calls(context.graph)
         wholes = None if leaves_dtensors else show_as_wholes(context.graph)
         for run in PASSES:
             run(context)
@@ -105,6 +106,17 @@ def _placed(
                 leaves_dtensors, misplaced = True, {}
             else:
                 misplaced[why.key] = why.refusal
+
+
+def _spell_transposes_as_calls(graph: Graph) -> None:
+    """Torch 2.11 traces `x.T` as the read of an attribute, which the rules do not see through."""
+    for node in list(graph.find_nodes(op="call_function", target=getattr)):
+        rank = getattr(tensor_of(node), "ndim", 0)
+        if (node.args[1] == "T" and rank == 2) or (node.args[1] == "mT" and rank >= 2):
+            with graph.inserting_before(node):
+                call = graph.call_method("transpose", (node.args[0], -2, -1))
+            node.replace_all_uses_with(call, propagate_meta=True)
+            graph.erase_node(node)
 
 
 def _asks_for_a_layout(body: GraphModule) -> bool:

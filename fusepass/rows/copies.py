@@ -104,6 +104,9 @@ class _Meetings:
             return True
         before = set(walk([kink], self._derived_inputs, None))
         is_cut = any(not _has_a_gradient(n) and not is_ours(n) for n in before)
+        # A trained margin gets a gradient from the tie, which nothing cancels.
+        others = (x for n in before & self.met for x in elements_read_by(n) if x not in before)
+        is_cut |= any(tensor_of(x) is not None and _has_a_gradient(x) for x in others)
         return not is_cut and len(before.intersection(self.matrices)) == 1
 
     def _is_a_floor(self, node: Node) -> bool:

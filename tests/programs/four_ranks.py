@@ -179,7 +179,7 @@ def picked(z, labels):
 
 
 def regression(z, labels):
-    return F.mse_loss(picked(z, labels), labels / V)
+    return F.mse_loss(picked(z, labels), labels.to(z.dtype) / V)
 
 
 def first_left_out(z, labels):

@@ -103,6 +103,15 @@ def test_a_hinge_against_a_detached_score_sends_nothing_to_that_score(hinge):
     checked(lambda a, b: hinge(a @ b.T, a, b).sum(), given=GIVEN[:2])
 
 
+def test_a_trained_margin_of_zero_gets_no_gradient_from_a_tie():
+    def hinge(a, b, margin):
+        scores = a @ b.T
+        return F.relu(scores - scores.diag()[:, None] + margin).sum(1).mean()
+
+    a = F.normalize(inputs(COUNT, 64)[0])
+    assert evaluate(rewritten(hinge, chunk_mb=CHUNK_MB)[0], [a, a * 1.5, torch.zeros(())])[-1] == 0
+
+
 def _own_scores_by_assignment(a, b):
     scores, own = a @ b.T, torch.zeros(len(a))
     own[:] = scores.diagonal()
