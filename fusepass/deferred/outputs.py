@@ -28,7 +28,14 @@ from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.editor import Editor, function_of
 from fusepass.graph.effects import Effects, written_by
 from fusepass.graph.functional import remove_private_mutation, skip_identities
-from fusepass.graph.names import callee_text, example_of, has_as_many_elements, op_of, tensor_of
+from fusepass.graph.names import (
+    callee_text,
+    example_of,
+    has_as_many_elements,
+    op_of,
+    spelled_name,
+    tensor_of,
+)
 from fusepass.graph.origins import Origin
 from fusepass.graph.table import POINTWISE, Op
 from fusepass.graph.walking import walk
@@ -171,6 +178,9 @@ def _is_a_view_of_an_input(node: Node, effects: Effects) -> bool:
 
 def _large_layers(graph: Graph, options: Options) -> list[Node]:
     """Of the graph's widest layers, those whose result is worth deferring."""
+    # Torch 2.11 assigns to `.data` with set_, which also moves the aliases that a graph returns.
+    if any(spelled_name(node) == "set_" for node in graph.nodes):
+        return []
     layers = {n: layer for n in graph.nodes if tensor_of(n) is not None and (layer := layer_of(n))}
     widths = {node: fakes.size_hint(example_of(node).size(-1)) for node in layers}
     widest = max(widths.values(), default=0)
