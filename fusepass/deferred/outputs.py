@@ -170,10 +170,9 @@ def _is_a_view_of_an_input(node: Node, effects: Effects) -> bool:
     tensors = [n for n in node.all_input_nodes if tensor_of(n) is not None]
     if parsed_op(node) not in _VIEWS or tensor_of(node) is None or len(tensors) != 1:
         return False
-    is_an_alias = effects.storage(node) == effects.storage(tensors[0])
     is_of_an_input = tensors[0].op == "placeholder" or _is_a_view_of_an_input(tensors[0], effects)
     is_steady = not effects.is_ever_written(node) and not effects.mode[node].is_inference
-    return is_an_alias and is_of_an_input and is_steady
+    return effects.is_an_alias(node) and is_of_an_input and is_steady
 
 
 def _large_layers(graph: Graph, options: Options) -> list[Node]:

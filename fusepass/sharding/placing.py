@@ -56,13 +56,13 @@ def place(context: Context, wholes: Wholes) -> bool:
             reason = error.reason if isinstance(error, Refusal) else unsupported
             raise Misplaced(placing.blamed.get(node), Refusal(_NOT_PLACED + reason)) from None
     placing.check_gathers()
-    _check_halves_of_cross_entropy(context, wholes)
+    _check_nll_losses(context, wholes)
     for node, example in placing.examples.items():
         node.meta["example_value"] = example
     return bool(placing.blamed)
 
 
-def _check_halves_of_cross_entropy(context: Context, wholes: Wholes) -> None:
+def _check_nll_losses(context: Context, wholes: Wholes) -> None:
     """Under loss_parallel, nll_loss has the backward of both itself and its log_softmax, which has
     none. So the two must stay together or go together.
     """
@@ -85,7 +85,7 @@ def _is_sharded(example: Any) -> bool:
     return any(p.is_shard() for p in example.placements)
 
 
-def _is_a_mean_of_errors(node: Node) -> bool:
+def _is_a_pointwise_loss(node: Node) -> bool:
     call = parse(node)
     return call is not None and call.op is Op.LOSS and call.params["loss"] in POINTWISE
 
@@ -188,7 +188,7 @@ class _Placing:
             raise Refusal("a plain tensor would become one too")
         if op_of(node) in _CHANGED_BY_LOSS_PARALLEL and dtensors.is_loss_parallel():
             raise Refusal(f"loss_parallel gives {callee_text(node)} another backward")
-        if _is_a_mean_of_errors(node) and any(_is_sharded(self._example(n)) for n in placed):
+        if _is_a_pointwise_loss(node) and any(_is_sharded(self._example(n)) for n in placed):
             raise Refusal(f"torch's {callee_text(node)} is not right on shards")
         if node in self.effects.writers:
             self._check_it_writes_in_place(node)
