@@ -2,10 +2,12 @@
 
 import atexit
 import json
+import linecache
 import os
 import subprocess
 import sys
 import tempfile
+import zlib
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -20,6 +22,8 @@ from fusepass.rules.context import Surroundings
 INF, NAN = float("inf"), float("nan")
 ROOT = Path(__file__).parent.parent
 COMMAND = ROOT / "fusepass_command.py"  # what the installed `fusepass` script calls
+# Its Dynamo applies a hook only to later uses of the very variable that was hooked.
+LOSES_HOOKS_ON_ALIASES = torch.__version__ < "2.12"
 
 
 @dataclass
@@ -54,6 +58,16 @@ def rewritten(fn, dynamic=None, **options):
     torch._dynamo.reset()
     rewriter = Rewriter({f"fusepass.{name}": value for name, value in options.items()})
     return torch.compile(fn, backend=rewriter.__call__, fullgraph=True, dynamic=dynamic), rewriter
+
+
+def defined(source, names):
+    """Runs the source under a file name. Torch 2.11 compiles all functions that lack one as a
+    single frame, and so runs the ninth uncompiled.
+    """
+    name = f"generated_{zlib.crc32(source.encode())}.py"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    exec(compile(source, name, "exec"), names)
+    return names
 
 
 def unfused(schedule, phase, is_on_cpu):

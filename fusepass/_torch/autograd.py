@@ -90,6 +90,7 @@ def inside_an_operator() -> Iterator[None]:
         torch.inference_mode(False),
         temporarily_clear_interpreter_stack(),
         torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.PythonTLSSnapshot, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.AutogradOther, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),

@@ -16,11 +16,24 @@ from torch.fx import Graph
 from torch.utils._pytree import tree_leaves
 
 from fusepass._torch import inductor
-from fusepass.codegen import collectives, cpp, donation, joint, layouts, ordering, row_fusion
+from fusepass.codegen import (
+    bounds_checks,
+    collectives,
+    cpp,
+    donation,
+    joint,
+    layouts,
+    ordering,
+    row_fusion,
+)
 from fusepass.options import Options
 
 PATCHES = [cpp.VECTOR_MATHS, cpp.HUGE_PAGES, row_fusion.ROW_FUSION, donation.SAFE_DONATION]
-PATCHES += [ordering.GATHERED_CALLS, collectives.ORDERED_EXCHANGES]
+PATCHES += [
+    ordering.GATHERED_CALLS,
+    collectives.ORDERED_EXCHANGES,
+    bounds_checks.FUSED_BOUNDS_CHECKS,
+]
 _PASSES = {
     "joint_custom_post_pass": joint.simplify,
     "post_grad_custom_post_pass": layouts.keep_gaps,  # its presence also switches our C++ on

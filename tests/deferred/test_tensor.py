@@ -91,7 +91,8 @@ def assert_same(got, want):
             continue
         assert ours.requires_grad == theirs.requires_grad
         ours, theirs = (x.detach().to_dense() for x in (ours, theirs))
-        ours = ours.where(theirs.isfinite(), theirs)
+        if not theirs.isfinite().all():
+            ours = ours.where(theirs.isfinite(), theirs)
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 

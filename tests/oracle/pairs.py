@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from helpers import evaluate, rewritten
+from helpers import defined, evaluate, rewritten
 
 COUNT, WIDTH = 260, 4
 # Each {name} stands for one of that name's lines.
@@ -118,9 +118,7 @@ class PairLoss:
     inputs: list
 
     def function(self):
-        names = {"torch": torch, "F": F}
-        exec(self.source, names)
-        return names["loss"]
+        return defined(self.source, {"torch": torch, "F": F})["loss"]
 
     def __str__(self):
         return f"seed {self.seed}\n{self.source}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F  # noqa: F401 - for the programs, as are the next
+from helpers import defined
 from torch import exp, log, log1p, sigmoid, where  # noqa: F401
 
 from oracle import steps
@@ -27,9 +28,7 @@ class Program:
     has_one_hazard: bool = False  # so any NaN gradient comes through the repaired value
 
     def function(self):
-        names = dict(globals())
-        exec(self.source, names)
-        return names["program"]
+        return defined(self.source, dict(globals()))["program"]
 
     def arguments(self, dtype=torch.float32):
         x, y, k, buffer = (

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from helpers import LOSES_HOOKS_ON_ALIASES, defined
 
 from oracle.batches import batch
 from oracle.loss_judge import run
@@ -33,9 +34,7 @@ class Loss:
     is_plain: bool = False  # so a logit of -inf is promised to be absent
 
     def function(self):
-        names = {"torch": torch, "F": F}
-        exec(self.source, names)
-        return names["loss"]
+        return defined(self.source, {"torch": torch, "F": F})["loss"]
 
     def arguments(self):
         return {n: x.clone().requires_grad_(n in self.learned) for n, x in self.inputs.items()}
@@ -81,6 +80,8 @@ class _Writer:
         choices = (_ALL if depth > 0 and len(self.lines) < 10 else _ENDS)[kind]
         # The operands of one production differ, or most differences would be 0.
         choices = [choice for choice in choices if choice[2] not in taken] or choices
+        if LOSES_HOOKS_ON_ALIASES:
+            choices = [choice for choice in choices if "register_hook" not in choice[2]]
         weights = [weight * self.favour[theme] for weight, theme, _ in choices]
         _, theme, source = self.draw.choices(choices, weights)[0]
         self.used.add(theme)

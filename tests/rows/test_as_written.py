@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import INF, NAN, assert_matches, evaluate, is_finite, rewritten
+from helpers import INF, LOSES_HOOKS_ON_ALIASES, NAN, assert_matches, evaluate, is_finite, rewritten
 
 from fusepass.graph.rounding import rounded_to
 from fusepass.kernels.rows import aten
@@ -623,6 +623,11 @@ def flattened_under_no_grad(z, t, y, a):
     return same.sum() + z.mean()
 
 
+needs_hooks_on_aliases = pytest.mark.skipif(
+    LOSES_HOOKS_ON_ALIASES, reason="Dynamo loses the hook with any backend"
+)
+
+
 def hooked_through_the_same_tensor(z, t, y, a):
     doubled = z * 2
     doubled.contiguous().register_hook(lambda gradient: gradient * 3)
@@ -670,8 +675,8 @@ def metric_in_inference_mode(z, t, y, a):
     "loss",
     [
         flattened_under_no_grad,
-        hooked_through_the_same_tensor,
-        hooked_through_a_tuple,
+        pytest.param(hooked_through_the_same_tensor, marks=needs_hooks_on_aliases),
+        pytest.param(hooked_through_a_tuple, marks=needs_hooks_on_aliases),
         an_operator_whose_fake_kernel_returns_its_operand,
         a_metric_from_a_softmax_under_no_grad,
         enabled_in_vain,

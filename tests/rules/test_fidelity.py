@@ -372,6 +372,7 @@ def test_a_call_that_returns_its_operand_keeps_the_gradient_under_vmap(body):
     assert_matches(evaluate(rewritten(fn)[0], [x]), evaluate(fn, [x], torch.float64))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its own scan drops this gradient")
 def test_a_write_under_no_grad_keeps_the_gradient_of_a_loop_s_carry():
     def step(carry, x):
         doubled = carry * 2

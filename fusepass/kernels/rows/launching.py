@@ -4,6 +4,7 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,7 +65,7 @@ def _cpp(schedule: Schedule, phase: str) -> Launch:
     return launch
 
 
-def triton_settings(schedule: Schedule, phase: str, n: int) -> dict[str, int]:
+def triton_settings(schedule: Schedule, phase: str, n: int) -> dict[str, Any]:
     """The block is as large as it can be before threads run out of registers."""
     shapes = [kind.shape for kind in schedule.program.inputs]
     if phase == "forward":
@@ -77,6 +78,8 @@ def triton_settings(schedule: Schedule, phase: str, n: int) -> dict[str, int]:
     return {
         "BLOCK": block,
         "num_warps": max(1, min(8, block // 256)),
+        # With this many, two blocks fit on a multiprocessor. A small program needs fewer anyway.
+        "maxnreg": None if is_small else 128,
         "debug": phase == "forward" and Shape.LABEL in shapes,  # or the labels go unchecked
         "sanitize_overflow": False,
         "enable_fp_fusion": False,  # an FMA would let a huge logit differ from its own maximum
