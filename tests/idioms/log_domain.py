@@ -117,4 +117,5 @@ repaired(
     joined=lambda z, w: log(torch.cat([exp(z), exp(z - w)], 1).sum(1)),
     root=lambda z, w: exp(z) / (exp(z) ** 2 * w).sum(1, keepdim=True).sqrt(),
 )
+repaired([ROWS], 1e-4, soft_maximum=lambda z: (exp(z) * z).sum(1) / exp(z).sum(1))
 repaired([ROWS.t()], 1e-5, running=lambda z: exp(z) / exp(z).flip(1).cumsum(1).flip(1))

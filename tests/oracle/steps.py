@@ -93,6 +93,7 @@ log(((exp({a}) / {b}).prod({d}, keepdim=True) * {b}.softmax(1)).sum(0)).expand(4
 exp({a}) / (exp({a}) * {b}).cumsum({d})
 log(exp({a}).prod({d}) + exp({b}))
 log(exp({a}) * {b})
+{v} = {a}; {v} = ((exp({v}) * {v}).sum({d}, keepdim=True) / exp({v}).sum({d}, keepdim=True)).expand(4, 4)
 log(torch.stack([exp({a}), {b}.softmax({d})]).mean(0))
 (exp({a}) - exp({b})) / (exp({a}) + where({m}, exp({b}), 1))
 log1p((exp({a}) * {b}).sum({d}, keepdim=True))

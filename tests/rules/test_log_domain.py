@@ -392,3 +392,19 @@ def test_a_marginal_of_zero_does_not_hide_a_sum_with_few_digits(level):
     got, want = evaluate(rewritten(plan)[0], given)[0], evaluate(plan, given, torch.float64)[0]
     assert_matches([got], [want.where(got.isfinite(), got)])
     assert level < -80 or got.isfinite().all()
+
+
+def test_a_soft_maximum_leaves_out_an_absent_score_beside_ones_that_overflow():
+    def soft_maximum(x):
+        weight = exp(x * 2)
+        return (weight * x).sum() / weight.sum()
+
+    x = tensor([100.0, 99.5, -INF])
+    value, slopes = evaluate(rewritten(soft_maximum)[0], [x])
+    assert_matches([value, slopes[:2]], evaluate(soft_maximum, [x[:2]], torch.float64), atol=1e-4)
+    assert slopes[2] == 0
+
+
+def test_the_logarithm_of_a_product_of_sums_that_overflow():
+    checked(lambda z: log((1 + exp(z)).prod(1)), ROWS)
+    checked(lambda z: log((exp(-z) + exp(z / 2)).cumprod(1)), ROWS / 2 + 60)

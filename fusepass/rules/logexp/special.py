@@ -22,7 +22,7 @@ from fusepass.patterns import REPAIR, A, X, rule
 from fusepass.rules.logexp.elementary import logs
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.log_domain.rescaling import log_probabilities, logarithm
-from fusepass.rules.shared.log_domain.survey import form_of
+from fusepass.rules.shared.log_domain.survey import Part, form_of
 
 _POWERS = {Op.SQRT: 0.5, Op.RSQRT: -0.5, Op.ABS: 1}
 _LOG2, _ROOT2 = math.log(2), math.sqrt(2)
@@ -223,6 +223,9 @@ def _sign_of(value: Value) -> Sign:
 def _log_of(value: Value) -> Value:
     if known := magnitude(value):
         return known.log()
+    form = form_of(value)
+    if form and form.parts == Part.EXP | Part.ADDITION and form.overflows and not form.is_signed:
+        return logarithm(value)
     size = absolute(value)
     if not value.view.any_order or not value.differentiable:
         return log(size)

@@ -25,6 +25,7 @@ from fusepass.rules.shared.log_domain.survey import (
     may_leave_the_format,
     operands_in,
     steps_of,
+    weighs_its_own_exponent,
 )
 
 # A node behind an expression, and whether it gets there as a mask or an index.
@@ -39,7 +40,8 @@ def check(expression: Value) -> None:
         value = view[node].core
         if value in steps or _hides_the_range(node, value):
             return []
-        return [(each, is_a_choice or is_mask(value)) for each in elements_read_by(node)]
+        read = node.all_input_nodes[:1] if weighs_its_own_exponent(value) else None
+        return [(each, is_a_choice or is_mask(value)) for each in read or elements_read_by(node)]
 
     calls = {step.node: step for step in steps if step.node and operands_in(step)}
     factors = [

@@ -264,8 +264,16 @@ def _step(value: Value, operands: list[Scaled | Value], unit: Value | None = Non
         return _joined(value, list(map(scaled.undivided, found)))
     if op is Op.DETACH:
         return x
+    if op is Op.WEIGHT_OF_VANISHING_LOG:
+        return x.mapped(lambda part: _gated_like(value, part))
     power = power_of(value)
     return scaled.power(x, power) if power else _to_a_tensor_power(x, value.args[1])
+
+
+def _gated_like(weight: Value, part: Value) -> Value:
+    view, node = weight.view, weight.producer
+    assert node is not None
+    return view[view.repeat(node, {first_argument(node): view.holder(full_size(part, weight))})]
 
 
 def _clamped(value: Value, x: Scaled) -> Scaled:

@@ -12,7 +12,7 @@ import torch
 
 from fusepass.graph import table
 from fusepass.graph.names import first_argument
-from fusepass.graph.normal import is_constant
+from fusepass.graph.normal import is_constant, product
 from fusepass.graph.table import INF, Op
 from fusepass.graph.values import Value
 from fusepass.graph.walking import walk
@@ -77,7 +77,20 @@ def operands_in(value: Value) -> tuple[Value, ...]:
         return found.operands if found and found.is_small else ()
     if op is Op.WHERE:
         return args[1:]
+    if op is Op.WEIGHT_OF_VANISHING_LOG:
+        return args if all(map(weighs_its_own_exponent, value.params["logs"])) else ()
     return args[:1] if op in (Op.POW, Op.CLAMP) else args if op in _STEPS else ()
+
+
+def weighs_its_own_exponent(factor: Value) -> bool:
+    """Whether it is the `x` of a repaired `exp(x) * x`. That vanishes only at an `x` of -inf, and
+    so never for an underflow.
+    """
+    if factor.core.op is not Op.VANISHING_LOG:
+        return False
+    x, weights = factor.core.args[0].behind(Op.DETACH), factor.core.params["weights"]
+    exponents = (w.core.args[0].behind(Op.DETACH) for w in weights if w.core.op is Op.EXP)
+    return any(exponent is x or product(exponent).sources == [x] for exponent in exponents)
 
 
 def form_of(value: Value) -> Form | None:
@@ -193,7 +206,7 @@ def _step(value: Value, operands: list[Value], found: list[Form | None]) -> Form
         return _power(value, forms[0])
     if forms[-1].is_repaired and (op is Op.NEG or (op is Op.SUB and found[0] is None)):
         return None  # Only as an ordinary tensor is a share sure not to exceed 1.
-    if op in (Op.NEG, Op.DETACH, *MOVES) or triangle_of(value):
+    if op in (Op.NEG, Op.DETACH, Op.WEIGHT_OF_VANISHING_LOG, *MOVES) or triangle_of(value):
         return replace(_merged(forms), is_signed=forms[0].is_signed or op is Op.NEG)
     if op is Op.CLAMP:
         floor, has_ceiling = value.args[1].number, value.args[2].op is not Op.CONST
