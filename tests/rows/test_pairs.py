@@ -251,3 +251,17 @@ def test_a_bounded_kernel_may_lose_its_diagonal_by_subtraction():
         return kernel.sum() - kernel.diagonal().sum()
 
     assert "rows.head" in checked(unbiased, given=GIVEN[:2]).rules
+
+
+def test_a_diagonal_that_is_put_back_cancels_exactly():
+    def kernel_of_long_vectors(a):
+        gram = a @ a.T
+        norms = gram.diag()
+        return torch.exp(2 * gram - norms[:, None] - norms).mean()
+
+    def hinge_with_no_margin(a, b, scale):
+        scores = a @ b.T
+        return (scores * scale - scores.diagonal()[:, None]).relu().mean()
+
+    assert "rows.head" in checked(kernel_of_long_vectors, given=[GIVEN[0] * 700]).rules
+    assert "rows.head" in checked(hinge_with_no_margin, given=[*GIVEN[:2], torch.ones(())]).rules

@@ -394,14 +394,15 @@ def test_a_marginal_of_zero_does_not_hide_a_sum_with_few_digits(level):
     assert level < -80 or got.isfinite().all()
 
 
-def test_a_soft_maximum_leaves_out_an_absent_score_beside_ones_that_overflow():
+@pytest.mark.parametrize("fill", [-INF, -1.5e38])
+def test_a_soft_maximum_leaves_out_an_absent_score_beside_ones_that_overflow(fill):
     def soft_maximum(x):
         weight = exp(x * 2)
-        return (weight * x).sum() / weight.sum()
+        return (weight * x).sum() / weight.sum() * 8
 
-    x = tensor([100.0, 99.5, -INF])
+    x = tensor([100.0, 99.5, fill])
     value, slopes = evaluate(rewritten(soft_maximum)[0], [x])
-    assert_matches([value, slopes[:2]], evaluate(soft_maximum, [x[:2]], torch.float64), atol=1e-4)
+    assert_matches([value, slopes[:2]], evaluate(soft_maximum, [x[:2]], torch.float64), atol=8e-4)
     assert slopes[2] == 0
 
 

@@ -14,9 +14,10 @@ from fusepass.graph.bounds import is_mask
 from fusepass.graph.maths import absolute, detach, eq, exp, log_softmax, ne, where
 from fusepass.graph.names import example_of, first_argument, name_of, op_of
 from fusepass.graph.normal import is_constant
+from fusepass.graph.origins import Origin
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.graph.table import INF, Op
-from fusepass.graph.values import Value
+from fusepass.graph.values import Value, gate
 from fusepass.graph.walking import BUDGET
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.formulas import Shift
@@ -265,15 +266,9 @@ def _step(value: Value, operands: list[Scaled | Value], unit: Value | None = Non
     if op is Op.DETACH:
         return x
     if op is Op.WEIGHT_OF_VANISHING_LOG:
-        return x.mapped(lambda part: _gated_like(value, part))
+        return x.mapped(lambda part: gate(ne(part, -INF), part, Origin.REMOVES_INFINITY))
     power = power_of(value)
     return scaled.power(x, power) if power else _to_a_tensor_power(x, value.args[1])
-
-
-def _gated_like(weight: Value, part: Value) -> Value:
-    view, node = weight.view, weight.producer
-    assert node is not None
-    return view[view.repeat(node, {first_argument(node): view.holder(full_size(part, weight))})]
 
 
 def _clamped(value: Value, x: Scaled) -> Scaled:

@@ -18,6 +18,7 @@ from fusepass.rules.shared.formulas import as_logits
 
 Number = Value | float
 _NARROW = 4  # rests with this spread are multiplied as they are
+_FILL = 1e20  # Only a mask gives numbers as large as this.
 WIDE = 24  # and beyond this one, the size of a rest counts towards a sum's shift
 
 
@@ -294,7 +295,11 @@ def _relative_exponent(x: Scaled, shift: Number, view: View) -> Value:
 
 def relative(x: Scaled, shift: Number, view: View) -> Value:
     """x / exp(shift), for an x with no divisor that is not much larger than that."""
-    return as_tensor(view, times(x.rest, exp(_relative_exponent(x, shift, view))))
+    exponent = _relative_exponent(x, shift, view)
+    if isinstance(x.rest, Value) and x.spread > WIDE:
+        # A mask's fill may be both the exponent and the weight, and then the slope is inf * 0.
+        exponent = gate(~((exponent < -_FILL) & (absolute(x.rest) > _FILL)), exponent)
+    return as_tensor(view, times(x.rest, exp(exponent)))
 
 
 def as_number(x: Scaled, view: View) -> Value:
