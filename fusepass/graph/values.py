@@ -43,7 +43,8 @@ class Value(Expression):
     is_singular: bool = field(init=False)
 
     def apply(self, op: Op | str, *args: Any, **kwargs: Any) -> "Value":
-        return self.view.emit(op, *args, **kwargs)
+        """If this repeats the value's own operation, a NaN that it makes is at the value's line."""
+        return self.view.emit(op, *args, line_of=self.node if op is self.op else None, **kwargs)
 
     @property
     def number(self) -> Any:

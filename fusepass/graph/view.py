@@ -74,7 +74,12 @@ class View(Reader):
             raise Refusal(obstacle)
 
     def emit(
-        self, op: Op | str | Composite[...], *args: Any, origin: Origin = Origin.RULE, **kwargs: Any
+        self,
+        op: Op | str | Composite[...],
+        *args: Any,
+        origin: Origin = Origin.RULE,
+        line_of: Node | None = None,
+        **kwargs: Any,
     ) -> Value:
         """Calls an operation of the table, a composite, or by name a method or one of our own."""
         rounds = op in _ROUNDS or op == "fusepass.logit" or isinstance(op, Composite)
@@ -91,7 +96,10 @@ class View(Reader):
             return self._widened(parameter(item), item) if rounds else parameter(item)
 
         kwargs = {name: map_aggregate(item, parameter) for name, item in kwargs.items()}
-        return self[with_origin(origin, self.insert(_target(op), *map(operand, args), **kwargs))]
+        node = with_origin(origin, self.insert(_target(op), *map(operand, args), **kwargs))
+        if line_of is not None and "stack_trace" in line_of.meta:
+            node.meta["stack_trace"] = line_of.meta["stack_trace"]
+        return self[node]
 
     def _widened(self, node: Any, value: Value) -> Any:
         if not isinstance(node, Node) or self.precision is None or value.dtype is None:

@@ -18,7 +18,7 @@ from fusepass.reporting.findings import Origin
 
 _TOPIC = "a lead"
 # The kinds of lead, from the one that says most.
-_BORN, _RECEIVED, _CAME_IN, _INTENDED, _FAILED, _FAILED_TOO = range(6)
+_BORN, _RECEIVED, _CAME_IN, _MAY_BE_HARMLESS, _INTENDED, _FAILED, _FAILED_TOO = range(7)
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Answer:
     origin: Origin
     flags: dict[str, bool] = field(default_factory=dict)  # whatever else all ranks must know
     is_intended: bool = False  # It is an infinity that another rank wrote on purpose.
+    may_be_harmless: bool = False  # as a batch with no targets is, so another rank's NaN goes first
 
 
 Describe = Callable[[Cause], Answer]
@@ -86,7 +87,7 @@ class Relay:
         if any(topic != _TOPIC for topic, _ in messages.values()):
             messages = self.team.meet(_TOPIC, own)
         if len(messages) < len(self.team.members) or {x for x, _ in messages.values()} != {_TOPIC}:
-            if own and own["kind"] == _BORN:
+            if own and own["kind"] in (_BORN, _MAY_BE_HARMLESS):
                 return own
             raise CannotReplay("not all ranks took part")
         leads = [lead for _, lead in messages.values() if lead]
@@ -105,6 +106,7 @@ class Relay:
                     return self._question(number, address, cause)
         answer = cause if isinstance(cause, Answer) else self._describe(cause)
         kind = _CAME_IN if isinstance(cause, BadInput | Answer) else _BORN
+        kind = _MAY_BE_HARMLESS if answer.may_be_harmless else kind
         is_unread = isinstance(cause, BadInput) and cause.reader is None
         lead = {"kind": _INTENDED if is_intended else kind, "is_unread": is_unread}
         return lead | asdict(answer)

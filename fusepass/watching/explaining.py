@@ -97,7 +97,8 @@ class Finding:
             origin = self._described(cause, replay)
             if self.given and (self.given.source or not self.given.is_leaf):
                 origin = replace(origin, ranks=())  # What computed it may hold a collective.
-            return Answer(origin, {name: getattr(self, name) for name in _SHARED_FLAGS})
+            flags = {name: getattr(self, name) for name in _SHARED_FLAGS}
+            return Answer(origin, flags, may_be_harmless=self.is_a_mean_of_nothing)
 
         def own_search() -> tuple[Lockstep, Cause | None, Describe]:
             nonlocal is_repeated
@@ -122,6 +123,7 @@ class Finding:
         return answer.origin
 
     def _described(self, cause: Cause, replay: Replay) -> Origin:
+        self.is_a_mean_of_nothing = False  # A rank of a team may describe several causes.
         if isinstance(cause, BadInput):
             return self._of_an_input(cause, replay)
         self.is_from_nothing = not cause.record.operands

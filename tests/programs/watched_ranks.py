@@ -258,7 +258,19 @@ def only_one_rank_is_watched():
         train("fsdp", model, mesh)
 
 
+def another_rank_has_no_targets():
+    def step(phase):
+        model, mesh = built("fsdp")
+        labels = torch.tensor([0, 5, 2] if dist.get_rank() else [-100] * 3)
+        F.cross_entropy(forward("fsdp", model, mesh, phase), labels).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1, foreach=False).step()
+
+    for phase in ("forward", "backward"):
+        expect(failure(partial(step, phase)), "acos", phase, 1)
+
+
 CASES = [
+    another_rank_has_no_targets,
     eager_scripts,
     compiled_models,
     the_option_in_one_graph,

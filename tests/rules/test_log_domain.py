@@ -409,3 +409,35 @@ def test_a_soft_maximum_leaves_out_an_absent_score_beside_ones_that_overflow(fil
 def test_the_logarithm_of_a_product_of_sums_that_overflow():
     checked(lambda z: log((1 + exp(z)).prod(1)), ROWS)
     checked(lambda z: log((exp(-z) + exp(z / 2)).cumprod(1)), ROWS / 2 + 60)
+
+
+def guarded_by_a_positive_total(x, w):
+    terms = exp(x) * w
+    return terms / torch.where(terms.sum() > 0, terms.sum(), 1.0)
+
+
+def guarded_by_a_floor(x, w):
+    total = (terms := exp(x) * w.relu()).sum()
+    return terms / torch.where(total > 1e-6, total, 1.0)
+
+
+def share_above_the_mean(x, w):
+    return ((e := exp(x)) * (e > e.mean())).sum() / e.sum()
+
+
+@pytest.mark.parametrize(
+    "fn", [guarded_by_a_positive_total, guarded_by_a_floor, share_above_the_mean]
+)
+def test_a_comparison_that_an_overflow_spoils_keeps_its_nan(fn):
+    got = evaluate(rewritten(fn)[0], [tensor([95.0, 1, 2]), tensor([0.0, 1, 1])])
+    assert got[0].isnan().any()
+
+
+def test_a_guarded_softmax_over_a_bool_mask_is_repaired():
+    checked(guarded_by_a_positive_total, tensor([95.0, 96, 2]), tensor([False, True, True]))
+
+
+def test_an_infinite_tensor_power_keeps_its_nan_gradients():
+    fn, _ = rewritten(lambda x, a: log((exp(x) ** a).sum()))
+    _, *gradients = evaluate(fn, [tensor([1, INF, 0]), tensor(0.5)])
+    assert not any(x.isfinite().all() for x in gradients)

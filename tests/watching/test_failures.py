@@ -651,3 +651,16 @@ def test_locate_names_a_statistic_and_the_forward_line_of_an_inner_gradient():
     assert "running statistic norm.running_var" in origin.reason
     origin = fusepass.locate(a_gradient_inside_the_loss)(nn.Linear(4, 3))
     assert (origin.line, origin.phase) == (marked(a_gradient_inside_the_loss), "backward")
+
+
+def test_a_logarithm_that_a_rule_wrote_again_is_named_at_its_own_line():
+    def loss(z, p):
+        logs = p.log()
+        return (z * logs).sum()
+
+    layer = torch.nn.Linear(4, 5)
+    compiled = torch.compile(loss, backend="fusepass", options={"fusepass.kernels": False})
+    with pytest.raises(fusepass.NonFiniteError) as caught, fusepass.watch():
+        compiled(layer(torch.ones(2, 4)), torch.tensor([[1.0], [-1.0]])).backward()
+        torch.optim.SGD(layer.parameters(), 0.1).step()
+    assert caught.value.origin.line == loss.__code__.co_firstlineno + 1

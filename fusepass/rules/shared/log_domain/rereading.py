@@ -84,7 +84,9 @@ def _hides_the_range(node: Node, value: Value) -> bool:
     """Whether what lies behind it no longer matters."""
     if op_of(node) in table.COMPARISONS:
         # A 0 or an infinity is on the right side of any constant but 0. Our own tests expect them.
-        return is_ours(node) or any(x.number for x in value.behind(Op.NOT).args if is_constant(x))
+        test = value.behind(Op.NOT)
+        has_a_constant = any(x.number for x in test.args if is_constant(x))
+        return is_ours(node) or (has_a_constant and not _may_order_a_nan(test))
     if value.op in table.LOGS:
         return form_of(value.args[0]) is not None
     if op_of(node) in table.LAYERS:
@@ -105,4 +107,20 @@ def _guards_a_sum(test: Value, step: Value) -> bool:
         return False
     form, others = form_of(tested[0]), [x for x in operands_in(step) if x.core is not tested[0]]
     is_a_sum = form is not None and form.has(Part.REDUCTION | Part.OTHER_SUM)
-    return is_a_sum and len(others) == 1 and others[0].number != 0
+    return is_a_sum and len(others) == 1 and others[0].number != 0 and not _may_order_a_nan(test)
+
+
+def _may_order_a_nan(test: Value) -> bool:
+    """Whether an overflow may meet a 0 or another overflow on its way to `<` or `>`."""
+
+    def may_spoil(step: Value) -> bool:
+        form = form_of(step)
+        if form is None or not form.overflows:
+            return False
+        # `where.mask_product` will see to the zeros of a mask.
+        is_safe = any(x.number or (step.op is Op.MUL and is_mask(x)) for x in step.args)
+        is_by_a_tensor = step.op in (Op.MUL, Op.DIV) and not is_safe
+        return form.is_signed or is_by_a_tensor or step.op is Op.PROD or bool(contraction_of(step))
+
+    tested = (x for x in test.args if (form := form_of(x)) and not form.needs_repair)
+    return test.op is not Op.EQ and any(may_spoil(step) for x in tested for step in steps_of(x))

@@ -297,12 +297,12 @@ def _joined(value: Value, pieces: list[Scaled]) -> Scaled:
 
 
 def _to_a_tensor_power(x: Scaled, power: Value) -> Scaled:
-    """Where an operand is 0, 1 or infinite in a way that decides the result, it has no slope."""
+    """Where an infinite operand makes the result 0, or leaves it 1, it has no slope."""
     if isinstance(x.rest, Value) or isinstance(x.divisor, Value):
         raise Refusal("the base of this power may be negative, and its exponent is not a constant")
     size = scaled.logarithm(x, power.view)
     power = scaled.as_tensor(power.view, 1.0) * power if power.op is Op.SCALAR else power
     is_one = (eq(size, 0) | eq(power, 0)) & ~(absolute(size * power) < INF)
-    is_special = is_one | eq(absolute(size), INF) | eq(absolute(power), INF)
-    ordinary = where(is_special, 0.0, size) * where(is_special, 0.0, power)
-    return Scaled(where(is_one, 0.0, where(is_special, detach(size * power), ordinary)))
+    is_zero = eq(size * power, -INF)
+    ordinary = where(is_one | is_zero, 0.0, size) * where(is_one | is_zero, 0.0, power)
+    return Scaled(where(is_zero, -INF, ordinary))
