@@ -93,6 +93,8 @@ log(((exp({a}) / {b}).prod({d}, keepdim=True) * {b}.softmax(1)).sum(0)).expand(4
 exp({a}) / (exp({a}) * {b}).cumsum({d})
 log(exp({a}).prod({d}) + exp({b}))
 log(exp({a}) * {b})
+e = exp({a}); {v} = log(e / where(e.sum(0) == 0, 1.0, e.sum(0)))
+((e := exp({a})) * (e / e.amax(0) > 0.3)).sum(0).expand(4, 4) / e.sum(0)
 e = exp({a}) * y.relu(); {v} = e / where(e.sum(0) > 0, e.sum(0), 1.0)
 ((e := exp({a})) * (e > e.mean(0))) / e.sum(0)
 {v} = {a}; {v} = ((exp({v}) * {v}).sum({d}, keepdim=True) / exp({v}).sum({d}, keepdim=True)).expand(4, 4)

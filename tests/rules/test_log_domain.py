@@ -441,3 +441,33 @@ def test_an_infinite_tensor_power_keeps_its_nan_gradients():
     fn, _ = rewritten(lambda x, a: log((exp(x) ** a).sum()))
     _, *gradients = evaluate(fn, [tensor([1, INF, 0]), tensor(0.5)])
     assert not any(x.isfinite().all() for x in gradients)
+
+
+def guarded_share(e):
+    return e / torch.where(e.sum() == 0, 1.0, e.sum())
+
+
+@pytest.mark.parametrize(
+    "of_exponentials, level",
+    [
+        (lambda e: log(guarded_share(e)), -120),
+        (lambda e: log(e / (e.sum() + (e.sum() == 0))), -120),
+        (lambda e: (p := guarded_share(e)) / p.sum(), -120),
+        (lambda e: (k := e.masked_fill(F.normalize(e, 1, 0) < 0.1, 0)) / k.sum(), 95),
+        (lambda e: (e * (e**0.1 > 1e-6)).sum() / e.sum(), -120),
+        (lambda e: (e * (e / e.max() > 0.3)).sum() / e.sum(), 95),
+        (lambda e: (e * (e - e.mean() > 0)).sum() / e.sum(), 95),
+        (lambda e: log((e * (e > e.median())).sum() + 1), 95),
+        (lambda e: (e * (e * (e > e.mean()) / e.sum() > 0.1)).sum() / e.sum(), 95),
+    ],
+)
+def test_no_repair_hides_a_choice_that_exponentials_have_spoiled(of_exponentials, level):
+    fn, _ = rewritten(lambda x: of_exponentials(exp(x)))
+    assert not fn(level - torch.arange(3.0)).isfinite().any()
+
+
+def test_a_threshold_and_a_last_guard_do_not_stop_a_repair():
+    x = tensor([95.0, 94, -120])
+    checked(lambda x: guarded_share(exp(x)), x)
+    checked(lambda x: log(((e := exp(x)) * (e > 0.5)).sum()), x)
+    checked(lambda x: (e := exp(x)) * ((e - 1).abs() < 2), x)

@@ -221,7 +221,7 @@ def _ratio(value: Value) -> Value:
     if product is None or product.has_few_terms or not _is_attention(product, value.args[1]):
         if _large_product_in(value):
             raise too_many_terms()
-        rereading.check(value)
+        rereading.check(value, is_last=True)
         return _with_eagers_last_digits(value, as_number(value))
     # Shares are at most 1, so they can be an ordinary operand of a product of any size.
     weights, source = product.operands[0], product.node.all_input_nodes[0]

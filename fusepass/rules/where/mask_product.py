@@ -1,7 +1,6 @@
 """A factor of 0 that discards what it multiplies, even a NaN or an infinity."""
 
 import math
-from itertools import islice
 
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask, is_nonzero
@@ -12,10 +11,9 @@ from fusepass.graph.normal import is_constant
 from fusepass.graph.origins import Origin, is_ours, origin_of
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
-from fusepass.graph.walking import BUDGET
 from fusepass.patterns import REPAIR, X, Y, rule
 from fusepass.rules.shared.formulas import filled_at_infinity, only_where
-from fusepass.rules.shared.log_domain.survey import form_of
+from fusepass.rules.shared.log_domain.rereading import may_be_spoiled_by_an_overflow
 
 _PLAIN = {Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.CLAMP, Op.SUM, Op.CAST, Op.DETACH}
 _PLAIN |= {*table.SELECTS, *table.REARRANGEMENTS}
@@ -37,18 +35,6 @@ def _is_data(value: Value) -> bool:
     return all(is_arithmetic(each) or is_given(each) for each in value.cone(is_arithmetic))
 
 
-def _compares_overflows(mask: Value) -> bool:
-    """As `e > e.mean()` does. Its 0 may come from inf > inf, which only the NaN gives away."""
-    behind = islice(mask.cone(lambda x: is_mask(x) and x.op not in table.COMPARISONS), BUDGET)
-    tests = (x for x in behind if x.op in table.COMPARISONS)
-    return any(all(map(_may_be_an_overflow, test.args)) for test in tests)
-
-
-def _may_be_an_overflow(x: Value) -> bool:
-    forms = map(form_of, islice(x.cone(lambda each: form_of(each) is None), BUDGET))
-    return any(form and form.overflows for form in forms)
-
-
 @rule("where.mask_product", REPAIR, X * Y, is_late=True, example="exp(x) * mask")
 def mask_product(x: Value, y: Value) -> Value | None:
     """A bool or integer factor of 0 removes a NaN or inf, and a float factor of 0 that needs no
@@ -63,8 +49,8 @@ def mask_product(x: Value, y: Value) -> Value | None:
     if (source := x.behind(Op.CAST, *table.REARRANGEMENTS).node) and is_state(source):
         return None
     if is_mask(y):
-        if _compares_overflows(y):
-            return None
+        if x.hazards.may_be_made_infinite and may_be_spoiled_by_an_overflow(y):
+            return None  # only the NaN would give that away
         live = ne(y, 0)
         if x.hazards.passed_unmaskable_op and not x.hazards.may_be_made_infinite:
             return None  # the gradient behind would stay NaN

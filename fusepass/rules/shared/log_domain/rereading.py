@@ -4,6 +4,8 @@ In `e.max() / e.sum()` or `e * (e > e.mean())`, only some of the reads can be re
 still see a 0 or an infinity, and a repair would remove the NaN that gives that away.
 """
 
+from collections.abc import Callable, Container, Iterable, Iterator
+from enum import Enum, auto
 from itertools import islice
 
 from torch.fx import Node
@@ -17,44 +19,60 @@ from fusepass.graph.origins import is_ours
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
+from fusepass.graph.view import View
 from fusepass.graph.walking import BUDGET, walk
-from fusepass.rules.shared.log_domain.calls import contraction_of
+from fusepass.rules.shared.log_domain.calls import contraction_of, scatter_of
 from fusepass.rules.shared.log_domain.survey import (
+    MOVES,
     Part,
     form_of,
+    is_a_share,
     may_leave_the_format,
     operands_in,
     steps_of,
     weighs_its_own_exponent,
 )
 
-# A node behind an expression, and whether it gets there as a mask or an index.
-Source = tuple[Node, bool]
+_KEEP_SIZES = {Op.NEG, Op.ABS, Op.DETACH, Op.AMAX, Op.AMIN, Op.TUPLE, Op.EXP, *MOVES}
+_ADD_UP = {Op.ADD, Op.SUM, Op.MEAN, Op.CUMSUM}
 
 
-def check(expression: Value) -> None:
+class _Use(Enum):
+    """How a node behind an expression gets there."""
+
+    FACTOR = auto()
+    CHOICE = auto()  # as a mask or an index
+    # It is held against a threshold, on whose right side a 0 or an infinity still lies.
+    THRESHOLD = auto()
+
+
+Source = tuple[Node, _Use]
+
+
+def check(expression: Value, is_last: bool = False) -> None:
+    """`is_last` says that it becomes an ordinary tensor, and goes into no logarithm."""
     view, steps = expression.view, steps_of(expression)
-
-    def inward(source: Source) -> list[Source]:
-        node, is_a_choice = source
-        value = view[node].core
-        if value in steps or _hides_the_range(node, value):
-            return []
-        read = node.all_input_nodes[:1] if weighs_its_own_exponent(value) else None
-        return [(each, is_a_choice or is_mask(value)) for each in read or elements_read_by(node)]
-
+    checked: dict[Value, None] = view.memos[__name__]
+    if expression.core in checked:
+        return
     calls = {step.node: step for step in steps if step.node and operands_in(step)}
+    guard = _guard_of_a_share(expression.core) if is_last else None
     factors = [
-        (node, False)
+        source
         for call in sorted(calls)
         for node in _inputs_of(call, calls[call])
-        if view[node].core not in steps and not _guards_a_sum(view[node], calls[call])
+        if view[node].core not in steps
+        for source in (guard[1] if guard and guard[0] is view[node].core else [(node, _Use.FACTOR)])
     ]
-    for node, is_a_choice in islice(walk(factors, inward, None), BUDGET + len(factors)):
+    for node, use in _behind(view, factors, steps, _is_ordinary):
         value = view[node].core
-        if is_ours(node) and value not in steps:
+        if value in steps and use is _Use.THRESHOLD or value not in steps and is_ours(node):
             continue
-        if is_a_choice and may_leave_the_format(value) and (value in steps or _is_raw(value)):
+        if (
+            use is _Use.CHOICE
+            and may_leave_the_format(value)
+            and (value in steps or _is_raw(value))
+        ):
             raise Refusal(
                 "a mask or an index is chosen by comparing exponentials, which tie where they "
                 "overflow or underflow, so these are not rescaled",
@@ -66,6 +84,66 @@ def check(expression: Value) -> None:
                 "they still overflow above 88.7 and underflow below -104",
                 "subtract the largest exponent before exp",
             )
+        if use is not _Use.FACTOR and value not in steps and (inner := _repaired_in(value)):
+            check(inner)  # The choice is right only if that is repaired too.
+    checked[expression.core] = None
+
+
+def may_be_spoiled_by_an_overflow(mask: Value) -> bool:
+    """As `e > e.mean()` is, whose 0 may come from inf > inf."""
+    if mask.node is None:
+        return False
+    view = mask.view
+    for node, use in _behind(view, [(mask.node, _Use.CHOICE)], (), _is_given):
+        form = None if is_ours(node) else form_of(view[node])
+        # A ratio that has been repaired is a node of ours by now.
+        if form and (form.needs_repair or (use is _Use.CHOICE and form.overflows)):
+            return True
+    return False
+
+
+def _behind(
+    view: View, first: list[Source], steps: Container[Value], is_threshold: Callable[[Value], bool]
+) -> Iterator[Source]:
+    def inward(source: Source) -> Iterable[Source]:
+        node, use = source
+        value = view[node].core
+        if (value in steps and use is not _Use.THRESHOLD) or _hides_the_range(node, value):
+            return []
+        read = node.all_input_nodes[:1] if weighs_its_own_exponent(value) else None
+        if op_of(node) in table.COMPARISONS:
+            has_one = any(map(is_threshold, value.behind(Op.NOT).args))
+            use = _Use.THRESHOLD if has_one else _Use.CHOICE
+        elif is_mask(value) or (use is _Use.THRESHOLD and not _keeps_sizes(view[node])):
+            use = _Use.CHOICE
+        return [(each, use) for each in read or elements_read_by(node)]
+
+    return islice(walk(first, inward, None), BUDGET + len(first))
+
+
+def _is_ordinary(x: Value) -> bool:
+    return 1e-30 <= abs(x.number or 0) <= 1e30
+
+
+def _is_given(x: Value) -> bool:
+    producer = x.behind(Op.DETACH, *MOVES).producer
+    return is_constant(x) or (producer is not None and "call" not in producer.op)
+
+
+def _keeps_sizes(value: Value) -> bool:
+    """Whether what is huge or tiny in its operands stays so or is absorbed, and makes no NaN."""
+    op, scatter = value.op, scatter_of(value)
+    if op in _KEEP_SIZES or (op is Op.CAST and value.core is not value):
+        return True
+    terms = (scatter.base, scatter.source) if scatter else value.args
+    if (op in _ADD_UP or scatter) and all(x.bounds.low >= 0 for x in terms):
+        return True
+    if op in (Op.MUL, Op.DIV):  # `where.mask_product` will see to the zeros of a mask.
+        factors = value.args if op is Op.MUL else value.args[1:]
+        is_masked = op is Op.MUL and any(map(is_mask, factors))
+        return is_masked or any(1e-6 <= abs(x.number or 0) <= 1e6 for x in factors)
+    is_beside_a_number = op in (Op.ADD, Op.SUB, Op.CLAMP) and any(map(is_constant, value.args))
+    return is_beside_a_number or op is Op.WHERE
 
 
 def _inputs_of(call: Node, step: Value) -> list[Node]:
@@ -80,47 +158,37 @@ def _is_raw(value: Value) -> bool:
     return form is not None and form.has(Part.EXP) and not form.is_repaired
 
 
+def _repaired_in(value: Value) -> Value | None:
+    """The expression, if this is a logarithm or a ratio that has a repair of its own."""
+    inner = value.args[0] if value.op in table.LOGS else value
+    form = form_of(inner)
+    return inner if form and (form.needs_repair or inner is not value) else None
+
+
 def _hides_the_range(node: Node, value: Value) -> bool:
-    """Whether what lies behind it no longer matters."""
-    if op_of(node) in table.COMPARISONS:
-        # A 0 or an infinity is on the right side of any constant but 0. Our own tests expect them.
-        test = value.behind(Op.NOT)
-        has_a_constant = any(x.number for x in test.args if is_constant(x))
-        return is_ours(node) or (has_a_constant and not _may_order_a_nan(test))
-    if value.op in table.LOGS:
-        return form_of(value.args[0]) is not None
+    """Whether what lies behind it no longer matters. Our own tests expect a 0 or an infinity."""
     if op_of(node) in table.LAYERS:
         product = contraction_of(value)
         return product is None or not any(map(_is_raw, product.operands))
-    form = form_of(value)
-    is_a_leaf = form is not None and not operands_in(value)
-    return (
-        is_a_leaf or bool(form and form.needs_repair) or (value.op is Op.DETACH and is_ours(node))
-    )
+    is_a_leaf = form_of(value) is not None and not operands_in(value)
+    is_our_test = is_ours(node) and (op_of(node) in table.COMPARISONS or value.op is Op.DETACH)
+    return is_a_leaf or is_our_test or _repaired_in(value) is not None
 
 
-def _guards_a_sum(test: Value, step: Value) -> bool:
-    """As in `where(total > 0, total, 1)`, which gives what eager does if the sum underflows."""
-    test = test.behind(Op.CAST, Op.NOT)
-    tested = [x.core for x in test.args if not is_constant(x)]
-    if test.op not in table.COMPARISONS or len(tested) != 1 or step.op not in (Op.WHERE, Op.ADD):
-        return False
-    form, others = form_of(tested[0]), [x for x in operands_in(step) if x.core is not tested[0]]
-    is_a_sum = form is not None and form.has(Part.REDUCTION | Part.OTHER_SUM)
-    return is_a_sum and len(others) == 1 and others[0].number != 0 and not _may_order_a_nan(test)
-
-
-def _may_order_a_nan(test: Value) -> bool:
-    """Whether an overflow may meet a 0 or another overflow on its way to `<` or `>`."""
-
-    def may_spoil(step: Value) -> bool:
-        form = form_of(step)
-        if form is None or not form.overflows:
-            return False
-        # `where.mask_product` will see to the zeros of a mask.
-        is_safe = any(x.number or (step.op is Op.MUL and is_mask(x)) for x in step.args)
-        is_by_a_tensor = step.op in (Op.MUL, Op.DIV) and not is_safe
-        return form.is_signed or is_by_a_tensor or step.op is Op.PROD or bool(contraction_of(step))
-
-    tested = (x for x in test.args if (form := form_of(x)) and not form.needs_repair)
-    return test.op is not Op.EQ and any(may_spoil(step) for x in tested for step in steps_of(x))
+def _guard_of_a_share(ratio: Value) -> tuple[Value, list[Source]] | None:
+    """The test in `e / where(e.sum() > 0, e.sum(), 1)`, and what lies behind it. If the sum
+    underflows this gives eager's 0, which is right only where nothing is computed from it.
+    """
+    divisor = ratio.args[1].behind(*MOVES) if ratio.op is Op.DIV else None
+    if divisor is None or divisor.op not in (Op.WHERE, Op.ADD):
+        return None
+    for mask in filter(is_mask, divisor.args):
+        test = mask.behind(Op.CAST, Op.NOT)
+        tested = [x.core for x in test.args if not is_constant(x)]
+        if test.op not in table.COMPARISONS or len(tested) != 1 or tested[0].node is None:
+            continue
+        others = [x for x in operands_in(divisor) if x.core is not tested[0]]
+        if len(others) == 1 and others[0].number != 0 and is_a_share(ratio.args[0], tested[0]):
+            is_safe = test.op is Op.EQ  # A NaN is on the right side of it too.
+            return mask.core, [] if is_safe else [(tested[0].node, _Use.THRESHOLD)]
+    return None
