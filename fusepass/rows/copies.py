@@ -58,6 +58,8 @@ class _Meetings:
         self.own = set(walk(matrices[:1], _readers, None))
         self.derived = set(filter(pairs.is_floating, walk(matrices, _readers, None)))
         self.split = split & self.own
+        ends = [view.graph.output_node(), *view.effects.writers]
+        self.needed = set(walk(ends, elements_read_by, None))
         meetings = (n for n in self.own if len(self._derived_inputs(n)) > 1)
         self.met = set(walk([*meetings, *self.split], _readers, None))
         self.positive: set[Node] = set()  # those in which nothing cancels after an exponential
@@ -91,10 +93,18 @@ class _Meetings:
             return all(n in self.positive for n in _steep_operands(node) if n in self.met)
         if is_ours(node):
             return op in _SMOOTH or op not in table.SINGULAR
+        if op is Op.EXP and node in self.needed:  # One under a logarithm has been replaced by now.
+            return not any(map(self._is_a_pick, walk([node], self._derived_inputs, None)))
         if op in _KINKED or name_of(node) in _OTHER_KINKED:
             return self._is_a_floor(node) or self._gradients_cancel(node)
         is_discrete = tensor_of(node) is not None and not pairs.is_floating(node)
         return op in _SMOOTH and not is_discrete
+
+    def _is_a_pick(self, node: Node) -> bool:
+        """A sum may be one too, as `(g * eye).sum(1)` is."""
+        value = self.view[node]
+        is_smaller = not pairs.is_as_large(node, self.matrices[0])
+        return is_smaller and value.op in (Op.SLICE, Op.INDEX, Op.GATHER, Op.SUM)
 
     def _gradients_cancel(self, kink: Node) -> bool:
         """Whichever side of a kink a tie falls on, an element and its copy then get opposite

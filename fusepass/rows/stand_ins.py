@@ -34,10 +34,8 @@ class StandIns:
 
     def __init__(self, context: Context, matrices: list[Node]) -> None:
         self.context, self.view, self.matrices = context, context.view, matrices
-        self._meet_their_diagonals = {n for n in matrices if _meets_its_diagonal(self.view, n)}
-        plain = (n for n in matrices if n not in self._meet_their_diagonals)
         # Each product that a head may take in, with the matrix of which it is a copy or a part.
-        self.products = {self.view[n]: n for n in plain if pairs.is_a_product(n)}
+        self.products = {self.view[n]: n for n in matrices if pairs.is_a_product(n)}
         self.picked_from: set[Node] = set()  # the matrices of which a part is computed again
         self._known: dict[Value, Value | None] = {}
         self._normalisers: dict[Value, Value] = {}  # of each softmax that has a stand-in
@@ -65,7 +63,6 @@ class StandIns:
         if value.op is Op.SLICE or name_of(node) in ("repeat", "tile"):
             return self._picked(value, node)
         spell = _SPELLINGS.get(name_of(node) or "") if value.op is Op.OPAQUE else None
-        spell = _with_its_diagonal if node in self._meet_their_diagonals else spell
         if spell is None or (spell in (_distances, _cosines) and node not in self.matrices):
             return None
         found = self._emitted(value, node, partial(spell, self.view, node))
@@ -251,30 +248,6 @@ def _distances(view: View, node: Node) -> Value:
     squares = view[view.insert(F.linear, rows, columns)]
     is_zero = squares <= 0
     return where(is_zero, 0.0, sqrt(where(is_zero, 1.0, squares)))
-
-
-def _meets_its_diagonal(view: View, scores: Node) -> bool:
-    """Whether a pick from a square product, which may be its diagonal, is put back into it."""
-    matrix = example_of(scores)
-    if not pairs.is_a_product(scores) or matrix.dtype != torch.float32:
-        return False
-    picks = (n for n in pairs.readers_of_whole(scores) if view[n].op in (Op.SLICE, Op.INDEX))
-    return fakes.known(matrix.size(0) == matrix.size(1)) and any(
-        len(view[pick].shape or ()) == 1 and pairs.returns_to_full_size(pick, scores)
-        for pick in picks
-    )
-
-
-def _with_its_diagonal(view: View, node: Node) -> Value:
-    """The diagonal is computed apart, and takes the place of the matrix's own. So it cancels
-    exactly where it is put back, as in `n[:, None] - 2 * g + n` with `n = g.diag()`.
-    """
-    _check_indexable(node)
-    rows, columns = pairs.sets_of(view, node)
-    product = pairs.linear_of_cast(view, rows, columns)
-    diagonal = view.insert("sum", view.insert(operator.mul, rows, columns), 1, keepdim=True)
-    is_on_it = eq(_positions(view, product, 0), _positions(view, product, 1))
-    return where(is_on_it, view[diagonal], view[product])
 
 
 def _cosines(view: View, node: Node) -> Value:

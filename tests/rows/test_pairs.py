@@ -253,15 +253,27 @@ def test_a_bounded_kernel_may_lose_its_diagonal_by_subtraction():
     assert "rows.head" in checked(unbiased, given=GIVEN[:2]).rules
 
 
-def test_a_diagonal_that_is_put_back_cancels_exactly():
-    def kernel_of_long_vectors(a):
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "norms_of",
+    [
+        lambda a, g: g.diag(),
+        lambda a, g: (a @ a.T).diag(),
+        lambda a, g: (g * torch.eye(COUNT)).sum(1),
+    ],
+)
+def test_a_kernel_of_long_vectors_is_one_on_its_diagonal(norms_of, dynamic):
+    def kernel(a):
         gram = a @ a.T
-        norms = gram.diag()
+        norms = norms_of(a, gram)
         return torch.exp(2 * gram - norms[:, None] - norms).mean()
 
-    def hinge_with_no_margin(a, b, scale):
-        scores = a @ b.T
-        return (scores * scale - scores.diagonal()[:, None]).relu().mean()
+    checked(kernel, dynamic, given=[GIVEN[0] * 700])
 
-    assert "rows.head" in checked(kernel_of_long_vectors, given=[GIVEN[0] * 700]).rules
-    assert "rows.head" in checked(hinge_with_no_margin, given=[*GIVEN[:2], torch.ones(())]).rules
+
+def test_an_exponential_under_a_logarithm_may_follow_a_diagonal():
+    def n_pairs(a, b):
+        scores = a @ b.T
+        return (scores - scores.diag()[:, None]).exp().sum(1).log().mean()
+
+    assert "rows.head" in checked(n_pairs, given=GIVEN[:2]).rules
