@@ -471,3 +471,49 @@ def test_a_threshold_and_a_last_guard_do_not_stop_a_repair():
     checked(lambda x: guarded_share(exp(x)), x)
     checked(lambda x: log(((e := exp(x)) * (e > 0.5)).sum()), x)
     checked(lambda x: (e := exp(x)) * ((e - 1).abs() < 2), x)
+
+
+def lifted_past_its_guard(x):
+    return (e := exp(x - 110) ** 0.1) / torch.where(e.sum() == 0, 1e-8, e.sum())
+
+
+def below_a_threshold_in_half(x):
+    return (kept := (e := exp((x + 11.3).half())) * (e < 1e5)) / kept.sum()
+
+
+def by_a_narrowed_weight(x):
+    return log((exp(x * -120 + 80) * tensor([1, 1e-50], dtype=torch.float64).to(x.dtype)).sum())
+
+
+def by_a_weight_in_half(x):
+    return log((exp((x * -20).half()) * (x.detach() * -1e-8).half()).sum())
+
+
+def by_a_layer_of_underflows(x):
+    return log((exp(x + 110) * F.linear(exp(-x - 110), torch.eye(2), x * 0).relu()).sum() + 1)
+
+
+def by_a_remainder(x):
+    shares = torch.cat([x * 0 + 0.5, 1 - (x * 0 + 0.5).sum(0, keepdim=True)])
+    return log((exp(torch.cat([x, x[:1] + 100])) * shares).sum())
+
+
+def chosen_through_a_layer(x):
+    return (e := exp(x + 100)) * (F.linear(e, tensor([[1.0, -1]] * 2), x * 0) > 0) / e.sum()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lifted_past_its_guard,
+        below_a_threshold_in_half,
+        by_a_narrowed_weight,
+        by_a_weight_in_half,
+        by_a_layer_of_underflows,
+        by_a_remainder,
+        chosen_through_a_layer,
+    ],
+)
+def test_a_zero_that_may_be_an_accident_leaves_eager_s_result(fn):
+    x = tensor([0.0, -1])
+    assert_matches([rewritten(fn, kernels=False)[0](x)], [fn(x)])

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask, is_nonzero
 from fusepass.graph.hazards import Finiteness
@@ -24,7 +26,9 @@ def _is_data(value: Value) -> bool:
     """Whether a 0 in it was given, and is not what is left of something that underflowed."""
 
     def is_arithmetic(each: Value) -> bool:
-        return each.op in _PLAIN and not is_mask(each)
+        may_underflow = each.op is Op.CAST and each.dtype == torch.float16
+        may_underflow &= any(x.dtype in (torch.float32, torch.float64) for x in each.args)
+        return each.op in _PLAIN and not is_mask(each) and not may_underflow
 
     def is_given(each: Value) -> bool:
         if each.op is not Op.OPAQUE:

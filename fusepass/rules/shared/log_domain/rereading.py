@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from enum import Enum, auto
 from itertools import islice
 
+import torch
 from torch.fx import Node
 
 from fusepass.graph import table
@@ -58,11 +59,10 @@ def check(expression: Value, is_last: bool = False) -> None:
     calls = {step.node: step for step in steps if step.node and operands_in(step)}
     guard = _guard_of_a_share(expression.core) if is_last else None
     factors = [
-        source
+        guard[1] if guard and guard[0] is view[node].core else (node, _Use.FACTOR)
         for call in sorted(calls)
         for node in _inputs_of(call, calls[call])
         if view[node].core not in steps
-        for source in (guard[1] if guard and guard[0] is view[node].core else [(node, _Use.FACTOR)])
     ]
     for node, use in _behind(view, factors, steps, _is_ordinary):
         value = view[node].core
@@ -102,6 +102,13 @@ def may_be_spoiled_by_an_overflow(mask: Value) -> bool:
     return False
 
 
+def may_have_left_the_format(x: Value) -> bool:
+    """Whether exponentials that nothing repairs lie behind it."""
+    behind = _behind(x.view, [(x.node, _Use.FACTOR)], (), _is_ordinary) if x.node else ()
+    values = (x.view[node].core for node, _ in behind if not is_ours(node))
+    return any(_is_raw(each) and may_leave_the_format(each) for each in values)
+
+
 def _behind(
     view: View, first: list[Source], steps: Container[Value], is_threshold: Callable[[Value], bool]
 ) -> Iterator[Source]:
@@ -112,8 +119,9 @@ def _behind(
             return []
         read = node.all_input_nodes[:1] if weighs_its_own_exponent(value) else None
         if op_of(node) in table.COMPARISONS:
-            has_one = any(map(is_threshold, value.behind(Op.NOT).args))
-            use = _Use.THRESHOLD if has_one else _Use.CHOICE
+            sides = value.behind(Op.NOT).args
+            is_wide = all(x.dtype != torch.float16 for x in sides)  # Its infinity is only 65,520.
+            use = _Use.THRESHOLD if is_wide and any(map(is_threshold, sides)) else _Use.CHOICE
         elif is_mask(value) or (use is _Use.THRESHOLD and not _keeps_sizes(view[node])):
             use = _Use.CHOICE
         return [(each, use) for each in read or elements_read_by(node)]
@@ -167,20 +175,17 @@ def _repaired_in(value: Value) -> Value | None:
 
 def _hides_the_range(node: Node, value: Value) -> bool:
     """Whether what lies behind it no longer matters. Our own tests expect a 0 or an infinity."""
-    if op_of(node) in table.LAYERS:
-        product = contraction_of(value)
-        return product is None or not any(map(_is_raw, product.operands))
     is_a_leaf = form_of(value) is not None and not operands_in(value)
     is_our_test = is_ours(node) and (op_of(node) in table.COMPARISONS or value.op is Op.DETACH)
     return is_a_leaf or is_our_test or _repaired_in(value) is not None
 
 
-def _guard_of_a_share(ratio: Value) -> tuple[Value, list[Source]] | None:
+def _guard_of_a_share(ratio: Value) -> tuple[Value, Source] | None:
     """The test in `e / where(e.sum() > 0, e.sum(), 1)`, and what lies behind it. If the sum
     underflows this gives eager's 0, which is right only where nothing is computed from it.
     """
     divisor = ratio.args[1].behind(*MOVES) if ratio.op is Op.DIV else None
-    if divisor is None or divisor.op not in (Op.WHERE, Op.ADD):
+    if divisor is None or divisor.op not in (Op.WHERE, Op.ADD) or ratio.dtype == torch.float16:
         return None
     for mask in filter(is_mask, divisor.args):
         test = mask.behind(Op.CAST, Op.NOT)
@@ -189,6 +194,5 @@ def _guard_of_a_share(ratio: Value) -> tuple[Value, list[Source]] | None:
             continue
         others = [x for x in operands_in(divisor) if x.core is not tested[0]]
         if len(others) == 1 and others[0].number != 0 and is_a_share(ratio.args[0], tested[0]):
-            is_safe = test.op is Op.EQ  # A NaN is on the right side of it too.
-            return mask.core, [] if is_safe else [(tested[0].node, _Use.THRESHOLD)]
+            return mask.core, (tested[0].node, _Use.THRESHOLD)
     return None

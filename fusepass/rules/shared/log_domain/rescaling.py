@@ -34,9 +34,9 @@ from fusepass.rules.shared.log_domain.survey import (
 )
 
 MOST_SUMS = 256  # Each becomes some 40 operations, which Inductor must compile.
-# The 0 that one of these gives is an operand's, or is exact.
-_KEEP_ZEROS_EXACT = {Op.ADD, Op.SUB, Op.NEG, Op.ABS, Op.SUM, Op.MEAN, Op.CAST, Op.DETACH, Op.WHERE}
-_KEEP_ZEROS_EXACT |= {Op.CLAMP, Op.RELU, Op.MAXIMUM, Op.MINIMUM, Op.SQRT, *MOVES, *table.JOINS}
+_KEEP_ELEMENTS = {Op.NEG, Op.ABS, Op.DETACH, Op.WHERE, Op.CLAMP, Op.RELU, Op.MAXIMUM, Op.MINIMUM}
+_KEEP_ELEMENTS |= {*MOVES, *table.JOINS}
+_ROUND = (Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.SQRT, Op.MUL)
 
 
 def rescale(value: Value) -> Scaled:
@@ -192,21 +192,29 @@ def _has_exact_zeros(weight: Value) -> bool:
         is_cut_off = x.op is Op.RELU or (x.op is Op.CLAMP and x.args[1].number == 0)
         source = x.args[0].core if is_cut_off else x
         is_a_layer = source.producer is not None and op_of(source.producer) in table.LAYERS
-        is_cut_off = is_cut_off and is_a_layer and not _multiplies_exponentials(source)
+        is_cut_off = is_cut_off and is_a_layer and not rereading.may_have_left_the_format(source)
         return is_an_input or is_cut_off or not _is_a_weight(x) or _is_a_table(x)
 
     def passes_on(x: Value) -> bool:
-        is_masked = x.op is Op.MUL and any(map(is_mask, x.args))
-        return (x.op in _KEEP_ZEROS_EXACT or is_masked) and not is_given(x)
+        return _keeps_zeros_exact(x) and not is_given(x)
 
     behind = list(islice(weight.cone(passes_on), BUDGET))
     return len(behind) < BUDGET and all(is_given(x) or passes_on(x) for x in behind)
 
 
-def _multiplies_exponentials(layer: Value) -> bool:
-    contraction = contraction_of(layer)
-    forms = map(form_of, contraction.operands) if contraction else ()
-    return any(form and form.has(Part.EXP) and not form.is_repaired for form in forms)
+def _keeps_zeros_exact(x: Value) -> bool:
+    if x.op is Op.CAST:  # `Value.core` has passed over those that widen.
+        source = x.args[0].dtype
+        return source is not None and not source.is_floating_point
+    if x.op in (Op.ADD, Op.SUB, Op.SUM, Op.MEAN):
+        # One subtraction is exact where it gives 0, but a sum before it has been rounded.
+        is_unsigned = x.op is not Op.SUB and all(term.bounds.low >= 0 for term in x.args)
+        before = (y for term in x.args for y in term.cone(lambda y: y.op in _KEEP_ELEMENTS))
+        is_first = x.op in (Op.ADD, Op.SUB) and not any(y.op in _ROUND for y in before)
+        return is_unsigned or is_first
+    return (
+        x.op in _KEEP_ELEMENTS or x.op is Op.SQRT or (x.op is Op.MUL and any(map(is_mask, x.args)))
+    )
 
 
 def _leaf(value: Value) -> Scaled:
