@@ -121,10 +121,16 @@ def only(mask, fn, *args, fill=0.0):
     return torch.where(mask, fn(*(torch.where(mask, a, 0.5) for a in args)), fill)
 
 
-def python(*arguments, status=0, **settings):
-    run = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **settings)
+def _ended_with(status, run):
+    # The Triton of torch 2.16 lists its own leaks whenever a process that imported it exits.
+    run.stderr = run.stderr.partition("nanobind: leaked")[0]
     assert run.returncode == status, run.stdout[-2000:] + run.stderr[-6000:]
     return run
+
+
+def python(*arguments, status=0, **settings):
+    run = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **settings)
+    return _ended_with(status, run)
 
 
 def warm_python(*arguments, status=0, cwd=".", env=None):
@@ -140,8 +146,7 @@ def warm_python(*arguments, status=0, cwd=".", env=None):
         print(json.dumps(request), file=_fork_server().stdin, flush=True)
         returncode = int(_fork_server().stdout.readline())
         run = subprocess.CompletedProcess(arguments, returncode, stdout.read(), stderr.read())
-    assert run.returncode == status, run.stdout[-2000:] + run.stderr[-6000:]
-    return run
+    return _ended_with(status, run)
 
 
 @cache

@@ -71,6 +71,10 @@ def may_break_graph(translator: Any) -> bool:
     return not is_an_error and translator.output.is_root_tracer()
 
 
+def traces_autograd() -> bool:
+    return bool(torch._dynamo.config.trace_autograd_ops)
+
+
 def break_graph(reason: str) -> None:
     exc.unimplemented(gb_type=f"fusepass: {reason}", context="", explanation=reason, hints=[])
 

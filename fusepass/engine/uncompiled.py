@@ -91,14 +91,30 @@ def _refuse_a_graph(what: str, tangents: Any) -> None:
 
 def _call_apply(original: Original, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo traces a backward with gradients off, so only the user's own has a derivative."""
-    backend, options = our_backend(tx.output)
-    is_ours = backend is not None and backend.keeps_functions(options)
-    if is_ours and torch.is_grad_enabled() and dynamo.may_break_graph(tx):
+    if torch.is_grad_enabled() and _may_run_as_written(tx):
         dynamo.break_graph("an autograd.Function runs as it is written, for its second derivative")
     return original(self, tx, args, kwargs)
 
 
+def _call_function(original: Original, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Torch 2.16 would skip the whole function, since AOTAutograd cannot differentiate one result
+    of a graph in another. Ordinary autograd can.
+    """
+    is_a_gradient = self.value is torch.autograd.grad and not dynamo.traces_autograd()
+    if is_a_gradient and _may_run_as_written(tx):
+        dynamo.break_graph("torch.autograd.grad runs as it is written")
+    return original(self, tx, args, kwargs)
+
+
+def _may_run_as_written(tx: Any) -> bool:
+    backend, options = our_backend(tx.output)
+    return backend is not None and backend.keeps_functions(options) and dynamo.may_break_graph(tx)
+
+
 OWN_FUNCTIONS = Patch(
     "Functions as written",
-    {"torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply": _call_apply},
+    {
+        "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply": _call_apply,
+        "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function": _call_function,
+    },
 )

@@ -29,6 +29,7 @@ _KINKED = {Op.RELU, Op.ABS, Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.AMAX, Op.AMIN, 
 _OTHER_KINKED = ("leaky_relu", "relu6", "hardtanh", "topk")
 # These are steep only at 0, so they need no more than an operand's leading digits.
 _STEEP_AT_ZERO = {*table.LOGS, Op.LOG1P, Op.DIV, Op.POW, Op.SQRT, Op.RSQRT, Op.XLOGY, Op.KL_DIV}
+_FLAT_WHEN_LARGE = {Op.EXP, Op.SOFTMAX, Op.SIGMOID, Op.TANH}
 _LARGEST_EPSILON = 1e-4
 
 
@@ -39,9 +40,7 @@ def may_be_told_apart(view: View, scores: Node, is_copied: bool, split: set[Node
     Any other matrix counts as a copy too, since it may hold the same products of scaled, detached
     or joined sets.
     """
-    earlier = set(walk([scores], elements_read_by, None))
-    others = [n for n in view.graph.nodes if n not in earlier and not is_ours(n)]
-    matrices = [scores, *filter(pairs.gives_scores, others)]
+    matrices = [scores, *_other_matrices(view, scores)]
     meetings = _Meetings(view, matrices, split)
     if is_copied and cancelling.cancel_in_halves(scores, bool(meetings.split)):
         return True
@@ -52,6 +51,24 @@ def may_be_told_apart(view: View, scores: Node, is_copied: bool, split: set[Node
     return meetings.are_hidden() or ((is_copied or len(matrices) > 1) and meetings.are_unsafe())
 
 
+def _other_matrices(view: View, scores: Node) -> list[Node]:
+    """However they are spelled: what is about as large, and mixes elements of the same sets."""
+    earlier = set(walk([scores], elements_read_by, None))
+    from_the_sets = set(walk(filter(pairs.is_floating, earlier), _readers, None))
+    found, derived = list[Node](), {scores}
+    for node in (n for n in view.graph.nodes if n not in earlier):
+        is_derived = not derived.isdisjoint(elements_read_by(node))
+        mixes = op_of(node) not in (*table.POINTWISE, *_MOVES, Op.SLICE, Op.INDEX)
+        is_alike = mixes and node in from_the_sets and pairs.is_as_large(node, scores)
+        is_alike = is_alike and pairs.is_floating(node) and not is_derived
+        if not is_ours(node) and (is_alike or pairs.gives_scores(node)):
+            found.append(node)
+            is_derived = True
+        if is_derived:
+            derived.add(node)
+    return found
+
+
 class _Meetings:
     def __init__(self, view: View, matrices: list[Node], split: set[Node]) -> None:
         self.view, self.matrices = view, matrices
@@ -59,7 +76,7 @@ class _Meetings:
         self.derived = set(filter(pairs.is_floating, walk(matrices, _readers, None)))
         self.split = split & self.own
         ends = [view.graph.output_node(), *view.effects.writers]
-        self.needed = set(walk(ends, elements_read_by, None))
+        self.outside_logarithms = set(walk(ends, _inputs_but_of_a_logarithm, None))
         meetings = (n for n in self.own if len(self._derived_inputs(n)) > 1)
         self.met = set(walk([*meetings, *self.split], _readers, None))
         self.positive: set[Node] = set()  # those in which nothing cancels after an exponential
@@ -89,22 +106,21 @@ class _Meetings:
         op = _op_in_place_or_not(node)
         if node.op == "output" or (not node.users and node not in self.view.effects.writers):
             return True
+        if node in self.outside_logarithms and self._flattens(node, op):
+            return False
         if op in _STEEP_AT_ZERO:
             return all(n in self.positive for n in _steep_operands(node) if n in self.met)
         if is_ours(node):
             return op in _SMOOTH or op not in table.SINGULAR
-        if op is Op.EXP and node in self.needed:  # One under a logarithm has been replaced by now.
-            return not any(map(self._is_a_pick, walk([node], self._derived_inputs, None)))
         if op in _KINKED or name_of(node) in _OTHER_KINKED:
             return self._is_a_floor(node) or self._gradients_cancel(node)
         is_discrete = tensor_of(node) is not None and not pairs.is_floating(node)
         return op in _SMOOTH and not is_discrete
 
-    def _is_a_pick(self, node: Node) -> bool:
-        """A sum may be one too, as `(g * eye).sum(1)` is."""
-        value = self.view[node]
-        is_smaller = not pairs.is_as_large(node, self.matrices[0])
-        return is_smaller and value.op in (Op.SLICE, Op.INDEX, Op.GATHER, Op.SUM)
+    def _flattens(self, node: Node, op: Op) -> bool:
+        """Its result is of order 1 however large the scores are, and so their rounding shows."""
+        is_an_exponent = op is Op.POW and (call := parse(node)) and call.operands[1] in self.derived
+        return op in _FLAT_WHEN_LARGE or bool(is_an_exponent)
 
     def _gradients_cancel(self, kink: Node) -> bool:
         """Whichever side of a kink a tie falls on, an element and its copy then get opposite
@@ -114,10 +130,21 @@ class _Meetings:
             return True
         before = set(walk([kink], self._derived_inputs, None))
         is_cut = any(not _has_a_gradient(n) and not is_ours(n) for n in before)
-        # A trained margin gets a gradient from the tie, which nothing cancels.
-        others = (x for n in before & self.met for x in elements_read_by(n) if x not in before)
-        is_cut |= any(tensor_of(x) is not None and _has_a_gradient(x) for x in others)
-        return not is_cut and len(before.intersection(self.matrices)) == 1
+        sources = before.intersection(self.matrices)
+        if is_cut or len(sources) != 1:
+            return False
+        if all(map(_ignores_the_tie, kink.users)) or any(map(_ignores_the_tie, before & self.met)):
+            return True
+        # A trained margin gets a gradient from the tie, unless the element and its copy share it.
+        return all(
+            node not in self.met and sources.isdisjoint(self._around(node, kink))
+            for node in before - sources
+            if any(_is_trained(x) for x in elements_read_by(node) if x not in before)
+        )
+
+    def _around(self, node: Node, start: Node) -> Iterable[Node]:
+        """What lies behind the start, by paths that do not go through the node."""
+        return walk([start], lambda each: self._derived_inputs(each) - {node}, None)
 
     def _is_a_floor(self, node: Node) -> bool:
         """An epsilon under a sum of exponentials, which no tie comes near."""
@@ -159,6 +186,21 @@ def _steep_operands(node: Node) -> list[Node]:
 
 def _has_a_gradient(node: Node) -> bool:
     return bool(getattr(tensor_of(node), "requires_grad", True))
+
+
+def _ignores_the_tie(reader: Node) -> bool:
+    """A square has no slope there, and a mask is taken to be for the own pair."""
+    call = parse(reader)
+    return call is not None and (call.op is Op.WHERE or call.op is Op.POW and call.operands[1] == 2)
+
+
+def _is_trained(node: Node) -> bool:
+    return tensor_of(node) is not None and _has_a_gradient(node)
+
+
+def _inputs_but_of_a_logarithm(node: Node) -> list[Node]:
+    is_a_logarithm = op_of(node) in (*table.LOGS, Op.LOG1P)
+    return [] if is_a_logarithm else list(filter(pairs.is_floating, elements_read_by(node)))
 
 
 def _readers(node: Node) -> Iterable[Node]:

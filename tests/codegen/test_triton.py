@@ -89,8 +89,11 @@ def test_traffic_is_never_above_stock_and_is_below_on_row_losses_and_masks():
         has_rows = work.startswith(("distillation", "entropy of a", "Jensen"))
         assert ours["kernels"] <= stock["kernels"] + (1 if has_rows else 0), work
         assert ours["moved"] <= stock["moved"], work
-        # A row program saves a few float32 scalars for each of 2048 rows.
-        assert ours["saved"] <= stock["saved"] + 4 * 4 * 2048, work
+        # For each of 2048 rows, a softmax saves its maximum and normaliser, and each sum of its
+        # gradient twice: with and without the probabilities of 0, for the sake of a NaN.
+        floats = {"distillation": 6, "entropy of a softmax": 6, "Jensen-Shannon": 12}
+        own = (4 * floats[work.partition(",")[0]] + 1) * 2048 if has_rows else stock["saved"]
+        assert ours["saved"] <= own, work
         if work.startswith(("distillation", "entropy of a", "Jensen", "masked")):
             assert ours["moved"] < 0.75 * stock["moved"], work
 

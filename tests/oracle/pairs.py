@@ -98,12 +98,19 @@ GRAMMAR = {
         {loss} + (s - s.diagonal()[:, None]).abs().sqrt().detach().sum(1).mean()
         {loss} + (s - s.diagonal()[:, None]).relu().logical_not().sum(1).sum()
         {loss} + {kink}(s - {cut}[:, None]).mean()
+        {loss} + {kink}((scale - 1.25) + s - s.diagonal()[:, None]).mean()
         {loss} + ({copy} > (a @ b.T).diagonal()[:, None]).sum(1).sum()
         {loss} + (s.argmax({dim}) == labels).sum()
         """,
     "kink": "F.relu\nF.leaky_relu\nF.relu6\n(lambda x: x.sigmoid().clamp(max=0.5))",
     "cut": "s.diagonal().detach()\ntorch.no_grad()(lambda: s.diag())()",
-    "copy": "b @ a.T\n(2 * b @ a.T) / 2\na @ torch.cat([b, a]).T",
+    "copy": """
+        b @ a.T
+        (2 * b @ a.T) / 2
+        a @ torch.cat([b, a]).T
+        F.linear(a, b)
+        torch.inner(a, b)
+        """,
     "dim": "0\n1\n-1",
     "offset": "0\n1\n-3",
     "function": "torch.tanh\ntorch.sigmoid\nF.softplus\nF.logsigmoid\nF.relu\ntorch.square",

@@ -63,11 +63,13 @@ def check(name, defer, made_whole):
     run = defer(wrapped)
     batches = [[batch(tokens), batch(tokens + 2)] for tokens in (16, 21)]  # for each rank
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (plain, model)]
+    # Its Dynamo will not trace a weight that holds an unreduced gradient of a wider dtype.
+    always_syncs = "halves" in name and defer is compiled and torch.__version__ >= "2.16.0a0"
     for _ in range(2):
         for ids, labels in batches[0] + batches[1]:
             (loss_of(plain(ids, labels), labels) / 2).backward()
         for i, (ids, labels) in enumerate(batches[dist.get_rank()]):
-            with without_sync(wrapped, is_last=i == 1):
+            with without_sync(wrapped, is_last=i == 1 or always_syncs):
                 output = run(ids, labels)
                 assert (
                     type(output[0] if isinstance(output, tuple) else output) is not torch.Tensor

@@ -103,10 +103,18 @@ def test_a_hinge_against_a_detached_score_sends_nothing_to_that_score(hinge):
     checked(lambda a, b: hinge(a @ b.T, a, b).sum(), given=GIVEN[:2])
 
 
-def test_a_trained_margin_of_zero_gets_no_gradient_from_a_tie():
+@pytest.mark.parametrize(
+    "excess",
+    [
+        lambda s, own, margin: s - own + margin,
+        lambda s, own, margin: margin + s - own,
+        lambda s, own, margin: s * (1 + margin) - own,
+    ],
+)
+def test_a_trained_margin_of_zero_gets_no_gradient_from_a_tie(excess):
     def hinge(a, b, margin):
         scores = a @ b.T
-        return F.relu(scores - scores.diag()[:, None] + margin).sum(1).mean()
+        return F.relu(excess(scores, scores.diag()[:, None], margin)).sum(1).mean()
 
     a = F.normalize(inputs(COUNT, 64)[0])
     assert evaluate(rewritten(hinge, chunk_mb=CHUNK_MB)[0], [a, a * 1.5, torch.zeros(())])[-1] == 0
@@ -137,6 +145,13 @@ def _without_the_own_term(a, b):
         lambda a, b: (1 - ((s := a @ b.T).diag() - s.logsumexp(0) + 0 * s.sum(1)).exp()) ** 1.5,
         lambda a, b: ((s := a @ b.T) > s.diag().flip(0).flip(0)[:, None]).float().sum(1),
         lambda a, b: ((1 - (a @ b.T).softmax(0)) ** 1.5).sum(1),
+        lambda a, b: ((s := a @ b.T) * (s >= F.linear(a, b).amax(0))).sum(1),
+        lambda a, b: ((s := a @ b.T) * (s >= torch.inner(a, b).amax(1, keepdim=True))).sum(1),
+        lambda a, b: (a @ b.T).softmax(0).sum(1),
+        lambda a, b: ((s := a @ b.T) - s.amax(0)).exp().sum(1),
+        lambda a, b: (2 ** ((s := a @ b.T) - s.diag())).sum(1),
+        lambda a, b: ((s := a @ b.T) - s.diag()).sigmoid().sum(1),
+        lambda a, b: 1 / ((s := a @ b.T) - s.diag()).exp().sum(1),
         lambda a, b: ((k := (a @ a.T).exp()) - k.diag() * torch.eye(COUNT)).sum(1),
         lambda a, b: (k := (-torch.cdist(a, a)).exp()).sum(0) - k.diag(),
         lambda a, b: (k := torch.cdist(a, a).sigmoid()).sum(0) + -k.diag(),
@@ -224,8 +239,8 @@ def test_the_first_of_equally_near_neighbours_gets_the_gradient():
 
 def test_generated_losses_agree_with_float64():
     fired = Counter()
-    found = [(pairs.breach(loss, fired), str(loss)) for loss in map(pairs.generate, range(16))]
-    assert not [each for each in found if each[0]] and fired["rows.head"] >= 6
+    found = [(pairs.breach(loss, fired), str(loss)) for loss in map(pairs.generate, range(24))]
+    assert not [each for each in found if each[0]] and fired["rows.head"] >= 8
 
 
 @pytest.mark.parametrize(
