@@ -19,6 +19,7 @@ from fusepass.patterns import ACCURACY, EXACT, REPAIR, A, B, X, Y, rule, without
 from fusepass.rules.logexp.log_domain import LOGS, rule_for_log_of
 from fusepass.rules.shared import formulas, maxima
 from fusepass.rules.shared.formulas import Shift
+from fusepass.rules.shared.log_domain import rereading
 from fusepass.rules.shared.log_domain.rescaling import logarithm, rescale
 from fusepass.rules.shared.log_domain.scaled import full_size
 from fusepass.rules.shared.log_domain.survey import Part, form_of
@@ -197,6 +198,7 @@ def logsumexp(x: Value, root: Value) -> Value | None:
         return None
     if x.op is Op.ADD and 1 in (arg.number for arg in x.args):
         return None  # a softplus, which keeps more digits
+    rereading.check(x)
     found = _logsumexp_in(root)
     if found and x.op is Op.SUM:
         return _logsumexp(*found, Shift.NONE)

@@ -120,7 +120,10 @@ class Judge:
                 ).copysign(x)
                 x.data.copy_(torch.where((x == 0) | x.isinf(), moved, x))
             results.append(self.run(self.fn, arguments, [Wide(), FaintMasks()]))
-        return results
+        arguments = self.program.arguments(F64)
+        for seed, x in enumerate(arguments[:2], 1):  # The pole of log1p is at -1.
+            x.data.add_(torch.where(x == -1, pace(x, seed) * 1e-14, 0))
+        return [*results, self.run(self.fn, arguments, [Wide(), FaintMasks()])]
 
     @cached_property
     def without_nans(self):

@@ -458,6 +458,8 @@ def guarded_share(e):
         (lambda e: (e * (e / e.max() > 0.3)).sum() / e.sum(), 95),
         (lambda e: (e * (e - e.mean() > 0)).sum() / e.sum(), 95),
         (lambda e: log((e * (e > e.median())).sum() + 1), 95),
+        (lambda e: log(1 + (e * (log(e + e.max()) < 95.5)).sum()), 95),
+        (lambda e: log(1 + (e * ((e / e.sum()).nan_to_num() > 0.1)).sum()), 95),
         (lambda e: (e * (e * (e > e.mean()) / e.sum() > 0.1)).sum() / e.sum(), 95),
     ],
 )
@@ -493,6 +495,23 @@ def by_a_layer_of_underflows(x):
     return log((exp(x + 110) * F.linear(exp(-x - 110), torch.eye(2), x * 0).relu()).sum() + 1)
 
 
+def chosen_inside_the_exponent(x):
+    e = exp(x := x + 100)
+    return (kept := exp(x.masked_fill(e < e.mean(), -INF))) / kept.sum()
+
+
+def picked_inside_the_exponent(x):
+    return log(exp((x := 100 - x)[exp(x).topk(1).indices]).sum())
+
+
+def widened_before_its_threshold(x):
+    return (kept := (e := exp((x + 11.3).half()).float()) * (e < 1e5)) / kept.sum()
+
+
+def chosen_by_a_softmax(x):
+    return log(torch.where((x * 110).softmax(0) > 0, exp(x * -110 + 95), 0).sum())
+
+
 def by_a_remainder(x):
     shares = torch.cat([x * 0 + 0.5, 1 - (x * 0 + 0.5).sum(0, keepdim=True)])
     return log((exp(torch.cat([x, x[:1] + 100])) * shares).sum())
@@ -511,6 +530,10 @@ def chosen_through_a_layer(x):
         by_a_weight_in_half,
         by_a_layer_of_underflows,
         by_a_remainder,
+        chosen_inside_the_exponent,
+        picked_inside_the_exponent,
+        widened_before_its_threshold,
+        chosen_by_a_softmax,
         chosen_through_a_layer,
     ],
 )

@@ -42,6 +42,7 @@ class _Use(Enum):
     """How a node behind an expression gets there."""
 
     FACTOR = auto()
+    EXPONENT = auto()
     CHOICE = auto()  # as a mask or an index
     # It is held against a threshold, on whose right side a 0 or an infinity still lies.
     THRESHOLD = auto()
@@ -66,47 +67,37 @@ def check(expression: Value, is_last: bool = False) -> None:
     ]
     for node, use in _behind(view, factors, steps, _is_ordinary):
         value = view[node].core
-        if value in steps and use is _Use.THRESHOLD or value not in steps and is_ours(node):
-            continue
-        if (
-            use is _Use.CHOICE
-            and may_leave_the_format(value)
-            and (value in steps or _is_raw(value))
-        ):
-            raise Refusal(
-                "a mask or an index is chosen by comparing exponentials, which tie where they "
-                "overflow or underflow, so these are not rescaled",
-                "compare the exponents instead",
-            )
-        if value in steps and _is_raw(value) and may_leave_the_format(value):
+        if use is _Use.CHOICE and not is_ours(node):
+            if may_leave_the_format(value) or value.op is Op.SOFTPLUS:
+                raise _chosen_by_exponentials()
+        elif use is _Use.FACTOR and value in steps and _is_raw(value):
             raise Refusal(
                 "these exponentials are also read by an operation that cannot be rescaled, so "
                 "they still overflow above 88.7 and underflow below -104",
                 "subtract the largest exponent before exp",
             )
-        if use is not _Use.FACTOR and value not in steps and (inner := _repaired_in(value)):
-            check(inner)  # The choice is right only if that is repaired too.
+    # The whole model lies behind the exponents, and the choices that it makes by a softmax pass.
+    leaves = sorted(step.node for step in steps if step.node and not operands_in(step))
+    exponents = [(node, _Use.EXPONENT) for leaf in leaves for node in elements_read_by(leaf)]
+    for node, use in _behind(view, exponents, (), _is_given):
+        if use is _Use.CHOICE and not is_ours(node) and _is_raw(view[node].core):
+            raise _chosen_by_exponentials()
     checked[expression.core] = None
+
+
+def _chosen_by_exponentials() -> Refusal:
+    return Refusal(
+        "a mask or an index is chosen by comparing exponentials, which tie where they overflow or "
+        "underflow, so these are not rescaled",
+        "compare the exponents instead",
+    )
 
 
 def may_be_spoiled_by_an_overflow(mask: Value) -> bool:
     """As `e > e.mean()` is, whose 0 may come from inf > inf."""
-    if mask.node is None:
-        return False
-    view = mask.view
-    for node, use in _behind(view, [(mask.node, _Use.CHOICE)], (), _is_given):
-        form = None if is_ours(node) else form_of(view[node])
-        # A ratio that has been repaired is a node of ours by now.
-        if form and (form.needs_repair or (use is _Use.CHOICE and form.overflows)):
-            return True
-    return False
-
-
-def may_have_left_the_format(x: Value) -> bool:
-    """Whether exponentials that nothing repairs lie behind it."""
-    behind = _behind(x.view, [(x.node, _Use.FACTOR)], (), _is_ordinary) if x.node else ()
-    values = (x.view[node].core for node, _ in behind if not is_ours(node))
-    return any(_is_raw(each) and may_leave_the_format(each) for each in values)
+    behind = _behind(mask.view, [(mask.node, _Use.CHOICE)], (), _is_given) if mask.node else ()
+    chosen_by = (mask.view[n] for n, use in behind if use is _Use.CHOICE and not is_ours(n))
+    return any(form and form.overflows for form in map(form_of, chosen_by))
 
 
 def _behind(
@@ -115,18 +106,23 @@ def _behind(
     def inward(source: Source) -> Iterable[Source]:
         node, use = source
         value = view[node].core
-        if (value in steps and use is not _Use.THRESHOLD) or _hides_the_range(node, value):
+        if (value in steps and use is _Use.FACTOR) or _hides_the_range(node, value, use):
             return []
         read = node.all_input_nodes[:1] if weighs_its_own_exponent(value) else None
+        is_discrete = is_mask(value) or (value.dtype and not value.dtype.is_floating_point)
         if op_of(node) in table.COMPARISONS:
-            sides = value.behind(Op.NOT).args
-            is_wide = all(x.dtype != torch.float16 for x in sides)  # Its infinity is only 65,520.
-            use = _Use.THRESHOLD if is_wide and any(map(is_threshold, sides)) else _Use.CHOICE
-        elif is_mask(value) or (use is _Use.THRESHOLD and not _keeps_sizes(view[node])):
+            has_one = any(map(is_threshold, value.behind(Op.NOT).args))
+            use = _Use.THRESHOLD if has_one else _Use.CHOICE
+        elif is_discrete or (use is _Use.THRESHOLD and not _keeps_sizes(view[node])):
             use = _Use.CHOICE
-        return [(each, use) for each in read or elements_read_by(node)]
+        return [(each, _in_its_dtype(view[each], use)) for each in read or elements_read_by(node)]
 
     return islice(walk(first, inward, None), BUDGET + len(first))
+
+
+def _in_its_dtype(value: Value, use: _Use) -> _Use:
+    """An infinity of float16 may stand for as little as 65,520."""
+    return _Use.CHOICE if use is _Use.THRESHOLD and value.core.dtype == torch.float16 else use
 
 
 def _is_ordinary(x: Value) -> bool:
@@ -162,22 +158,22 @@ def _inputs_of(call: Node, step: Value) -> list[Node]:
 
 
 def _is_raw(value: Value) -> bool:
+    """Whether it holds exponentials that may leave the format before any ratio."""
     form = form_of(value)
-    return form is not None and form.has(Part.EXP) and not form.is_repaired
+    is_exponential = form is not None and form.has(Part.EXP) and not form.is_repaired
+    return is_exponential and may_leave_the_format(value)
 
 
-def _repaired_in(value: Value) -> Value | None:
-    """The expression, if this is a logarithm or a ratio that has a repair of its own."""
-    inner = value.args[0] if value.op in table.LOGS else value
-    form = form_of(inner)
-    return inner if form and (form.needs_repair or inner is not value) else None
-
-
-def _hides_the_range(node: Node, value: Value) -> bool:
+def _hides_the_range(node: Node, value: Value, use: _Use) -> bool:
     """Whether what lies behind it no longer matters. Our own tests expect a 0 or an infinity."""
-    is_a_leaf = form_of(value) is not None and not operands_in(value)
-    is_our_test = is_ours(node) and (op_of(node) in table.COMPARISONS or value.op is Op.DETACH)
-    return is_a_leaf or is_our_test or _repaired_in(value) is not None
+    if is_ours(node) and (op_of(node) in table.COMPARISONS or value.op is Op.DETACH):
+        return True
+    form = form_of(value)
+    if form and not operands_in(value):
+        return use is not _Use.EXPONENT
+    is_an_end = form_of(value.args[0]) if value.op in table.LOGS else form and form.needs_repair
+    # A factor that is not repaired keeps its NaN, but a choice would lose it.
+    return bool(is_an_end) and (is_ours(node) or use is _Use.FACTOR)
 
 
 def _guard_of_a_share(ratio: Value) -> tuple[Value, Source] | None:
@@ -185,7 +181,7 @@ def _guard_of_a_share(ratio: Value) -> tuple[Value, Source] | None:
     underflows this gives eager's 0, which is right only where nothing is computed from it.
     """
     divisor = ratio.args[1].behind(*MOVES) if ratio.op is Op.DIV else None
-    if divisor is None or divisor.op not in (Op.WHERE, Op.ADD) or ratio.dtype == torch.float16:
+    if divisor is None or divisor.op not in (Op.WHERE, Op.ADD):
         return None
     for mask in filter(is_mask, divisor.args):
         test = mask.behind(Op.CAST, Op.NOT)

@@ -12,7 +12,7 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
 from fusepass.graph.maths import absolute, detach, eq, exp, log_softmax, ne, where
-from fusepass.graph.names import example_of, first_argument, name_of, op_of
+from fusepass.graph.names import example_of, first_argument, name_of
 from fusepass.graph.normal import is_constant
 from fusepass.graph.origins import Origin
 from fusepass.graph.refusals import LimitReached, Refusal
@@ -189,11 +189,7 @@ def _has_exact_zeros(weight: Value) -> bool:
 
     def is_given(x: Value) -> bool:
         is_an_input = x.op is Op.OPAQUE and x.producer is not None and "call" not in x.producer.op
-        is_cut_off = x.op is Op.RELU or (x.op is Op.CLAMP and x.args[1].number == 0)
-        source = x.args[0].core if is_cut_off else x
-        is_a_layer = source.producer is not None and op_of(source.producer) in table.LAYERS
-        is_cut_off = is_cut_off and is_a_layer and not rereading.may_have_left_the_format(source)
-        return is_an_input or is_cut_off or not _is_a_weight(x) or _is_a_table(x)
+        return is_an_input or not _is_a_weight(x) or _is_a_table(x)
 
     def passes_on(x: Value) -> bool:
         return _keeps_zeros_exact(x) and not is_given(x)
