@@ -78,7 +78,7 @@ GRAMMAR = {
         ((e := (20 * F.normalize(a) @ F.normalize(a).T).exp()) - e.diag() * torch.eye(n)).sum({dim})
         ((e := 1 / (1e-4 + torch.cdist(a, a).square())).sum({dim}) - e.diag())
         (2 * (g := (a @ a.T * 1e6).detach()) - g.diag()[:, None] - g.diag()).exp().mean({dim})
-        (2 * (a @ a.T * 1e6).detach() - (n2 := (a @ a.T * 1e6).detach().diag())[:, None] - n2).exp().mean({dim})
+        (2 * (u := a.detach() * 1e3) @ u.T - (d := (u @ u.T).diag()) - d[:, None]).exp().mean({dim})
         ((1 - (s * 30).softmax({dim})) ** 1.5).sum({dim})
         (({matrix}.tanh().exp() * {mask}).sum({dim}) + 0.5).log()
         """,
