@@ -39,6 +39,13 @@ def is_any(x: Any, *args: Any, **kwargs: Any) -> Any:
     return reduced(x.bool().sum(*args, **kwargs)) != 0
 
 
+def log_softmax(x: Any, dims: tuple[int, ...], dtype: torch.dtype | None) -> Any:
+    """Torch's own would lose its backward, if that ran under loss_parallel."""
+    x = x.to(dtype or x.dtype)
+    shifted = x - x.detach().amax(dims, keepdim=True)
+    return shifted - shifted.exp().sum(dims, keepdim=True).log()
+
+
 def described(placements: Placements) -> list[int | str | None]:
     """As constants that a graph can hold: a sharded dim, a partial result's reduction, or None."""
     api = dtensors.api()

@@ -16,13 +16,14 @@ from torch.fx.node import map_arg
 
 from fusepass._torch import dtensors, fakes, inference
 from fusepass.graph import source
-from fusepass.graph.calls import parse, parsed_op
+from fusepass.graph.calls import call_of, parse, parsed_op
 from fusepass.graph.editor import function_of
 from fusepass.graph.effects import nodes_in
 from fusepass.graph.names import callee_text, example_of, name_of, op_of, tensor_of
 from fusepass.graph.origins import is_ours, rule_of
 from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import POINTWISE, Op
+from fusepass.graph.walking import walk
 from fusepass.log import headline, logger
 from fusepass.rows.operators import HEAD_PROGRAM, KEEP_LIVE, ROW_PROGRAM
 from fusepass.rows.program import RowProgram, Shape
@@ -64,13 +65,21 @@ def place(context: Context, wholes: Wholes) -> bool:
 
 def _check_nll_losses(context: Context, wholes: Wholes) -> None:
     """Under loss_parallel, nll_loss has the backward of both itself and its log_softmax, which has
-    none. So the two must stay together or go together.
+    none. So the two must stay together, with nothing of ours between them, or go together.
     """
     alive = set(context.graph.nodes)
     for loss, log_softmax in wholes.nll_losses.items() if dtensors.is_loss_parallel() else ():
-        if (loss in alive) != (log_softmax is None or log_softmax in alive):
+        is_parted = (loss in alive) != (log_softmax is None or log_softmax in alive)
+        if is_parted or (loss in alive and _has_a_gate_behind(loss, log_softmax)):
             reason = "loss_parallel ties the backward of nll_loss to that of its log_softmax"
             raise Misplaced(None, Refusal(_NOT_PLACED + reason))
+
+
+def _has_a_gate_behind(loss: Node, log_softmax: Node | None) -> bool:
+    def inward(node: Node) -> list[Node]:
+        return [] if node is log_softmax else node.all_input_nodes[:1]
+
+    return any(map(is_ours, walk([loss], inward, None)))
 
 
 def _layout(example: Any) -> list[Any]:
@@ -97,6 +106,7 @@ def _size(operands: list[Any]) -> int:
 class _Placing:
     def __init__(self, context: Context, wholes: Wholes) -> None:
         self.graph, self.effects, self.wholes = context.graph, context.view.effects, wholes
+        self.runs_on_autograd = not context.options.kernels
         self.examples: dict[Node, Any] = {}  # of the nodes that give DTensors
         # Each node that is not as it was traced, with the edit that is the cause of that.
         self.blamed: dict[Node, EditKey | None] = {}
@@ -206,6 +216,10 @@ class _Placing:
             node.target = calls.program_on_parts
         elif is_ours(node) and name_of(node) == "any":
             node.op, node.target = "call_function", calls.is_any
+        elif is_ours(node) and parsed_op(node) is Op.LOG_SOFTMAX and self.runs_on_autograd:
+            call = call_of(node)
+            node.op, node.target, node.kwargs = "call_function", calls.log_softmax, {}
+            node.args = (*call.operands, call.params["dims"], call.params["dtype"])
         grad_enabled = self.effects.mode[node].grad_enabled
         try:
             self._run(node, grad_enabled)
@@ -284,6 +298,9 @@ class _Placing:
         self._gathers += ((node, group, _size([args, kwargs])) for group in groups)
         if dtensors.found_in(result):
             self.examples[node] = result
+        if groups and is_ours(node) and name_of(node) == "scatter":
+            # Inductor gives the gathered mask a buffer of the index's dtype.
+            raise Refusal("a mask would be scattered across shards")
         if _has_other_dims(node, result) and node.target not in (operator.getitem, KEEP_LIVE):
             raise Refusal(f"{callee_text(node)} would give another shape")
         if node.target is torch.flatten and dtensors.is_dtensor(result):

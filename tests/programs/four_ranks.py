@@ -222,6 +222,31 @@ def sharded_rows():
     assert any("none of the rows" in miss.reason for miss in report.misses), report
 
 
+def loss_parallel_keeps_its_own_backward(mesh):
+    def with_soft_labels(z, t, labels):
+        soft = (t * (z - z.logsumexp(-1, keepdim=True))).sum(-1).mean()
+        return F.nll_loss(z.log_softmax(-1), labels) - soft
+
+    def soft_labels_alone(z, t, labels):
+        return -(t * z.softmax(-1).log()).sum()
+
+    torch.manual_seed(0)
+    z, t, labels = torch.randn(4, 16), torch.rand(4, 16), torch.tensor([1, 15, 7, 3])
+    cases = [
+        (with_soft_labels, Shard(1), loss_parallel),
+        (soft_labels_alone, Replicate(), nullcontext),
+    ]
+    for loss, placement, around_the_forward in cases:
+        given = [distribute_tensor(x, mesh["words"], [placement]) for x in (z, t)]
+        compiled = torch.compile(loss, backend="fusepass", options={"fusepass.kernels": False})
+        with around_the_forward():
+            result = compiled(given[0].requires_grad_(), given[1], labels)
+        with loss_parallel():
+            result.backward()
+        want = torch.func.grad(loss)(z.double(), t.double(), labels)
+        torch.testing.assert_close(whole(given[0].grad), want.float())
+
+
 def loss_parallel_with_its_log_softmax_outside(mesh):
     def loss_and_confidence(logs, labels):
         return F.nll_loss(logs, labels), logs.detach().softmax(-1).amax(-1)
@@ -246,6 +271,7 @@ def main():
     a_bad_label_raises_on_each_rank(mesh)
     the_report_says_why_not(mesh)
     sharded_rows()
+    loss_parallel_keeps_its_own_backward(mesh)
     loss_parallel_with_its_log_softmax_outside(mesh)
 
 
