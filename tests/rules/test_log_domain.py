@@ -540,3 +540,22 @@ def chosen_through_a_layer(x):
 def test_a_zero_that_may_be_an_accident_leaves_eager_s_result(fn):
     x = tensor([0.0, -1])
     assert_matches([rewritten(fn, kernels=False)[0](x)], [fn(x)])
+
+
+@pytest.mark.parametrize(
+    "fn, x, y",
+    [
+        (lambda x, y: log((exp(y) * (1 / x.cosh())).sqrt().sum()), [0, 90.0], [-110.0, 0]),
+        (lambda x, y: (t := (exp(y) / x.cosh()).sqrt())[0] / t.sum(), [0, 90.0], [-110.0, 0]),
+        (lambda x, y: (t := exp(y) * x.cosh())[0] / t.sum(), [0, 90.0], [-30.0, -120]),
+        (lambda x, y: log((exp(y) / x.exp2()).sum()), [-149.9], [-110.0]),
+        (lambda x, y: log((exp(y) * x.exp2()).prod()), [-149.9] * 2, [-110.0] * 2),
+        (
+            lambda x, y: log(exp(y.expand(128, 128)) @ (1 / x.cosh())[:, None].expand(128, 128)),
+            [88.0] + [90.0] * 127,
+            [100.0],
+        ),
+    ],
+)
+def test_a_result_that_a_weight_out_of_range_decides_stays_no_number(fn, x, y):
+    assert not rewritten(fn)[0](tensor(x), tensor(y)).isfinite().any()

@@ -3,6 +3,8 @@
 One mechanism computes them all. The simplest shapes are reported under names of their own.
 """
 
+from functools import partial
+
 import torch
 from torch.fx import Node
 
@@ -12,7 +14,7 @@ from fusepass.graph.calls import parse
 from fusepass.graph.maths import absolute, detach, exp, log, log1p, log2, log10, where
 from fusepass.graph.names import example_of, op_of
 from fusepass.graph.normal import positive_zero
-from fusepass.graph.origins import is_ours
+from fusepass.graph.origins import Origin, is_ours, with_origin
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
@@ -34,6 +36,7 @@ from fusepass.rules.shared.log_domain.survey import (
     operands_in,
     steps_of,
 )
+from fusepass.rules.shared.log_domain.weights import unless_a_weight_decides
 
 LOGS = (log(X), log2(X), log10(X))
 _POINTWISE_SUM = Part.EXP | Part.ADDITION
@@ -102,14 +105,18 @@ def softplus_of_sum(x: Value, root: Value) -> Value | None:
     form = form_of(x)
     if form is None or not form.overflows or not form.has(Part.EXP):
         return None
-    found, view = scaled.undivided(rescale(x)), x.view
+    return in_base(root, unless_a_weight_decides(x, partial(_log1p, x), lambda: log1p(detach(x))))
+
+
+def _log1p(x: Value, shakes: bool) -> Value:
+    found, view = scaled.undivided(rescale(x, shakes)), x.view
     # Taking the shift out cancels digits against a small rest, so it is done only if it must be.
     is_large = scaled.magnitude(found, view) > 40
     if found.rest != 1:
         is_large = is_large & (scaled.as_tensor(view, found.rest) > 0)
     level = scaled.logarithm(scaled.selected(is_large, found, scaled.Scaled()), view)
     small = scaled.as_number(scaled.selected(is_large, scaled.Scaled(), found), view)
-    return in_base(root, where(is_large, level, 0.0) + log1p(where(is_large, exp(-level), small)))
+    return where(is_large, level, 0.0) + log1p(where(is_large, exp(-level), small))
 
 
 @rule("logexp.log_of_exponentials", REPAIR, *LOGS, example="log(2 * exp(x) - exp(y))")
@@ -156,7 +163,7 @@ def repair_ratios(context: Context) -> None:
             with context.edit(chosen, node) as edit:
                 context.check_unobserved(chosen, node)
                 view.move_to(node)
-                new = view.substitute(node, _ratio(view[node]))
+                new = view.substitute(node, _checked_ratio(view[node], node))
                 view.assume_equal(new, node)
                 edit.report(new)
 
@@ -215,17 +222,25 @@ def _read_as_they_are(view: View, ratio: Node) -> list[Node]:
     return [node for node in behind if not is_a_step(node)]
 
 
-def _ratio(value: Value) -> Value:
+def _checked_ratio(value: Value, node: Node) -> Value:
+    def in_eager() -> Value:
+        return detach(value.view[with_origin(Origin.RULE, value.view.repeat(node, {}))])
+
+    return unless_a_weight_decides(value, partial(_ratio, value), in_eager)
+
+
+def _ratio(value: Value, shakes: bool) -> Value:
     view = value.view
     product = contraction_of(value.args[0].core) if value.op is Op.DIV else None
     if product is None or product.has_few_terms or not _is_attention(product, value.args[1]):
         if _large_product_in(value):
             raise too_many_terms()
         rereading.check(value, is_last=True)
-        return _with_eagers_last_digits(value, as_number(value))
+        return _with_eagers_last_digits(value, as_number(value, shakes))
     # Shares are at most 1, so they can be an ordinary operand of a product of any size.
     weights, source = product.operands[0], product.node.all_input_nodes[0]
-    shares = scaled.as_number(scaled.quotient(rescale(weights), rescale(value.args[1])), view)
+    sides = (rescale(side, shakes) for side in (weights, value.args[1]))
+    shares = scaled.as_number(scaled.quotient(*sides), view)
     operand = view.cast_like(view.holder(scaled.full_size(shares, weights)), source)
     return view[view.repeat(product.node, {source: operand})]
 

@@ -3,25 +3,22 @@
 import math
 import operator
 from dataclasses import replace
-from functools import reduce
-from itertools import islice
+from functools import partial, reduce
 
 import torch
 
 from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
-from fusepass.graph.maths import absolute, detach, eq, exp, log_softmax, ne, where
-from fusepass.graph.names import example_of, first_argument, name_of
-from fusepass.graph.normal import is_constant
+from fusepass.graph.maths import absolute, detach, eq, exp, log, log_softmax, ne, where
+from fusepass.graph.names import example_of, first_argument
 from fusepass.graph.origins import Origin
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.graph.table import INF, Op
 from fusepass.graph.values import Value, gate
-from fusepass.graph.walking import BUDGET
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.formulas import Shift
-from fusepass.rules.shared.log_domain import rereading, scaled, sums
+from fusepass.rules.shared.log_domain import rereading, scaled, sums, weights
 from fusepass.rules.shared.log_domain.calls import contraction_of, scatter_of, triangle_of
 from fusepass.rules.shared.log_domain.scaled import Number, Scaled, Zero, full_size, widened
 from fusepass.rules.shared.log_domain.survey import (
@@ -34,23 +31,20 @@ from fusepass.rules.shared.log_domain.survey import (
 )
 
 MOST_SUMS = 256  # Each becomes some 40 operations, which Inductor must compile.
-_KEEP_ELEMENTS = {Op.NEG, Op.ABS, Op.DETACH, Op.WHERE, Op.CLAMP, Op.RELU, Op.MAXIMUM, Op.MINIMUM}
-_KEEP_ELEMENTS |= {*MOVES, *table.JOINS}
-_ROUND = (Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.SQRT, Op.MUL)
 
 
-def rescale(value: Value) -> Scaled:
+def rescale(value: Value, shakes: bool = False) -> Scaled:
     """Each part of an expression is emitted once, however many logarithms and ratios share it."""
     view, form = value.view, form_of(value)
     if form is None:
-        return _plain(value.core)
+        return weights.as_scaled(value.core, shakes)
     if form.depth > MOST_SUMS:
         raise LimitReached(
             f"this expression of exponentials has more than {MOST_SUMS} sums in a row, too many to "
             "rescale, so it still overflows above 88.7",
             "work in log space, with torch.logsumexp",
         )
-    known: dict[Value, Scaled] = view.memos[view.precision, view.effects.mode[view.cursor]]
+    known: dict[Value, Scaled] = view.memos[view.precision, view.effects.mode[view.cursor], shakes]
 
     def is_ready(each: Value) -> bool:
         """An edit may have been undone since, or may lie after the cursor."""
@@ -69,13 +63,13 @@ def rescale(value: Value) -> Scaled:
         if waiting := [x for x in operands if x not in emitted and form_of(x)]:
             pending += waiting
             continue
-        result = _step(last, [known[x] if form_of(x) else x for x in operands])
-        known[last] = result if last.differentiable else result.mapped(_detached)
+        result = _step(last, [known[x] if form_of(x) else x for x in operands], shakes)
+        known[last] = result if last.differentiable else scaled.detached(result)
         emitted.add(pending.pop())
     return known[value.core]
 
 
-def as_number(value: Value) -> Value:
+def as_number(value: Value, shakes: bool) -> Value:
     """A sum that is one side of the last product or quotient is shifted with the other in mind."""
     view, sides = value.view, [operand.core for operand in operands_in(value)]
     for index in range(2 if value.op is Op.MUL else 1 if value.op is Op.DIV else 0):
@@ -84,18 +78,18 @@ def as_number(value: Value) -> Value:
             own, moves = own.args[0].core, [own, *moves]
         is_a_sum = own.op in (Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.CUMSUM, Op.OPAQUE)
         if is_a_sum and own.shape is not None and form_of(own) and rescale(own).zero is Zero.UNSURE:
-            factor = rescale(sides[1 - index])
+            factor = rescale(sides[1 - index], shakes)
             size = scaled.magnitude(scaled.undivided(factor), view)
             unit = where(absolute(size) < INF, size if value.op is Op.DIV else -size, -INF)
-            terms = [rescale(x) if form_of(x) else x.core for x in operands_in(own)]
-            total = _step(own, terms, _lowest_for_each(own, moves, full_size(unit, value)))
-            total = total if own.differentiable else total.mapped(_detached)
-            total = reduce(lambda x, move: _step(move, [x]), moves, total)
-            total = total if sides[index].differentiable else total.mapped(_detached)
+            terms = [rescale(x, shakes) if form_of(x) else x.core for x in operands_in(own)]
+            total = _step(own, terms, shakes, _lowest_for_each(own, moves, full_size(unit, value)))
+            total = total if own.differentiable else scaled.detached(total)
+            total = reduce(lambda x, move: _step(move, [x], shakes), moves, total)
+            total = total if sides[index].differentiable else scaled.detached(total)
             combine = scaled.quotient if value.op is Op.DIV else scaled.product
             # Bringing a tiny rest near 1 would take its gradient out of range.
             return scaled.as_number(combine(replace(total, spread=0), factor), view)
-    return scaled.as_number(rescale(value), view)
+    return scaled.as_number(rescale(value, shakes), view)
 
 
 def _lowest_for_each(source: Value, moves: list[Value], levels: Value) -> Value:
@@ -117,11 +111,16 @@ def _lowest_for_each(source: Value, moves: list[Value], levels: Value) -> Value:
 
 
 def logarithm(value: Value) -> Value:
+    compute = partial(_logarithm, value)
+    return weights.unless_a_weight_decides(value, compute, lambda: log(detach(value)))
+
+
+def _logarithm(value: Value, shakes: bool) -> Value:
     if contraction := large_product_of(value):
-        factors = [rescale(operand) for operand in contraction.operands]
+        factors = [rescale(operand, shakes) for operand in contraction.operands]
         result = sums.log_of_large_product(value.core, contraction, factors)
         return result if value.differentiable else detach(result)
-    form, found = form_of(value), rescale(value)
+    form, found = form_of(value), rescale(value, shakes)
     result = scaled.logarithm(found, value.view)
     if not isinstance(found.exponent, Value) or not result.differentiable:
         return result
@@ -143,76 +142,6 @@ def log_probabilities(softmax: Value) -> Value:
     return log_softmax(x, dims[0])
 
 
-def _detached(part: Value) -> Value:
-    return detach(part) if part.differentiable else part
-
-
-def _plain(value: Value, depth: int = 2) -> Scaled:
-    if value.number is not None:
-        return scaled.constant(value.number)
-    if value.op is Op.SCALAR:  # It is a float64, and may underflow as it becomes a tensor.
-        return Scaled(rest=scaled.as_tensor(value.view, 1.0) * value, spread=INF, zero=Zero.UNSURE)
-    if depth and value.op is Op.MUL and value.dtype and all(map(_is_a_factor, value.args)):
-        # A product of weights may underflow, and its factors' shifts do not.
-        found = scaled.product(*(_plain(factor.core, depth - 1) for factor in value.args))
-        return found if value.differentiable else found.mapped(_detached)
-    rest = widened(value) if value.dtype else value * 1.0
-    exact = Zero.EXACT if value.differentiable else Zero.WEIGHT
-    zero = exact if _has_exact_zeros(value) else Zero.UNSURE
-    if zero is Zero.UNSURE and value.dtype == torch.float16:
-        raise Refusal(
-            "a weight is computed in float16, where it may underflow, so the exponentials beside "
-            "it still overflow above 11",
-            "compute the weight in float32",
-        )
-    return Scaled(rest=rest, spread=INF, zero=zero, zero_has_slope=value.differentiable)
-
-
-def _is_a_factor(x: Value) -> bool:
-    return _is_a_weight(x) or (x.number is not None and 0 < abs(x.number) < INF)
-
-
-def _is_a_weight(factor: Value) -> bool:
-    return not is_constant(factor) and not is_mask(factor)
-
-
-def _is_a_table(x: Value) -> bool:
-    """A mask of floats, such as torch.eye or zeros that are scattered into ones."""
-    node = x.producer if x.op is Op.OPAQUE else None
-    if node is None or name_of(node) not in ("eye", "one_hot", "tril", "triu", "scatter"):
-        return False
-    return not any(_is_a_weight(x.view.read(source, node)) for source in node.all_input_nodes)
-
-
-def _has_exact_zeros(weight: Value) -> bool:
-    """Whether a 0 in it is no underflow, and an infinity no overflow."""
-
-    def is_given(x: Value) -> bool:
-        is_an_input = x.op is Op.OPAQUE and x.producer is not None and "call" not in x.producer.op
-        return is_an_input or not _is_a_weight(x) or _is_a_table(x)
-
-    def passes_on(x: Value) -> bool:
-        return _keeps_zeros_exact(x) and not is_given(x)
-
-    behind = list(islice(weight.cone(passes_on), BUDGET))
-    return len(behind) < BUDGET and all(is_given(x) or passes_on(x) for x in behind)
-
-
-def _keeps_zeros_exact(x: Value) -> bool:
-    if x.op is Op.CAST:  # `Value.core` has passed over those that widen.
-        source = x.args[0].dtype
-        return source is not None and not source.is_floating_point
-    if x.op in (Op.ADD, Op.SUB, Op.SUM, Op.MEAN):
-        # One subtraction is exact where it gives 0, but a sum before it has been rounded.
-        is_unsigned = x.op is not Op.SUB and all(term.bounds.low >= 0 for term in x.args)
-        before = (y for term in x.args for y in term.cone(lambda y: y.op in _KEEP_ELEMENTS))
-        is_first = x.op in (Op.ADD, Op.SUB) and not any(y.op in _ROUND for y in before)
-        return is_unsigned or is_first
-    return (
-        x.op in _KEEP_ELEMENTS or x.op is Op.SQRT or (x.op is Op.MUL and any(map(is_mask, x.args)))
-    )
-
-
 def _leaf(value: Value) -> Scaled:
     if value.op is Op.SOFTMAX:
         return Scaled(log_probabilities(value))
@@ -226,7 +155,9 @@ def _leaf(value: Value) -> Scaled:
     return Scaled(where(is_large, x, 0.0), rest=rest, spread=INF, zero_has_slope=True)
 
 
-def _step(value: Value, operands: list[Scaled | Value], unit: Value | None = None) -> Scaled:
+def _step(
+    value: Value, operands: list[Scaled | Value], shakes: bool, unit: Value | None = None
+) -> Scaled:
     op, view = value.op, value.view
     if not operands:
         return _leaf(value)
@@ -234,8 +165,12 @@ def _step(value: Value, operands: list[Scaled | Value], unit: Value | None = Non
         for mask, other in (operands, operands[::-1]):
             if isinstance(mask, Value) and isinstance(other, Scaled) and is_mask(mask):
                 other = scaled.masked(other, ne(mask, 0))
-                return other if mask.bounds.is_mask else scaled.product(other, _plain(mask))
-    found = [x if isinstance(x, Scaled) else _plain(x) for x in operands]
+                return (
+                    other
+                    if mask.bounds.is_mask
+                    else scaled.product(other, weights.as_scaled(mask, shakes))
+                )
+    found = [x if isinstance(x, Scaled) else weights.as_scaled(x, shakes) for x in operands]
     x, y = found[0], found[-1]
     is_zero = [isinstance(each, Value) and each.number == 0 for each in operands]
     if contraction := contraction_of(value):

@@ -64,6 +64,10 @@ class Scaled:
         return replace(self, **changed)  # type: ignore[arg-type]
 
 
+def detached(x: Scaled) -> Scaled:
+    return x.mapped(lambda part: detach(part) if part.differentiable else part)
+
+
 def log_of_largest(view: View) -> float:
     return math.log(torch.finfo(view.precision or torch.float32).max)
 

@@ -353,7 +353,6 @@ def log_of_large_product(value: Value, contraction: Contraction, factors: list[S
     if precision == torch.float64 or not _has_float64(value) or len(sources) != len(factors):
         raise too_many_terms()
     order, shifts, substitutes = list(range(-len(value.shape or ()), 0)), [], {}
-    losses: list[Value] = []
     for x, operand, labels in zip(factors, contraction.operands, contraction.labels, strict=True):
         x, dims = _term(x), tuple(d for d, label in enumerate(labels) if label >= 0)
         source = next((n for n in sources if view.read(n, node) is operand), None)
@@ -361,8 +360,6 @@ def log_of_large_product(value: Value, contraction: Contraction, factors: list[S
             raise too_many_terms()
         sizes = full_size(magnitude(x, view), operand)
         shift = _usable(scaled.rounded(formulas.row_maximum(sizes, dims)), x)
-        if (is_lost := scaled.may_have_underflowed(x)) is not None:
-            losses.append(is_lost.apply("any", is_lost))
         kept = tuple(label for label in labels if label < 0)
         shifts.append(_aligned(formulas.squeezed(shift, dims), kept, order))
         view.precision = torch.float64
@@ -375,14 +372,7 @@ def log_of_large_product(value: Value, contraction: Contraction, factors: list[S
         raise too_many_terms()
     sums = view[view.repeat(node, substitutes)]
     sums = sums * where(absolute(sums) < _LOWEST_WITH_DIGITS, 0.0, 1.0)
-    found = reduce(operator.add, shifts, log(sums))
-    if not losses:
-        return found
-    # A weight that has underflowed may count where eager leaves the format, so that stays a NaN.
-    limit = scaled.log_of_largest(view)
-    is_out = (found < -1.17 * limit) | (reduce(operator.add, shifts) > limit)
-    is_unknown = reduce(operator.or_, losses) & is_out & (found > -INF)
-    return found + where(is_unknown, math.nan, 0.0)
+    return reduce(operator.add, shifts, log(sums))
 
 
 def too_many_terms() -> Refusal:
