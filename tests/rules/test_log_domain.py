@@ -559,3 +559,8 @@ def test_a_zero_that_may_be_an_accident_leaves_eager_s_result(fn):
 )
 def test_a_result_that_a_weight_out_of_range_decides_stays_no_number(fn, x, y):
     assert not rewritten(fn)[0](tensor(x), tensor(y)).isfinite().any()
+
+
+def test_a_soft_maximum_of_nothing_is_zero_over_an_epsilon():
+    x = torch.full((3,), torch.finfo(torch.float32).min)
+    checked(lambda x: (exp(x) * x).sum() / (exp(x).sum() + 1), x)

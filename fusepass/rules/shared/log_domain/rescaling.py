@@ -28,6 +28,7 @@ from fusepass.rules.shared.log_domain.survey import (
     large_product_of,
     operands_in,
     power_of,
+    weighs_its_own_exponent,
 )
 
 MOST_SUMS = 256  # Each becomes some 40 operations, which Inductor must compile.
@@ -182,6 +183,8 @@ def _step(
         like = view.holder(full_size(x.tensors[0], value))
         ones = view.insert(torch.ones_like, like, dtype=torch.bool)
         return scaled.masked(x, view[view.repeat(node, {first_argument(node): ones})])
+    if op is Op.MUL and any(map(weighs_its_own_exponent, value.args)):
+        return scaled.normalised(scaled.product(x, y))  # A mask's fill is its weight too.
     if op in (Op.MUL, Op.DIV):
         return scaled.product(x, y) if op is Op.MUL else scaled.quotient(x, y)
     if op is Op.NEG or (op is Op.SUB and is_zero[0]):
