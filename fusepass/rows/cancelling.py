@@ -31,14 +31,19 @@ def cancel_when_magnified(view: View, scores: Node, is_copied: bool) -> bool:
     unsigned = {scores} if name_of(scores) == "cdist" else set()
     magnified = set(unsigned) if is_copied else set()  # Its root magnifies a copy's rounding.
     exponential: set[Node] = set()  # A logarithm brings these back to the scores' own size.
+    joined: set[Node] = set()  # The parts of a join may get their signs after it.
     for node in (n for n in view.graph.nodes if n in own and n is not scores and n.op != "output"):
         op, inputs = op_of(node), elements_read_by(node)
         if view[node].bounds.low >= 0 or _keeps_signs(view, node, unsigned):
             unsigned.add(node)
         large = magnified.intersection(inputs)
         is_pointwise = not is_copied and pairs.is_as_large(node, scores)
-        is_safe = op in _NEVER_CANCEL or (op in _ADD_UP and large <= unsigned)
+        is_safe = op in _NEVER_CANCEL or (parsed_op(node) in _ADD_UP and large <= unsigned)
         if len(large) > 1 and not (is_safe or is_pointwise or is_ours(node)):
+            return True
+        if (len(large) > 1 and op in table.JOINS) or not joined.isdisjoint(large):
+            joined.add(node)
+        if node in joined and op in (Op.SUM, Op.MEAN, *table.LAYERS) and node not in unsigned:
             return True
         if op in _EXPONENTIALS or (large and large <= exponential and op not in table.LOGS):
             exponential.add(node)
@@ -63,18 +68,23 @@ def loses_its_diagonal(scores: Node) -> bool:
         is_a_square = op_of(node) is Op.MUL and all(x in own for x in node.args)
         return is_a_square or parsed_op(node) in _CURVED
 
-    def subtractions(starts: list[Node]) -> set[Node]:
+    def meetings(starts: list[Node]) -> set[Node]:
         def onward(node: Node) -> list[Node]:
-            return pairs.readers(node) if node in starts or parsed_op(node) in _KEEP_SIGNS else []
+            is_linear = parsed_op(node) in (*_KEEP_SIGNS, Op.NEG)
+            return pairs.readers(node) if node in starts or is_linear else []
 
-        return {node for node in walk(starts, onward, None) if op_of(node) is Op.SUB}
+        return {node for node in walk(starts, onward, None) if op_of(node) in (Op.SUB, Op.ADD)}
+
+    def moved(node: Node) -> list[Node]:
+        return [each for each in pairs.readers(node) if parsed_op(each) in table.REARRANGEMENTS]
 
     for matrix in walk(filter(is_curved, own), pairs.readers, None):
-        readers = [node for node in pairs.readers(matrix) if not is_ours(node)]
+        views = (each for each in walk([matrix], moved, None) if pairs.is_as_large(each, scores))
+        readers = [node for each in views for node in pairs.readers(each) if not is_ours(node)]
         diagonals = [node for node in readers if name_of(node) in ("diag", "diagonal", "trace")]
         sums = [node for node in readers if op_of(node) in (Op.SUM, Op.MEAN)]
         is_a_kernel = op_of(matrix) is Op.EXP  # `cancel_when_magnified` decides those.
-        if not is_a_kernel and subtractions(diagonals) & subtractions(sums):
+        if not is_a_kernel and meetings(diagonals) & meetings(sums):
             return True
     return False
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 from fusepass.graph import table
 from fusepass.graph.calls import is_number, parse
 from fusepass.graph.downstream import elements_read_by
-from fusepass.graph.names import name_of, op_of, spelled_name, tensor_of
+from fusepass.graph.names import name_of, named_arguments, op_of, spelled_name, tensor_of
 from fusepass.graph.origins import is_ours
 from fusepass.graph.table import Op
 from fusepass.graph.view import View
@@ -30,6 +30,13 @@ _OTHER_KINKED = ("leaky_relu", "relu6", "hardtanh", "topk")
 # These are steep only at 0, so they need no more than an operand's leading digits.
 _STEEP_AT_ZERO = {*table.LOGS, Op.LOG1P, Op.DIV, Op.POW, Op.SQRT, Op.RSQRT, Op.XLOGY, Op.KL_DIV}
 _FLAT_WHEN_LARGE = {Op.EXP, Op.SOFTMAX, Op.SIGMOID, Op.TANH}
+# The arguments up to the option that matters, and its least harmless value.
+_LEAST_OPTIONS = {
+    Op.NORM: ("input p", 1),
+    Op.SOFTPLUS: ("input beta threshold", 15),
+    Op.SMOOTH_L1_LOSS: ("input target size_average reduce reduction beta", 0.01),
+    Op.HUBER_LOSS: ("input target reduction delta", 0.01),
+}
 _LARGEST_EPSILON = 1e-4
 
 
@@ -106,6 +113,8 @@ class _Meetings:
         op = _op_in_place_or_not(node)
         if node.op == "output" or (not node.users and node not in self.view.effects.writers):
             return True
+        if _has_a_step_by_its_options(node, op):
+            return False
         if node in self.outside_logarithms and self._flattens(node, op):
             return False
         if op in _STEEP_AT_ZERO:
@@ -130,6 +139,8 @@ class _Meetings:
             return True
         before = set(walk([kink], self._derived_inputs, None))
         is_cut = any(not _has_a_gradient(n) and not is_ours(n) for n in before)
+        # A hook or a function of the user's may scale the gradient of one side.
+        is_cut |= any(n in self.view.effects.watched or name_of(n) is None for n in before)
         sources = before.intersection(self.matrices)
         if is_cut or len(sources) != 1:
             return False
@@ -186,6 +197,18 @@ def _steep_operands(node: Node) -> list[Node]:
 
 def _has_a_gradient(node: Node) -> bool:
     return bool(getattr(tensor_of(node), "requires_grad", True))
+
+
+def _has_a_step_by_its_options(node: Node, op: Op) -> bool:
+    """In its value or its slope, as `norm(p=0)` and `smooth_l1_loss(beta=0)` have."""
+    if op is Op.DIV:
+        return node.kwargs.get("rounding_mode") is not None
+    if op not in _LEAST_OPTIONS:
+        return False
+    signature, least = _LEAST_OPTIONS[op]
+    given = named_arguments(node, signature)
+    option = given.get(signature.split()[-1], given.get("ord"))
+    return option not in (None, "fro") and not (is_number(option) and option >= least)
 
 
 def _ignores_the_tie(reader: Node) -> bool:

@@ -99,6 +99,7 @@ GRAMMAR = {
         {loss} + (s - s.diagonal()[:, None]).relu().logical_not().sum(1).sum()
         {loss} + {kink}(s - {cut}[:, None]).mean()
         {loss} + {kink}((scale - 1.25) + s - s.diagonal()[:, None]).mean()
+        {loss} + (s - s.diagonal()[:, None]).norm(p=0, dim=1).mean()
         {loss} + ({copy} > (a @ b.T).diagonal()[:, None]).sum(1).sum()
         {loss} + (s.argmax({dim}) == labels).sum()
         """,

@@ -120,6 +120,16 @@ def test_a_trained_margin_of_zero_gets_no_gradient_from_a_tie(excess):
     assert evaluate(rewritten(hinge, chunk_mb=CHUNK_MB)[0], [a, a * 1.5, torch.zeros(())])[-1] == 0
 
 
+def test_a_hook_on_one_side_of_a_hinge_keeps_the_matrix():
+    def hinge(a, b):
+        scores = a @ b.T
+        own = scores.diag() * 1
+        own.register_hook(lambda gradient: gradient * 0.1)
+        return (scores - own[:, None]).relu().sum()
+
+    assert "rows.head" not in checked(hinge, given=GIVEN[:2]).rules
+
+
 def _own_scores_by_assignment(a, b):
     scores, own = a @ b.T, torch.zeros(len(a))
     own[:] = scores.diagonal()
@@ -148,6 +158,13 @@ def _without_the_own_term(a, b):
         lambda a, b: ((s := a @ b.T) * (s >= F.linear(a, b).amax(0))).sum(1),
         lambda a, b: ((s := a @ b.T) * (s >= torch.inner(a, b).amax(1, keepdim=True))).sum(1),
         lambda a, b: (a @ b.T).softmax(0).sum(1),
+        lambda a, b: F.smooth_l1_loss((s := a @ b.T).amax(0), s.diag(), beta=0.0) + s.sum(),
+        lambda a, b: ((s := a @ b.T).amax(0) - s.amax(1)).norm(p=0),
+        lambda a, b: F.softplus((s := a @ b.T).amax(0) - s.amax(1), threshold=0),
+        lambda a, b: (k := (a @ b.T).exp()).amax(0).div(k.amax(1), rounding_mode="floor"),
+        lambda a, b: torch.add((k := (a @ b.T).exp()).sum(0), k.diag(), alpha=-1),
+        lambda a, b: (torch.stack([(k := (a @ b.T).exp()).sum(0), k.diag()], 1) * b[0, :2]).sum(1),
+        lambda a, b: (k := (a @ b.T).sigmoid()).sum() + -k.T.diag().sum(),
         lambda a, b: ((s := a @ b.T) - s.amax(0)).exp().sum(1),
         lambda a, b: (2 ** ((s := a @ b.T) - s.diag())).sum(1),
         lambda a, b: ((s := a @ b.T) - s.diag()).sigmoid().sum(1),
