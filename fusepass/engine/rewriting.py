@@ -153,6 +153,7 @@ def _bodies(context: Context) -> dict[GraphModule, Surroundings]:
             any_order=context.any_order,
             outputs_tested=not tested.isdisjoint(nodes),
             outputs_near_a_pole=not near_a_pole.isdisjoint(nodes),
+            is_a_body=True,
         )
         for body, nodes in callers.items()
     }

@@ -36,6 +36,7 @@ class View(Reader):
     # What emitted arithmetic computes in. Halves and integers are widened to it.
     precision: torch.dtype | None = None
     any_order = False  # whether a gradient through what is emitted may be differentiated
+    is_a_body = False  # of a call in another graph
 
     @cached_property
     def memos(self) -> defaultdict[Hashable, dict[Any, Any]]:

@@ -32,6 +32,7 @@ class Surroundings:
     any_order: bool = False  # ordinary autograd runs it, so a gradient may be differentiated
     outputs_tested: bool = False
     outputs_near_a_pole: bool = False
+    is_a_body: bool = False  # of a checkpoint or the like, so its inputs may have been computed
 
 
 @dataclass
@@ -64,7 +65,7 @@ class Context:
     def view(self) -> View:
         around = self.surroundings
         view = View(self.graph, around.grad_enabled, around.assume_gradients)
-        view.any_order = self.any_order
+        view.any_order, view.is_a_body = self.any_order, self.surroundings.is_a_body
         if not self.options.kernels:
             # On ordinary autograd one result may be differentiated in another, so no rule may
             # read past a result that needs a gradient.

@@ -93,6 +93,7 @@ log(((exp({a}) / {b}).prod({d}, keepdim=True) * {b}.softmax(1)).sum(0)).expand(4
 exp({a}) / (exp({a}) * {b}).cumsum({d})
 log(exp({a}).prod({d}) + exp({b}))
 log(exp({a}) * {b})
+log(exp({a}) / (exp({a}) * {b}.detach() ** 2).sum({d}, keepdim=True))
 (e := (exp({a}) * F.softplus({b})).sqrt()) / e.sum({d}, keepdim=True)
 {v} = {a}; e = exp({v}); e = exp({v}.masked_fill(e < e.mean(0), -torch.inf)); {v} = e / e.sum(0)
 log((exp({a}) * F.linear(exp(-{a}), torch.eye(4).to(x), x.new_zeros(4)).relu()).sum(0) + 1).expand(4, 4)

@@ -7,6 +7,7 @@ from helpers import INF, NAN, assert_matches, evaluate, rewritten
 from idioms import noise
 from idioms.log_domain import EDGES, ROWS, WEIGHTS, by_scatter_add, scaled_forward, scalings
 from torch import exp, log, tensor
+from torch.utils.checkpoint import checkpoint
 
 
 def checked(fn, *inputs, atol=1e-5):
@@ -564,3 +565,32 @@ def test_a_result_that_a_weight_out_of_range_decides_stays_no_number(fn, x, y):
 def test_a_soft_maximum_of_nothing_is_zero_over_an_epsilon():
     x = torch.full((3,), torch.finfo(torch.float32).min)
     checked(lambda x: (exp(x) * x).sum() / (exp(x).sum() + 1), x)
+
+
+def test_a_weight_that_is_computed_outside_a_checkpoint_may_have_underflowed():
+    def share(x, w):
+        return (terms := exp(x) * w) / terms.sum()
+
+    fn, _ = rewritten(lambda x, a: checkpoint(share, x, a**2, use_reentrant=False))
+    assert evaluate(fn, [tensor([120.0, 5]), tensor([1e-23, 1])])[0].isnan().any()
+
+
+def test_a_sum_of_inputs_may_have_overflowed():
+    fn, _ = rewritten(lambda x, a, b: log(exp(x) / (a + b) + 1))
+    assert fn(tensor([100.0]), tensor([3e38]), tensor([3e38])).isnan()
+
+
+def test_a_computed_zero_beside_a_large_exponent_spoils_no_small_sum():
+    weights = tensor([0.0, 1, 1])
+    fn, _ = rewritten(lambda x: log(exp(x) / (exp(x) * weights**2).sum())[1:])
+    assert_matches([fn(tensor([0.0, -90, -91]))], [tensor([0.0, -1]).log_softmax(0)], atol=1e-5)
+    fn, _ = rewritten(lambda x: (exp(x) * weights**2).sum().log1p())
+    assert_matches([fn(tensor([88.0, -15, -99]))], [exp(tensor(-15.0))], atol=0)
+
+
+def test_a_computed_zero_beside_a_large_exponent_keeps_the_second_derivative():
+    def loss(x):
+        return log((exp(x) * tensor([0.0, 1, 1]) ** 2).sum())
+
+    x, hessian = tensor([70.0, -20, -21]), torch.autograd.functional.hessian
+    assert_matches([hessian(rewritten(loss, kernels=False)[0], x)], [hessian(loss, x.double())])

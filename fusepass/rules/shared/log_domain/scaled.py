@@ -321,7 +321,8 @@ def as_number(x: Scaled, view: View) -> Value:
 
 
 def logarithm(x: Scaled, view: View) -> Value:
-    x = undivided(x) if x.spread > WIDE else replace(x, rest=over(x.rest, x.divisor))
+    may_be_far = x.spread > WIDE or x.zero is Zero.UNSURE  # An unsure divisor may be subnormal.
+    x = undivided(x) if may_be_far else replace(x, rest=over(x.rest, x.divisor))
     if view.any_order and x.spread > WIDE:  # The second derivative squares the rest.
         x = normalised(x)
     size, rest = plus(x.exponent, x.shift), _unsigned_where_absent(x).rest

@@ -74,8 +74,9 @@ def _sum(scale: _Scale, rest: Value, *terms: Scaled) -> Scaled:
     zero, has_slope = scaled.zeros_of(*terms)
     # A sum that passes for fully masked is not shifted, and may only have underflowed.
     is_masked = any(isinstance(x.exponent, Value) and formulas.mask_fill(x.exponent) for x in terms)
+    may_be_raised = has_slope or zero is Zero.UNSURE  # by `_levels`, which leaves a tiny rest
     zero = Zero.UNSURE if has_slope or is_masked or zero is Zero.UNSURE else Zero.EXACT
-    spread, exponent = INF if has_slope else _SPREAD_OF_A_SUM, scale.exponent
+    spread, exponent = INF if may_be_raised else _SPREAD_OF_A_SUM, scale.exponent
     if rest.bounds.low < 0:
         # Terms may cancel to 0 by rounding alone. Where eager has inf - inf, that stays a NaN.
         limit = scaled.log_of_largest(rest.view)

@@ -109,7 +109,7 @@ def _has_exact_zeros(weight: Value) -> bool:
 
     def is_given(x: Value) -> bool:
         is_an_input = x.op is Op.OPAQUE and x.producer is not None and "call" not in x.producer.op
-        return is_an_input or not _is_a_weight(x) or _is_a_table(x)
+        return (is_an_input and not x.view.is_a_body) or not _is_a_weight(x) or _is_a_table(x)
 
     def passes_on(x: Value) -> bool:
         return _keeps_zeros_exact(x) and not is_given(x)
@@ -127,7 +127,8 @@ def _keeps_zeros_exact(x: Value) -> bool:
         is_unsigned = x.op is not Op.SUB and all(term.bounds.low >= 0 for term in x.args)
         before = (y for term in x.args for y in term.cone(lambda y: y.op in _KEEP_ELEMENTS))
         is_first = x.op in (Op.ADD, Op.SUB) and not any(y.op in _ROUND for y in before)
-        return is_unsigned or is_first
+        may_overflow = sum(max(-term.bounds.low, term.bounds.high) == INF for term in x.args)
+        return (is_unsigned or is_first) and may_overflow < len(x.args)
     return (
         x.op in _KEEP_ELEMENTS or x.op is Op.SQRT or (x.op is Op.MUL and any(map(is_mask, x.args)))
     )
