@@ -207,6 +207,8 @@ def _observed(
     patches = patches | (watch.inductor_options if watch else {})
     runs_kernels = options.kernels and inductor.can_call_list_operators(patches)
     around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
+    if dynamo.is_a_piece_for_ddp(gm) and dynamo.current_translator():
+        around = around.within(dynamo.graph_before_ddp_cut_it(), gm.graph)
     outcome = rewrite_module(gm, options, around)
     check(gm.graph)
     if options.kernels:
@@ -214,6 +216,7 @@ def _observed(
             compiled = _compile(gm, inputs, options, patches, record, listeners, outcome, watch)
     else:
         _settle(gm, outcome.findings, record, listeners, watch)
+        dynamo.compile_again_for_forward_mode()
         compiled = uncompiled.runnable(gm)
     compiled = watch.around(compiled) if watch else compiled
     return reduce(lambda run, finish: finish(run), finishes, compiled)

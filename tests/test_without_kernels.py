@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_matches, evaluate, only
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
@@ -220,3 +221,20 @@ def test_a_gradient_penalty_whose_norm_reaches_zero_trains():
 
     weights = [torch.randn(3, 6) / 2, torch.randn(6) / 2]
     assert_trains_on_the_safe_curve(loss, torch.sqrt, lambda x: only(x > 0, torch.sqrt, x), weights)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_keeps_its_tangents():
+    def energy(x):
+        return (x.exp().sum() + 1e-3).log() + x.sum()
+
+    def tangent_of(fn):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(fn(forward_ad.make_dual(x, torch.ones(3)))).tangent
+
+    x, compiled = torch.tensor([0.5, 1, 2]), repaired(energy)
+    compiled(x)
+    assert_matches([tangent_of(compiled)], [tangent_of(energy)])
+    with torch.no_grad():
+        assert_matches([tangent_of(compiled)], [tangent_of(energy)])
+        assert_matches([repaired(torch.func.jacfwd(energy))(x)], [torch.func.jacfwd(energy)(x)])

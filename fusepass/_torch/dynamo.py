@@ -12,10 +12,11 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo import exc, pgo, utils
 from torch._dynamo.backends import registry
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import AttrSource
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import ExactWeakKeyDictionary
+from torch._guards import Guard
 
 from fusepass._torch.patching import Patch
 
@@ -103,6 +104,24 @@ def is_a_piece_for_ddp(module: Any) -> bool:
     """DDP cuts a graph into pieces, and passes tensors between them without Dynamo."""
     reason = getattr(module, "compile_subgraph_reason", None)
     return reason is not None and reason.reason.startswith("DDPOptimizer")
+
+
+def graph_before_ddp_cut_it() -> torch.fx.Graph:
+    """The nodes of its pieces have the same names."""
+    graph: torch.fx.Graph = current_translator().output.graph
+    return graph
+
+
+def is_in_forward_mode(graph: torch.fx.Graph) -> bool:
+    """Whether a tensor in it may carry a tangent."""
+    names = (getattr(node.target, "__name__", None) for node in graph.nodes)
+    return torch.autograd.forward_ad._current_level >= 0 or "_enter_dual_level" in names
+
+
+def compile_again_for_forward_mode() -> None:
+    """Dynamo would otherwise hand a dual tensor to a graph that it traced with a plain one."""
+    if current_translator():
+        install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))  # type: ignore[arg-type]
 
 
 def never_compiled(function: Function) -> Function:

@@ -2,10 +2,11 @@
 
 import gc
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph, GraphModule, Node
 
+from fusepass._torch import dynamo
 from fusepass._torch.modules import copy_of_graph, graph_modules
 from fusepass.engine.passes import PASSES
 from fusepass.graph.effects import subgraphs
@@ -14,12 +15,13 @@ from fusepass.graph.refusals import Refusal
 from fusepass.graph.source import Place
 from fusepass.log import logger, warn_once
 from fusepass.options import Options
-from fusepass.reporting.findings import Findings
+from fusepass.reporting.findings import Findings, Miss
 from fusepass.rules import rows
 from fusepass.rules.context import Context, EditKey, Surroundings
 from fusepass.sharding.placing import Misplaced, place
 from fusepass.sharding.wholes import show_as_wholes
 
+_NO_GRAD = "forward-mode derivatives pass through no_grad here, and a repair would lose them"
 _MOST_MISPLACED = 16  # Each costs one more run of all passes.
 
 # Higher-order operators whose bodies are ordinary tensor programs. Others, such as flex
@@ -69,8 +71,15 @@ def rewrite_module(module: GraphModule, options: Options, surroundings: Surround
 
 
 def _rewrite(module: GraphModule, options: Options, around: Surroundings, outcome: Outcome) -> None:
+    has_tangents = dynamo.is_in_forward_mode(module.graph)
+    around = replace(around, assume_gradients=around.assume_gradients or has_tangents)
     context, bodies = _placed(module, options, around, outcome)
     graph = context.graph
+    if has_tangents and not all(mode.grad_enabled for mode in context.view.effects.mode.values()):
+        # The rules take no_grad for a detach, which would stop the tangents too.
+        found = context.findings.rewrites
+        outcome.findings.misses += [Miss(x.rule, x.family, x.file, x.line, _NO_GRAD) for x in found]
+        return
     for body, inner in bodies.items():
         _rewrite(body, options, inner, outcome)
     outcome.findings.rewrites += context.findings.rewrites

@@ -33,6 +33,20 @@ class Surroundings:
     outputs_tested: bool = False
     outputs_near_a_pole: bool = False
     is_a_body: bool = False  # of a checkpoint or the like, so its inputs may have been computed
+    computed_inputs: frozenset[str] = frozenset()  # the names of those that are known to be
+
+    def within(self, whole: Graph, piece: Graph) -> "Surroundings":
+        """For one of the pieces into which DDP has cut a graph."""
+        own, calls = {n.name for n in piece.nodes}, [n for n in whole.nodes if "call" in n.op]
+        inputs = {node.name for node in piece.find_nodes(op="placeholder")}
+        start = next((i for i, node in enumerate(calls) if node.name in own - inputs), 0)
+        later = [node for node in calls[start:] if node.name not in own]
+        return replace(
+            self,
+            outputs_tested=any(any(downstream.tested_for_nan(node)) for node in later),
+            outputs_near_a_pole=any(any(downstream.near_a_pole(node)) for node in later),
+            computed_inputs=frozenset(inputs.intersection(node.name for node in calls)),
+        )
 
 
 @dataclass
@@ -65,7 +79,8 @@ class Context:
     def view(self) -> View:
         around = self.surroundings
         view = View(self.graph, around.grad_enabled, around.assume_gradients)
-        view.any_order, view.is_a_body = self.any_order, self.surroundings.is_a_body
+        view.any_order, view.is_a_body = self.any_order, around.is_a_body
+        view.computed_inputs = around.computed_inputs
         if not self.options.kernels:
             # On ordinary autograd one result may be differentiated in another, so no rule may
             # read past a result that needs a gradient.

@@ -85,10 +85,21 @@ class Finding:
                 self.entries = replay.entries
                 cause, is_repeated = self.suspect.cause(replay)
                 if is_repeated:
-                    return self._described(cause, replay) if cause else None
+                    origin = self._described(cause, replay) if cause else None
+                    is_harmless = self.is_a_mean_of_nothing and bool(self.suspect.tensors)
+                    if is_harmless and self._is_from_another_rank():
+                        break
+                    return origin
             if not replay.rewrites:
                 break
         raise CannotReplay(_DIFFERS)
+
+    def _is_from_another_rank(self) -> bool:
+        """Under DDP, for a step whose replay gives finite gradients."""
+        suspect = self.suspect
+        if not isinstance(suspect, BadBackward) or suspect.team or not wording.has_other_ranks():
+            return False
+        return suspect.is_from_elsewhere or not suspect.tensors
 
     def _search_with(self, team: Team) -> Origin | None:
         is_repeated = False
@@ -193,7 +204,7 @@ class Finding:
         if why == _DIFFERS and any(graph.program.is_random for graph in compiled):
             hint = _USE_THE_OPTION
         elif why == _DIFFERS and isinstance(suspect, BadBackward):
-            if not (suspect.tensors or suspect.team) and wording.has_other_ranks():
+            if self._is_from_another_rank():
                 reason, hint = f"{known}, but {OTHER_RANK}", "see that rank's message"
             else:
                 reason += ", so it was born in code that is not recorded"

@@ -87,6 +87,7 @@ class BadBackward(Suspect):
     later: "BadBackward | None" = None  # the next that accumulates onto it and has a bad loss
     factor: float = 1  # of the tangents in a replay
     settings: ranks.Settings | None = None  # of DTensor
+    is_from_elsewhere: bool = False  # A replay has its bad loss, and yet finite gradients.
     phase = "backward"
 
     @property
@@ -150,6 +151,7 @@ class BadBackward(Suspect):
         if isinstance(cause, Element) and self.bad_leaves and is_in_the_loss:
             gradients = gradients if runs_first else self._gradients(replay, roots, True)
             causes = list(filter(None, (find_cause(replay.tape, x, True) for x in gradients[:8])))
+            self.is_from_elsewhere = not any(map(has_nan_or_inf, gradients))
             lines = [x.record.site.stack if isinstance(x, Element) else None for x in causes]
             # With a team, a gradient's NaN may have come through a collective, from this cause.
             is_known = not self.team or None not in lines

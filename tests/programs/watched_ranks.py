@@ -27,6 +27,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import fusepass
+from fusepass import log
 from fusepass.nonfinite import team
 
 LINES = Path(__file__).read_text().splitlines()
@@ -269,7 +270,18 @@ def another_rank_has_no_targets():
         expect(failure(partial(step, phase)), "acos", phase, 1)
 
 
+def under_ddp_a_rank_with_no_targets_is_not_blamed():
+    model = nn.parallel.DistributedDataParallel(Model())
+    labels = torch.tensor([0, 5, 2] if dist.get_rank() else [-100] * 3)
+    with pytest.warns(RuntimeWarning, match="acos" if dist.get_rank() else "from another rank"):
+        with fusepass.watch("warn"):
+            F.cross_entropy(forward("fsdp", model, None, "forward"), labels).backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+    log._warned.clear()  # A later case expects the warning about the same line.
+
+
 CASES = [
+    under_ddp_a_rank_with_no_targets_is_not_blamed,
     another_rank_has_no_targets,
     eager_scripts,
     compiled_models,

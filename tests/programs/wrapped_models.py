@@ -96,10 +96,31 @@ def a_hook_still_sees_the_gradient(wrap):
     torch.testing.assert_close(*seen)
 
 
+class Cut(torch.nn.Module):
+    """Each layer fills a bucket, so DDP cuts the graph between them."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(512, 512), torch.nn.Linear(512, 512)
+
+    def forward(self, x):
+        entropy, weight = (x * x.log()).sum(-1), torch.exp(x[:, :1] * -220)
+        out = self.second(self.first(x)).square()
+        return out.sum(-1) * entropy.nan_to_num(), (weight * (out + x[:, :1] * 220).exp()).sum(-1)
+
+
+def a_piece_of_a_graph_knows_of_the_others():
+    torch.manual_seed(0)
+    model, x = Cut(), torch.full((1, 512), 0.5).index_fill(1, torch.tensor(9), 0)
+    got = torch.compile(DDP(copy.deepcopy(model)), backend="fusepass")(x)
+    torch.testing.assert_close(got, model(x), equal_nan=True)
+
+
 def main():
     made_whole, launching.built = [], unfused
     Site.report_whole = lambda *arguments: made_whole.append(arguments[-1])
     without_inductor()
+    a_piece_of_a_graph_knows_of_the_others()
     for name in CASES:
         # Dynamo compiles no nn.Linear that is a unit of its own.
         for defer in [deferred] if "head" in name else [deferred, compiled]:
