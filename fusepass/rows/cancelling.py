@@ -28,6 +28,8 @@ _KEEP_SIGNS |= {Op.CAST, Op.DETACH, Op.TUPLE}
 def cancel_when_magnified(view: View, scores: Node, is_copied: bool) -> bool:
     """As in `k.sum() - k.diag().sum()`, where the diagonal may dwarf the rest."""
     own = set(walk([scores], pairs.readers, None))
+    # Within one copy, terms meet before they reach the sets, but not before they reach a factor.
+    is_apart = is_copied or any(_has_a_trained_factor(view, node, own) for node in own - {scores})
     unsigned = {scores} if name_of(scores) == "cdist" else set()
     magnified = set(unsigned) if is_copied else set()  # Its root magnifies a copy's rounding.
     exponential: set[Node] = set()  # A logarithm brings these back to the scores' own size.
@@ -37,7 +39,7 @@ def cancel_when_magnified(view: View, scores: Node, is_copied: bool) -> bool:
         if view[node].bounds.low >= 0 or _keeps_signs(view, node, unsigned):
             unsigned.add(node)
         large = magnified.intersection(inputs)
-        is_pointwise = not is_copied and pairs.is_as_large(node, scores)
+        is_pointwise = not is_apart and pairs.is_as_large(node, scores)
         is_safe = op in _NEVER_CANCEL or (parsed_op(node) in _ADD_UP and large <= unsigned)
         if len(large) > 1 and not (is_safe or is_pointwise or is_ours(node)):
             return True
@@ -50,7 +52,7 @@ def cancel_when_magnified(view: View, scores: Node, is_copied: bool) -> bool:
         if op in table.LOGS and large and large <= exponential:
             continue
         is_one_element = op in _EXTREMES or tensor_of(node) is None
-        passes_on = pairs.is_floating(node) and (is_copied or not is_one_element)
+        passes_on = pairs.is_floating(node) and (is_apart or not is_one_element)
         # In one copy, an element that is at most 1 rounds no worse than it does in eager's sum.
         is_small = not is_copied and op is Op.EXP and view[inputs[0]].bounds.high <= 0
         if (_magnifies(node, own) and not is_small) or (large and passes_on):
@@ -87,6 +89,11 @@ def loses_its_diagonal(scores: Node) -> bool:
         if not is_a_kernel and meetings(diagonals) & meetings(sums):
             return True
     return False
+
+
+def _has_a_trained_factor(view: View, node: Node, own: set[Node]) -> bool:
+    others = (x for x in elements_read_by(node) if x not in own and tensor_of(x) is not None)
+    return op_of(node) in table.POINTWISE and any(view[x].differentiable for x in others)
 
 
 def _magnifies(node: Node, own: set[Node]) -> bool:

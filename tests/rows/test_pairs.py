@@ -309,3 +309,20 @@ def test_an_exponential_under_a_logarithm_may_follow_a_diagonal():
         return (scores - scores.diag()[:, None]).exp().sum(1).log().mean()
 
     assert "rows.head" in checked(n_pairs, given=GIVEN[:2]).rules
+
+
+@pytest.mark.parametrize(
+    "of_exponentials",
+    [
+        lambda e: (e - e * torch.eye(COUNT).to(e)).sum(1).log(),
+        lambda e: (e - e * torch.eye(COUNT, dtype=torch.bool)).sum(1).log(),
+        lambda e: e.sum(1) - e.amax(1),
+    ],
+)
+def test_a_diagonal_that_is_subtracted_sends_nothing_to_the_temperature(of_exponentials):
+    def loss(a, scale):
+        return of_exponentials((a @ a.T * scale).exp()).mean()
+
+    given = [F.normalize(inputs(COUNT, 64)[0]), torch.tensor(30.0)]
+    got = evaluate(rewritten(loss, chunk_mb=CHUNK_MB)[0], given)
+    assert_matches(got[2:], evaluate(loss, given, torch.float64)[2:], rtol=1e-4)

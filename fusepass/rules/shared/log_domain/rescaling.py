@@ -11,7 +11,7 @@ from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
 from fusepass.graph.maths import absolute, detach, eq, exp, log, log_softmax, ne, where
-from fusepass.graph.names import example_of, first_argument
+from fusepass.graph.names import example_of, first_argument, name_of
 from fusepass.graph.origins import Origin
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.graph.table import INF, Op
@@ -189,6 +189,9 @@ def _step(
         return scaled.product(x, y) if op is Op.MUL else scaled.quotient(x, y)
     if op is Op.NEG or (op is Op.SUB and is_zero[0]):
         return replace(y, rest=-y.rest, zero_has_slope=True)
+    if op is Op.SUB and (taken := _mask_of_what_is_taken(value)):
+        # As two terms, their gradients would reach a temperature apart, and not cancel.
+        return scaled.product(x, weights.as_scaled(where(ne(taken, 0), 0.0, 1.0), shakes))
     if op in (Op.ADD, Op.SUB):
         return y if is_zero[0] else x if is_zero[1] else sums.added(value, x, y, unit, op)
     if op is Op.WHERE:
@@ -211,6 +214,16 @@ def _step(
         return x.mapped(lambda part: gate(ne(part, -INF), part, Origin.REMOVES_INFINITY))
     power = power_of(value)
     return scaled.power(x, power) if power else _to_a_tensor_power(x, value.args[1])
+
+
+def _mask_of_what_is_taken(difference: Value) -> Value | None:
+    """The mask in `e - e * mask`."""
+    whole, part = (x.core for x in difference.args)
+    for x, mask in (part.args, part.args[::-1]) if part.op is Op.MUL else ():
+        source = mask.behind(Op.CAST).producer
+        if x.core is whole and (mask.bounds.is_mask or (source and name_of(source) == "eye")):
+            return mask
+    return None
 
 
 def _clamped(value: Value, x: Scaled) -> Scaled:
