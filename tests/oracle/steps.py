@@ -93,6 +93,7 @@ log(((exp({a}) / {b}).prod({d}, keepdim=True) * {b}.softmax(1)).sum(0)).expand(4
 exp({a}) / (exp({a}) * {b}).cumsum({d})
 log(exp({a}).prod({d}) + exp({b}))
 log(exp({a}) * {b})
+log(({a}.softmax(1) ** (k % 3)).prod(1, keepdim=True)).expand(4, 4)
 log(((e := exp({a})) - e * torch.eye(4)).sum({d}, keepdim=True)).expand(4, 4)
 log(exp({a}) / (exp({a}) * {b}.detach() ** 2).sum({d}, keepdim=True))
 (e := (exp({a}) * F.softplus({b})).sqrt()) / e.sum({d}, keepdim=True)

@@ -1,5 +1,7 @@
 """What the log domain keeps, leaves alone and refuses. `idioms/log_domain.py` has its repairs."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -594,3 +596,33 @@ def test_a_computed_zero_beside_a_large_exponent_keeps_the_second_derivative():
 
     x, hessian = tensor([70.0, -20, -21]), torch.autograd.functional.hessian
     assert_matches([hessian(rewritten(loss, kernels=False)[0], x)], [hessian(loss, x.double())])
+
+
+def test_a_probability_of_zero_to_a_count_of_zero_is_one():
+    fn, _ = rewritten(lambda z, counts: log((z.softmax(0) ** counts).prod()))
+    z, counts = tensor([-INF, 1, 2]), tensor([0, 2, 1])
+    assert_matches([fn(z, counts)], [log((z.softmax(0) ** counts).prod())])
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-24, 1e-16, 1e20, 1e30])
+def test_a_weighted_mean_of_extreme_values_has_its_gradient(size):
+    def mean(x):
+        return (exp(x) * tensor([size, 3 * size])).sum() / exp(x).sum()
+
+    x = tensor([0.0, 1])
+    assert_matches(evaluate(rewritten(mean)[0], [x]), evaluate(mean, [x], torch.float64), atol=0)
+
+
+def test_a_coefficient_that_is_annealed_to_zero_sends_no_nan_back():
+    def loss(a, x, y):
+        return log(a * exp(x).sum() + exp(y).sum())
+
+    fn, given = rewritten(loss, dynamic=True)[0], [tensor([50.0, 1]), tensor([-50.0, -50])]
+    for a in (0.5, 0.0):
+        want = evaluate(partial(loss, a), given, torch.float64)
+        assert_matches(evaluate(partial(fn, a), given), want)
+
+
+def test_log1p_of_a_hugely_negative_sum_has_nan_gradients():
+    fn, _ = rewritten(lambda x, w: (exp(x) * w).sum().log1p())
+    assert all(x.isnan().any() for x in evaluate(fn, [tensor([100.0, 1]), tensor([-1.0, 1])]))

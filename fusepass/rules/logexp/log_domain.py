@@ -3,6 +3,7 @@
 One mechanism computes them all. The simplest shapes are reported under names of their own.
 """
 
+import math
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from torch.fx import Node
 from fusepass._torch import fakes
 from fusepass.graph import table
 from fusepass.graph.calls import parse
-from fusepass.graph.maths import absolute, detach, exp, log, log1p, log2, log10, where
+from fusepass.graph.maths import absolute, detach, eq, exp, log, log1p, log2, log10, where
 from fusepass.graph.names import example_of, op_of
 from fusepass.graph.normal import positive_zero
 from fusepass.graph.origins import Origin, is_ours, with_origin
@@ -116,7 +117,9 @@ def _log1p(x: Value, shakes: bool) -> Value:
         is_large = is_large & (scaled.as_tensor(view, found.rest) > 0)
     level = scaled.logarithm(scaled.selected(is_large, found, scaled.Scaled()), view)
     small = scaled.as_number(scaled.selected(is_large, scaled.Scaled(), found), view)
-    return where(is_large, level, 0.0) + log1p(where(is_large, exp(-level), small))
+    result = where(is_large, level, 0.0) + log1p(where(is_large, exp(-level), small))
+    # The slope of log1p is 0 at -inf, which would hide its NaN from the gradients.
+    return result if found.rest == 1 else result * where(eq(small, -math.inf), math.nan, 1.0)
 
 
 @rule("logexp.log_of_exponentials", REPAIR, *LOGS, example="log(2 * exp(x) - exp(y))")

@@ -257,7 +257,7 @@ def _to_a_tensor_power(x: Scaled, power: Value) -> Scaled:
         raise Refusal("the base of this power may be negative, and its exponent is not a constant")
     size = scaled.logarithm(x, power.view)
     power = scaled.as_tensor(power.view, 1.0) * power if power.op is Op.SCALAR else power
-    is_one = (eq(size, 0) | eq(power, 0)) & ~(absolute(size * power) < INF)
+    is_one = (eq(size, 0) | eq(power, 0)) & ~((absolute(size) < INF) & (absolute(power) < INF))
     is_zero = eq(size * power, -INF)
     ordinary = where(is_one | is_zero, 0.0, size) * where(is_one | is_zero, 0.0, power)
     return Scaled(where(is_zero, -INF, ordinary))

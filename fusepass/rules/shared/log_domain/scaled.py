@@ -290,7 +290,9 @@ def _relative_exponent(x: Scaled, shift: Number, view: View) -> Value:
     exponent = as_tensor(view, plus(own, minus(x.shift, shift)))
     if not isinstance(x.rest, Value):
         return exponent
-    is_lost = eq(x.rest, 0) & (exponent > log_of_largest(view) - 1e-3)
+    # A 0 that is not trained needs no slope, and a huge one would meet it as inf * 0.
+    highest = log_of_largest(view) - 1e-3 if x.zero_has_slope else log_of_largest(view) / 4
+    is_lost = eq(x.rest, 0) & (exponent > highest)
     if x.zero is not Zero.WEIGHT:
         # A sum that is too small for an exact shift is 0 too, and must not pass for a true 0.
         is_lost = is_lost & (exponent < largest_exact_shift(view) / 2)
@@ -300,10 +302,18 @@ def _relative_exponent(x: Scaled, shift: Number, view: View) -> Value:
 def relative(x: Scaled, shift: Number, view: View) -> Value:
     """x / exp(shift), for an x with no divisor that is not much larger than that."""
     exponent = _relative_exponent(x, shift, view)
-    if isinstance(x.rest, Value) and x.spread > WIDE:
-        # A mask's fill may be both the exponent and the weight, and then the slope is inf * 0.
-        exponent = gate(~((exponent < -_FILL) & (absolute(x.rest) > _FILL)), exponent)
-    return as_tensor(view, times(x.rest, exp(exponent)))
+    if not isinstance(x.rest, Value) or x.spread <= WIDE or x.rest.bounds.is_mask:
+        return as_tensor(view, times(x.rest, exp(exponent)))
+    size = absolute(x.rest)
+    # A mask's fill may be both the exponent and the weight, and then the slope is inf * 0.
+    exponent = gate(~((exponent < -_FILL) & (size > _FILL)), exponent)
+    # Where the exponential only offsets an extreme weight, its gradient would square that weight.
+    is_tiny, is_huge = (
+        (size > 0) & (size < 1e-15) & (exponent > 20),
+        (size > 1e15) & (exponent < -20),
+    )
+    factor = where(is_tiny, math.exp(60), where(is_huge, math.exp(-60), as_tensor(view, 1.0)))
+    return x.rest * factor * exp(exponent - where(is_tiny, 60.0, where(is_huge, -60.0, 0.0)))
 
 
 def as_number(x: Scaled, view: View) -> Value:
