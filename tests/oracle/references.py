@@ -85,7 +85,7 @@ class Limits(TorchFunctionMode):
         ),
         "sqrt": lambda x: _frozen(x == 0, x).sqrt(),
         "acos": lambda x: _frozen(x.abs() == 1, x).acos(),
-        "pow": lambda x, c: _frozen((x == 0) & (0 < c < 1), x) ** c,
+        "pow": lambda x, c: _frozen((x == 0) & (c > 0) & (c < 1), x) ** c,
         "logaddexp": lambda a, b: torch.logaddexp(*(_frozen(x == -torch.inf, x) for x in (a, b))),
         "softmax": lambda x, *args, **kwargs: _frozen(x == -torch.inf, x).softmax(*args, **kwargs),
         "logsumexp": lambda x, *args, **kwargs: _frozen(x == -torch.inf, x).logsumexp(

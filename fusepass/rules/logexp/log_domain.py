@@ -262,7 +262,8 @@ def _with_eagers_last_digits(ratio: Value, found: Value) -> Value:
         return found
     error = detach(ratio.args[0]) / detach(ratio.args[1]) - detach(found)
     rounding = 64 * torch.finfo(ratio.dtype or torch.float32).eps
-    return found + where(absolute(error) < rounding * absolute(detach(found)), error, 0.0)
+    # Adding a 0 would lose the sign of a -0.
+    return found - where(absolute(error) < rounding * absolute(detach(found)), -error, 0.0)
 
 
 def _is_attention(product: Contraction, total: Value) -> bool:

@@ -252,7 +252,7 @@ def _joined(value: Value, pieces: list[Scaled]) -> Scaled:
 
 
 def _to_a_tensor_power(x: Scaled, power: Value) -> Scaled:
-    """Where an infinite operand makes the result 0, or leaves it 1, it has no slope."""
+    """Where an infinite operand makes the result 0, or leaves it 1, the power has no slope."""
     if isinstance(x.rest, Value) or isinstance(x.divisor, Value):
         raise Refusal("the base of this power may be negative, and its exponent is not a constant")
     size = scaled.logarithm(x, power.view)
@@ -260,4 +260,7 @@ def _to_a_tensor_power(x: Scaled, power: Value) -> Scaled:
     is_one = (eq(size, 0) | eq(power, 0)) & ~((absolute(size) < INF) & (absolute(power) < INF))
     is_zero = eq(size * power, -INF)
     ordinary = where(is_one | is_zero, 0.0, size) * where(is_one | is_zero, 0.0, power)
-    return Scaled(where(is_zero, -INF, ordinary))
+    # Under a logarithm, a base of 0 has its slope, as the -inf of a log_softmax has.
+    is_absent = is_zero & (absolute(power) < INF)
+    absent = where(is_absent, size, 0.0) * where(is_absent, detach(power), 0.0)
+    return Scaled(where(is_zero & ~is_absent, -INF, ordinary + absent))
