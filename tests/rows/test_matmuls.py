@@ -291,3 +291,27 @@ def test_a_kernel_that_fails_or_is_wrong_is_not_used(fault, reason, timings, mon
     with pytest.warns(RuntimeWarning, match=f"heads use torch.mm.*{reason}"):
         got = evaluate(rewritten(cross_entropy, chunk_mb=0.05)[0], given)
     assert_matches(got, evaluate(cross_entropy, given, torch.float64), atol=1e-5)
+
+
+def test_chunks_of_halves_that_cancel_are_not_rounded_first():
+    gradient, hidden = torch.randn(64, 300).bfloat16(), torch.randn(64, 8).bfloat16()
+    total = torch.zeros(300, 8)
+    matmuls.add_weight_gradient(total, gradient, hidden)
+    matmuls.add_weight_gradient(total, -gradient[1:], hidden[1:])
+    assert_matches([total], [gradient[0, :, None].double() * hidden[0].double()], atol=1e-4)
+
+
+def test_a_backward_recomputes_the_logits_under_the_precision_of_its_forward(monkeypatch):
+    seen, write, settings = set(), matmuls.write_logits, torch.backends.mkldnn.matmul
+    monkeypatch.setattr(
+        matmuls, "write_logits", lambda *given: (seen.add(settings.fp32_precision), write(*given))
+    )
+    fn, _ = rewritten(lambda a, b: (a @ b.T).amax(1), chunk_mb=0.1)
+    nearest = fn(*torch.randn(2, 272, 8, requires_grad=True))
+    before = settings.fp32_precision
+    settings.fp32_precision = "bf16"
+    try:
+        nearest.sum().backward()
+        assert seen == {before} and settings.fp32_precision == "bf16"
+    finally:
+        settings.fp32_precision = before

@@ -1,6 +1,9 @@
 """The products of an output layer and of its gradients, for one chunk of rows, by torch.mm."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +13,7 @@ from fusepass._torch import fakes
 # cuBLAS has its fast kernels only for sizes and row steps that are multiples of 16 bytes.
 _ALIGNED_WORDS, _ALIGNED_STEP = 8, 64
 _LINE_BYTES, _FEWEST_PADDED_WORDS = 64, 1024
-_BLOCK_ELEMENTS = 1 << 18  # the most of a 16-bit product that is added to a float32 sum at once
+_BLOCK_ELEMENTS = 1 << 18  # the most of a 16-bit gradient that is widened at once
 
 
 def logits_buffer(weight: Tensor, rows: int) -> Tensor:
@@ -41,6 +44,28 @@ def write_logits(logits: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | 
             torch.addmm(bias[words], hidden, weight[words].t(), out=logits[:, words])
 
 
+def _settings(like: Tensor) -> Any:
+    backends: Any = torch.backends
+    return (backends.mkldnn if fakes.is_on_cpu(like) else backends.cuda).matmul
+
+
+def precision_for(like: Tensor) -> str:
+    return str(_settings(like).fp32_precision)
+
+
+@contextmanager
+def with_precision(like: Tensor, precision: str) -> Iterator[None]:
+    before = precision_for(like)
+    if precision == before:
+        yield
+        return
+    _settings(like).fp32_precision = precision
+    try:
+        yield
+    finally:
+        _settings(like).fp32_precision = before
+
+
 def hidden_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
     first, *others = _parts(weight)
     total = gradient[:, first] @ weight[first]
@@ -68,13 +93,14 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         total.addmm_(a, b)
     elif total.is_contiguous() and sums_halves_in_float32(a.device, a.dtype):
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-    else:  # in blocks, since the whole product would be as large as the weight
+    else:  # Chunks may cancel each other, so none is rounded. Blocks keep the wide copies small.
         words = max(
-            _ALIGNED_STEP, _BLOCK_ELEMENTS // total.size(1) // _ALIGNED_STEP * _ALIGNED_STEP
+            _ALIGNED_STEP, _BLOCK_ELEMENTS // max(len(b), 1) // _ALIGNED_STEP * _ALIGNED_STEP
         )
+        b = b.to(total.dtype)
         words = words if fakes.is_on_cpu(total) else 16 * words
         for block, left in zip(total.split(words), a.split(words), strict=True):
-            block += left @ b
+            block.addmm_(left.to(total.dtype), b)
 
 
 def sums_halves_in_float32(device: torch.device, dtype: torch.dtype) -> bool:
