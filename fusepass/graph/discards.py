@@ -225,9 +225,23 @@ def _levels_off(result: Value, operand: Value) -> bool:
     exp(log(x)) at 0 is 1.
     """
     if result.op is Op.DIV:
-        return result.args[1] is operand and _overflows(operand) and not _overflows(result.args[0])
+        return (
+            result.args[1] is operand and _overflows(operand) and not _may_be_huge(result.args[0])
+        )
     is_finite = result.op is not Op.EXP or operand.bounds.high < math.inf
     return result.op in _BOUNDED and is_finite and _overflows(operand)
+
+
+def _may_be_huge(value: Value) -> bool:
+    """A matrix product of exponentials may be, too."""
+    behind = value.cone(lambda each: each.op in _CARRIES_AN_OVERFLOW)
+    products = (
+        x.producer for x in behind if x.producer and name_of(x.producer) in table.SUMS_OF_PRODUCTS
+    )
+    factors = (
+        value.view[source].behind(Op.DETACH) for node in products for source in node.all_input_nodes
+    )
+    return _overflows(value) or any(map(_overflows, factors))
 
 
 def _overflows(value: Value) -> bool:

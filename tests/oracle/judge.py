@@ -199,9 +199,7 @@ class Judge:
                     i = tuple(wrong.nonzero()[0].tolist())
                     numbers = f"eager {eager[i]:.8g}, float64 {self.exact[name][i]:.8g}"
                     yield f"{name}{list(i)} = {ours[i]:.8g} {problem}; {numbers}"
-        # Exponentials that are reported as out of range are a second hazard.
-        has_another = any(miss.rule == "logexp.log_domain" for miss in misses or ())
-        if self.program.has_one_hazard and not (strict or has_another):
+        if self.program.has_one_hazard and not strict:
             yield from self._half_repairs(got)
         if not are_finite(self.eager):
             promises = Promises(self.tape)

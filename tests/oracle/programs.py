@@ -55,9 +55,10 @@ def generate(seed, idioms=steps.IDIOMS, masked=steps.MASKED):
         make = draw.choices([_chain, _sandwich], [5, 1])[0]
         lines, returned, inputs = make(draw, idioms, masked)
         body = "\n    ".join([*lines, f"return [{', '.join(returned)}]"])
-        program = Program(
-            seed, f"def program(x, y, k, buffer):\n    {body}", inputs, make is _sandwich
-        )
+        # A maximum of exponentials that all underflow has no repair, and so is a second hazard.
+        has_one_hazard = make is _sandwich and not re.search(r"- 104\).*\.amax\(", body)
+        source = f"def program(x, y, k, buffer):\n    {body}"
+        program = Program(seed, source, inputs, has_one_hazard)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")

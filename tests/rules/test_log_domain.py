@@ -1,7 +1,5 @@
 """What the log domain keeps, leaves alone and refuses. `idioms/log_domain.py` has its repairs."""
 
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -613,14 +611,14 @@ def test_a_weighted_mean_of_extreme_values_has_its_gradient(size):
     assert_matches(evaluate(rewritten(mean)[0], [x]), evaluate(mean, [x], torch.float64), atol=0)
 
 
-def test_a_coefficient_that_is_annealed_to_zero_sends_no_nan_back():
-    def loss(a, x, y):
-        return log(a * exp(x).sum() + exp(y).sum())
+def test_a_signed_sum_that_cancels_keeps_its_slope():
+    checked(lambda x: log((exp(x) * tensor([1.0, -1])).sum() + 1e-10), torch.zeros(2))
 
-    fn, given = rewritten(loss, dynamic=True)[0], [tensor([50.0, 1]), tensor([-50.0, -50])]
-    for a in (0.5, 0.0):
-        want = evaluate(partial(loss, a), given, torch.float64)
-        assert_matches(evaluate(partial(fn, a), given), want)
+
+def test_a_large_product_over_an_overflow_keeps_its_nan_gradient():
+    x, k = torch.full((128, 128), 89.5), torch.full((128, 128), 41.0)
+    fn, _ = rewritten(lambda x, k: (exp(k) @ exp(k).T) / exp(x).sum(-1, keepdim=True))
+    assert evaluate(fn, [x, k])[1].isnan().all()
 
 
 def test_log1p_of_a_hugely_negative_sum_has_nan_gradients():

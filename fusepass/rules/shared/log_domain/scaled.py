@@ -290,9 +290,7 @@ def _relative_exponent(x: Scaled, shift: Number, view: View) -> Value:
     exponent = as_tensor(view, plus(own, minus(x.shift, shift)))
     if not isinstance(x.rest, Value):
         return exponent
-    # A 0 that is not trained needs no slope, and a huge one would meet it as inf * 0.
-    highest = log_of_largest(view) - 1e-3 if x.zero_has_slope else log_of_largest(view) / 4
-    is_lost = eq(x.rest, 0) & (exponent > highest)
+    is_lost = eq(x.rest, 0) & (exponent > log_of_largest(view) - 1e-3)
     if x.zero is not Zero.WEIGHT:
         # A sum that is too small for an exact shift is 0 too, and must not pass for a true 0.
         is_lost = is_lost & (exponent < largest_exact_shift(view) / 2)
