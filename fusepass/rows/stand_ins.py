@@ -162,6 +162,8 @@ class StandIns:
         def emit() -> Value:
             picker = Picker(self.view, self._behind, self.products)
             found = picker.part(value, node)
+            if picker.matrices and self.context.options.strict:
+                raise NotPointwise  # A NaN in a vector that it leaves out reaches eager's gradients.
             self.products |= picker.new_products
             self.picked_from |= picker.matrices
             return found

@@ -326,3 +326,12 @@ def test_a_diagonal_that_is_subtracted_sends_nothing_to_the_temperature(of_expon
     given = [F.normalize(inputs(COUNT, 64)[0]), torch.tensor(30.0)]
     got = evaluate(rewritten(loss, chunk_mb=CHUNK_MB)[0], given)
     assert_matches(got[2:], evaluate(loss, given, torch.float64)[2:], rtol=1e-4)
+
+
+def test_strict_keeps_the_nan_of_a_row_that_a_slice_drops():
+    def loss(a, b):
+        return (a @ b.T)[5:].logsumexp(1).sum()
+
+    given = [GIVEN[0].index_fill(0, torch.tensor(0), torch.nan), GIVEN[1]]
+    fn, _ = rewritten(loss, chunk_mb=CHUNK_MB, numerics="strict")
+    assert_matches(evaluate(fn, given), evaluate(loss, given, torch.float64), atol=1e-5)
