@@ -549,6 +549,9 @@ def test_a_zero_that_may_be_an_accident_leaves_eager_s_result(fn):
         (lambda x, y: log((exp(y) * (1 / x.cosh())).sqrt().sum()), [0, 90.0], [-110.0, 0]),
         (lambda x, y: (t := (exp(y) / x.cosh()).sqrt())[0] / t.sum(), [0, 90.0], [-110.0, 0]),
         (lambda x, y: (t := exp(y) * x.cosh())[0] / t.sum(), [0, 90.0], [-30.0, -120]),
+        (lambda x, y: log(exp(y) / x**8).sigmoid(), [1e-6], [-120.0]),
+        (lambda x, y: exp(y[0]) * x**8 / exp(y[1]), [2e-6], [170.0, 95]),
+        (lambda x, y: log((exp(y) * x**8).sum(dtype=torch.float64)), [2e-6, 1], [120.0, 0]),
         (lambda x, y: log((exp(y) / x.exp2()).sum()), [-149.9], [-110.0]),
         (lambda x, y: log((exp(y) * x.exp2()).prod()), [-149.9] * 2, [-110.0] * 2),
         (

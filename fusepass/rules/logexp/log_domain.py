@@ -229,7 +229,7 @@ def _checked_ratio(value: Value, node: Node) -> Value:
     def in_eager() -> Value:
         return detach(value.view[with_origin(Origin.RULE, value.view.repeat(node, {}))])
 
-    return unless_a_weight_decides(value, partial(_ratio, value), in_eager)
+    return unless_a_weight_decides(value, partial(_ratio, value), in_eager, unit=1e-15)
 
 
 def _ratio(value: Value, shakes: bool) -> Value:

@@ -23,6 +23,7 @@ from fusepass.rules.logexp.elementary import logs
 from fusepass.rules.shared import formulas
 from fusepass.rules.shared.log_domain.rescaling import log_probabilities, logarithm
 from fusepass.rules.shared.log_domain.survey import Part, form_of
+from fusepass.rules.shared.log_domain.weights import has_exact_zeros
 
 _POWERS = {Op.SQRT: 0.5, Op.RSQRT: -0.5, Op.ABS: 1}
 _LOG2, _ROOT2 = math.log(2), math.sqrt(2)
@@ -319,6 +320,8 @@ def ratio_of_special(root: Value) -> Value | None:
     for power, f in found.powers:
         if (power, f) not in known:
             far = far * f if power > 0 else far / f
+            if not has_exact_zeros(f):  # It may have left the format itself.
+                is_far = is_far & ~eq(f, 0) & ~eq(absolute(f), math.inf)
     near = root.apply(root.op, *root.args)
     return where(is_far, formulas.only_where(is_far, far), formulas.only_where(~is_far, near))
 

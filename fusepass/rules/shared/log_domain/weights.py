@@ -48,43 +48,48 @@ def as_scaled(value: Value, shakes: bool, depth: int = 2) -> Scaled:
         return found if value.differentiable else scaled.detached(found)
     rest = widened(value) if value.dtype else value * 1.0
     exact = Zero.EXACT if value.differentiable else Zero.WEIGHT
-    zero = exact if _has_exact_zeros(value) else Zero.UNSURE
+    zero = exact if has_exact_zeros(value) else Zero.UNSURE
     if zero is Zero.UNSURE and value.dtype == torch.float16:
         raise Refusal(
             "a weight is computed in float16, where it may underflow, so the exponentials beside "
             "it still overflow above 11",
             "compute the weight in float32",
         )
-    rest = _shaken(rest) if shakes and zero is Zero.UNSURE else rest
+    rest = _shaken(rest, value.dtype) if shakes and zero is Zero.UNSURE else rest
     return Scaled(rest=rest, spread=INF, zero=zero, zero_has_slope=value.differentiable)
 
 
-def _shaken(weight: Value) -> Value:
-    limits = torch.finfo(weight.view.precision or torch.float32)
+def _shaken(weight: Value, computed_in: torch.dtype | None) -> Value:
+    limits = torch.finfo(torch.float64 if computed_in == torch.float64 else torch.float32)
     has_few_digits = absolute(weight) < limits.tiny
     error = where(eq(weight, 0), limits.tiny, weight * 0 + limits.tiny * limits.eps)
     return where(has_few_digits, weight + error, clamp(weight, -limits.max, limits.max))
 
 
 def unless_a_weight_decides(
-    expression: Value, compute: Callable[[bool], Value], in_eager: Callable[[], Value]
+    expression: Value,
+    compute: Callable[[bool], Value],
+    in_eager: Callable[[], Value],
+    unit: float = 1.0,
 ) -> Value:
     """`compute(shakes)` gives a repair. Where that differs from eager, and depends on what an
-    unsure weight stands for, the result is NaN.
+    unsure weight stands for, the result is NaN. Below `unit`, differences count absolutely.
     """
     found = compute(False)
     product = large_product_of(expression)
     parts = product.operands if product else (expression,)
     operands = {x.core for part in parts for step in steps_of(part) for x in operands_in(step)}
     operands.update(part.core for part in parts)
-    if all(form_of(x) or _has_exact_zeros(x) for x in operands):
+    if all(form_of(x) or has_exact_zeros(x) for x in operands):
         return found
-    size = absolute(detach(found)) + 1
+    own = detach(found)
+    size = where(absolute(own) < INF, absolute(own), 0.0) + unit
+
+    def differs(other: Value, tolerance: float) -> Value:
+        return ~((absolute(other - own) <= tolerance * size) | eq(other, own))
+
     rounding = max(1e-3, 32 * torch.finfo(expression.dtype or torch.float32).eps)
-    is_decided = ~(absolute(detach(compute(True) - found)) <= 1e-5 * size)
-    is_unknown = (
-        is_decided & ~(absolute(in_eager() - detach(found)) <= rounding * size) & (size < INF)
-    )
+    is_unknown = differs(detach(compute(True)), 1e-5) & differs(in_eager(), rounding) & eq(own, own)
     return found * where(is_unknown, math.nan, 1.0)
 
 
@@ -104,7 +109,7 @@ def _is_a_table(x: Value) -> bool:
     return not any(_is_a_weight(x.view.read(source, node)) for source in node.all_input_nodes)
 
 
-def _has_exact_zeros(weight: Value) -> bool:
+def has_exact_zeros(weight: Value) -> bool:
     """Whether a 0 in it is no underflow, and an infinity no overflow."""
 
     def is_given(x: Value) -> bool:
