@@ -163,7 +163,7 @@ class StandIns:
             picker = Picker(self.view, self._behind, self.products)
             found = picker.part(value, node)
             if picker.matrices and self.context.options.strict:
-                raise NotPointwise  # A NaN in a vector that it leaves out reaches eager's gradients.
+                raise NotPointwise  # Eager's gradients get the NaN of a vector that is left out.
             self.products |= picker.new_products
             self.picked_from |= picker.matrices
             return found
