@@ -124,7 +124,7 @@ def only(mask, fn, *args, fill=0.0):
 
 def _ended_with(status, run):
     # The Triton of torch 2.16 lists its own leaks whenever a process that imported it exits.
-    run.stderr = re.sub(r"(?s)nanobind: leaked.*?refleaks\.html\n", "", run.stderr)
+    run.stderr = re.sub(r"(?s)nanobind: leaked.*?refleaks\.html\n?", "", run.stderr)
     assert run.returncode == status, run.stdout[-2000:] + run.stderr[-6000:]
     return run
 

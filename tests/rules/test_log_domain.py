@@ -627,3 +627,14 @@ def test_a_large_product_over_an_overflow_keeps_its_nan_gradient():
 def test_log1p_of_a_hugely_negative_sum_has_nan_gradients():
     fn, _ = rewritten(lambda x, w: (exp(x) * w).sum().log1p())
     assert all(x.isnan().any() for x in evaluate(fn, [tensor([100.0, 1]), tensor([-1.0, 1])]))
+
+
+@pytest.mark.parametrize("padding", [-240, -1e4, -INF])
+def test_a_running_sum_of_any_length_has_a_second_derivative_behind_padding(padding):
+    def total(x):
+        return (exp(x).cumsum(0) / exp(x).sum()).sum()
+
+    x, hessian = tensor([padding, 0.0, 1, 2]), torch.autograd.functional.hessian
+    fn, record = rewritten(total, dynamic=True, kernels=False)
+    assert_matches([hessian(fn, x)], [hessian(total, x.double())])
+    assert "logexp.log_domain" in record.rules

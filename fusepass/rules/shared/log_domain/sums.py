@@ -257,15 +257,25 @@ def _by_logcumsumexp(value: Value, x: Scaled) -> Scaled:
     found = Op.LOGCUMSUMEXP(wide, dim)
     if value.view.any_order:
         # Its second derivative is NaN at a gradient of 0, so it serves only beyond float64's range.
-        shift = formulas.row_maximum(wide, (dim,))
-        sums = Op.CUMSUM(exp(wide - shift), dim)
-        is_in_range = sums > 1e-100
-        direct = formulas.only_where(is_in_range, log(sums) + shift)
-        found = where(is_in_range, direct, formulas.only_where(~is_in_range, found))
+        is_in_range, direct = _shifted_once(wide, dim)
+        # What lies far below the maximum comes first, as padding does, and gets a shift of its own.
+        is_padding, early = _shifted_once(where(is_in_range, -INF, wide), dim)
+        for is_known, known in ((is_padding & ~is_in_range, early), (is_in_range, direct)):
+            sides = formulas.only_where(is_known, known), formulas.only_where(~is_known, found)
+            found = where(is_known, *sides)
     whole = where(absolute(found) < INF, scaled.rounded(detach(found)), 0.0)
     shift = whole.apply("to", whole, precision)
     fraction = found - shift
     return Scaled(fraction.apply("to", fraction, precision), shift)
+
+
+def _shifted_once(exponent: Value, dim: int) -> tuple[Value, Value]:
+    """Where float64 holds the running sum and its square, and its logarithm there."""
+    shift = formulas.row_maximum(exponent, (dim,))
+    shift = where(eq(shift, -INF), 0.0, shift)
+    sums = Op.CUMSUM(exp(exponent - shift), dim)
+    is_in_range = sums > 1e-100
+    return is_in_range, log(where(is_in_range, sums, 1.0)) + shift
 
 
 def _has_float64(value: Value) -> bool:
