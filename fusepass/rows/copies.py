@@ -104,9 +104,11 @@ class _Meetings:
     def _hides_a_copy(self, writer: Node) -> bool:
         """As `best[rows] = scores[rows, columns]` does, from which no edge leads to a reader."""
         effects = self.view.effects
-        targets = {effects.storage(n) for n in effects.writers[writer] if n not in self.derived}
+        # A write that joins two copies is seen only by the readers of its own result.
+        seen = set(walk([writer], _readers, None)) if writer in self.met else self.derived
+        targets = {effects.storage(n) for n in effects.writers[writer] if n not in seen}
         later = (n for n in self.view.graph.nodes if n > writer and n.op != "output")
-        read = (x for n in later for x in elements_read_by(n) if x not in self.derived)
+        read = (x for n in later for x in elements_read_by(n) if x not in seen)
         return any(effects.storage(x) in targets for x in read)
 
     def _is_safe(self, node: Node) -> bool:

@@ -136,6 +136,13 @@ def _own_scores_by_assignment(a, b):
     return (scores > own[:, None]).float().sum(1)
 
 
+def _gap_through_a_view(a, b):
+    scores = a @ b.T
+    gap = scores.amax(0)
+    gap[:256].sub_(scores.amax(1)[:256])
+    return (gap > 0).sum()
+
+
 def _in_bfloat16(a, b):
     return (a.bfloat16() @ b.bfloat16().T).float() * 20
 
@@ -149,6 +156,7 @@ def _without_the_own_term(a, b):
     "loss",
     [
         _own_scores_by_assignment,
+        _gap_through_a_view,
         _without_the_own_term,
         lambda a, b: (2 * a @ b.T > (2 * b @ a.T).diag()[:, None]).sum(1),
         lambda a, b: (a @ torch.cat([b, a]).T > (a @ b.T).diag()[:, None]).sum(1),
