@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from fusepass._torch import fakes
-from fusepass.graph.calls import parse
+from fusepass.graph.calls import parse, parsed_op
 from fusepass.graph.names import example_of, first_argument, name_of, op_of
 from fusepass.graph.origins import is_ours
 from fusepass.graph.refusals import Refusal
@@ -75,6 +75,8 @@ class Hoister:
         view = self.view
         if node.op in ("placeholder", "get_attr"):
             raise Refusal("a mask is read only after the layers that it would protect")
+        if parsed_op(node) is Op.COMPACT:
+            raise Refusal("a mask is selected only after the layers that it would protect")
         if view[node].op is Op.CONST:
             copy = view.filled(node, view.sizes(node), view[node].number, example.dtype)
             for write in list(view.effects.writes_to(node)):

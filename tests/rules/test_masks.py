@@ -126,6 +126,16 @@ def test_data_dependent_programs_agree_with_eager(name, graphs):
         assert_matches(evaluate(compiled, inputs), evaluate(program, inputs), atol=1e-5)
 
 
+def test_labels_that_are_selected_after_a_layer_fail_no_rule(graphs, recwarn):
+    def program(x, y, keep, labels):
+        return F.cross_entropy(F.linear(x[keep].log(), y), labels[keep])
+
+    inputs = [X.abs(), Y, torch.arange(8) < 5, torch.arange(8)]
+    compiled = torch.compile(program, backend=fusepass.backend)
+    assert_matches(evaluate(compiled, inputs), evaluate(program, inputs), atol=1e-5)
+    assert not [each for each in recwarn if "fusepass" in str(each.message)]
+
+
 @pytest.mark.long
 def test_a_fallback_compiles_through_inductor(device):
     got = evaluate(torch.compile(mixed, backend=fusepass.backend), [X, Y], device=device)
