@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
-from fusepass.graph.calls import is_number
+from fusepass.graph.calls import is_number, parsed_op
 from fusepass.graph.maths import amax, clamp, detach, eq, exp, sqrt, where
 from fusepass.graph.names import example_of, name_of, named_arguments, tensor_of
 from fusepass.graph.origins import Origin
@@ -74,14 +74,16 @@ class StandIns:
     def outside(self, node: Node, lengths: set[str]) -> Value | None:
         """For a node that stays in the graph, such as a pick that no program gives as written."""
         value = self.view[node]
-        if tensor_of(node) is None or value.producer is not node:
+        is_picked_again = value.op in (Op.SLICE, Op.INDEX) and parsed_op(node) is value.op
+        is_first = value.producer is node
+        if tensor_of(node) is None or not (is_first or (value.producer and is_picked_again)):
             return None
-        if top := ranking.top_of(self.view, node, lengths):
+        if top := is_first and ranking.top_of(self.view, node, lengths):
             return self._emitted(value, node, top)
-        if not self.matrices or not value.args or len(value.args[0].shape or ()) != 2:
-            return None
         scores = next((n for n in self.matrices if node in pairs.readers_of_whole(n)), None)
-        if scores is None:
+        if scores and name_of(node) == "trace":
+            return self._emitted(value, node, partial(_trace, self.view, node))
+        if scores is None or not value.args or len(value.args[0].shape or ()) != 2:
             return None
         if value.op is Op.LOSS and value.params["loss"] in table.POINTWISE - {Op.KL_DIV}:
             return self._emitted(value, node, partial(_reduced_loss, value))
@@ -91,6 +93,8 @@ class StandIns:
         is_returned = effects.storage(node) in map(effects.storage, returned)
         if effects.is_ever_written(node) or (value.op is Op.SLICE and is_returned):
             return None  # A diagonal is a view of its matrix, and a stand-in is not.
+        if not is_first:
+            return value  # The earlier pick gets the stand-in.
         # A pick inside the program rounds as the rest of its row does, so that comes first.
         by_label = _is_main_diagonal(value, node)
         is_in_a_row = by_label or ranking.picks_by_label(value)
@@ -282,6 +286,11 @@ def _reduced_loss(loss: Value) -> Value:
     function, operands = getattr(F, str(loss.params["loss"])), map(view.holder, loss.args[:2])
     each = view.insert(function, *operands, reduction="none", **given)
     return view[view.insert(loss.params["reduction"], each)]
+
+
+def _trace(view: View, node: Node) -> Value:
+    diagonal = view.insert("diagonal", node.all_input_nodes[0])
+    return view[view.insert("sum", diagonal, dtype=example_of(node).dtype)]
 
 
 def _is_main_diagonal(value: Value, node: Node) -> bool:

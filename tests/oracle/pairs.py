@@ -88,6 +88,8 @@ GRAMMAR = {
         ({vector} * weights).sum()
         {matrix}.mean()
         torch.diag({matrix}, {offset}).sum()
+        {matrix}.trace()
+        ({vector} - s.diag()).mean() + ({vector} * s.diag()).mean()
         F.cross_entropy({matrix}, labels)
         F.cross_entropy({matrix}, {matrix}.softmax(1).detach())
         F.binary_cross_entropy_with_logits({matrix}, {mask}.to(a.dtype))
@@ -117,7 +119,7 @@ GRAMMAR = {
     "function": "torch.tanh\ntorch.sigmoid\nF.softplus\nF.logsigmoid\nF.relu\ntorch.square",
 }
 _MAY_DISCARD = (
-    r"where|fill|tri|diag|labels|\[:n|max\(|min\(|topk|relu|eye|classes|weights\[:, None\] >"
+    r"where|fill|tri|trace|diag|labels|\[:n|max\(|min\(|topk|relu|eye|classes|weights\[:, None\] >"
 )
 
 

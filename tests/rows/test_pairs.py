@@ -39,6 +39,19 @@ def test_it_is_right_and_no_product_is_whole(loss, device):
         assert all(example_of(x).numel() < COUNT**2 / 4 for x in head.args[1])
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda s, i: (s.logsumexp(1) - s.diag()).mean() + (s.logsumexp(0) - s.diag()).mean(),
+        lambda s, i: (s.logsumexp(1) - s[i, i]).mean() + (s.logsumexp(0) - s[i, i]).mean(),
+        lambda s, i: s.logsumexp(1).sum() + s.logsumexp(0).sum() - 2 * s.trace(),
+    ],
+)
+def test_a_diagonal_may_be_picked_twice_or_summed_by_trace(loss):
+    record = checked(lambda a, b: loss(a @ b.T, torch.arange(COUNT)), given=GIVEN[:2])
+    assert "rows.head" in record.rules and not record.misses
+
+
 @pytest.mark.parametrize("loss", [clip, siglip, chamfer])
 def test_any_number_of_pairs(loss):
     assert "rows.head" in checked(loss, dynamic=True).rules
