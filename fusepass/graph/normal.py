@@ -110,7 +110,7 @@ def positive_zero(value: Value) -> Value:
     return 0.0 - negated(value)  # Inductor would drop a plain `+ 0.0`
 
 
-def _was_made_positive(value: Value) -> bool:
+def was_made_positive(value: Value) -> bool:
     while value is not value.core and value.params.get("composite") is not positive_zero:
         value = value.args[0]
     return value is not value.core
@@ -140,6 +140,6 @@ def rebuilt(value: Value, substitutes: dict[Value, Value], as_sum: bool = False)
         if args == inner.args:
             return outer
         result = inner.apply(inner.op, *args)
-        return positive_zero(result) if _was_made_positive(outer) else result
+        return positive_zero(result) if was_made_positive(outer) else result
 
     return visit(value, _MOST_TERMS if as_sum else _MOST_FACTORS + 2)

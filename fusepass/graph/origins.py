@@ -14,6 +14,8 @@ class Origin(Enum):
     RULE = auto()
     # A cast or a view that gives a replacement the dtype or the layout of what it replaces.
     RESTORES_METADATA = auto()
+    # A division by the user's divisor, of only one factor of the numerator. The others may be huge.
+    DIVIDES_A_FACTOR = auto()
     # The other three are selects and gates, and say how much of what lies behind needs a guard.
     ALREADY_GUARDED = auto()  # nothing behind its first branch does
     REMOVES_INFINITY = auto()  # whatever may have made the infinity does

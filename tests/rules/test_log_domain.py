@@ -638,3 +638,29 @@ def test_a_running_sum_of_any_length_has_a_second_derivative_behind_padding(padd
     fn, record = rewritten(total, dynamic=True, kernels=False)
     assert_matches([hessian(fn, x)], [hessian(total, x.double())])
     assert "logexp.log_domain" in record.rules
+
+
+@pytest.mark.parametrize("huge", [3e7, INF])
+def test_a_weight_over_an_infinite_sum_is_no_weight_of_zero(huge):
+    def plan(s):
+        u = torch.ones(2) / exp(s).sum(1)
+        return u[:, None] * exp(s) * (torch.ones(2) / (u @ exp(s)))
+
+    want = plan(tensor([[500, 0], [0, 1]]).double())
+    got = rewritten(plan)[0](tensor([[huge, 0], [0, 1]]))
+    assert ((got - want).abs() < 1e-5).logical_or(got.isnan()).all()
+    share, _ = rewritten(lambda s, weights: exp(s) * (weights / exp(s).sum()))
+    assert share(tensor([INF, 0]), torch.ones(2))[0].isnan()
+
+
+def test_an_overflow_over_a_computed_overflow_has_a_nan_gradient():
+    fn, _ = rewritten(lambda x: (exp(tensor([95.0, 1]) + x.detach() * 0) / x.cosh()).sum().log())
+    assert all(x.isnan().any() for x in evaluate(fn, [tensor([95.0, 96])]))
+
+
+@pytest.mark.parametrize(
+    "odds", [lambda x: exp(x) / (1 - exp(x)), lambda x: exp(x) / (0 + exp(x) * x.detach())]
+)
+def test_a_divisor_keeps_the_sign_of_its_zero(odds):
+    x = tensor([0.0, -0.0, -1])
+    assert_matches([rewritten(odds)[0](x)], [odds(x)])

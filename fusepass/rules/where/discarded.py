@@ -12,7 +12,7 @@ from fusepass.graph.discards import Discard, discard_of
 from fusepass.graph.hazards import Risk
 from fusepass.graph.liveness import Liveness
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
-from fusepass.graph.origins import Origin, is_ours
+from fusepass.graph.origins import Origin, is_ours, origin_of
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.graph.table import Op
 from fusepass.rules.context import Context
@@ -32,6 +32,7 @@ def gate_discards(context: Context) -> None:
     for node in paths:
         # Of the calls that rules wrote, only a division may discard an overflow.
         is_exempt = is_ours(node) and op_of(node) is not Op.DIV
+        is_exempt |= origin_of(node) is Origin.DIVIDES_A_FACTOR
         if is_exempt or not node.users or not effects.mode[node].grad_enabled:
             continue
         for operand in filter(paths.__contains__, node.all_input_nodes):

@@ -12,6 +12,7 @@ from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
 from fusepass.graph.maths import absolute, detach, eq, exp, log, log_softmax, ne, where
 from fusepass.graph.names import example_of, first_argument, name_of
+from fusepass.graph.normal import was_made_positive
 from fusepass.graph.origins import Origin
 from fusepass.graph.refusals import LimitReached, Refusal
 from fusepass.graph.table import INF, Op
@@ -52,6 +53,10 @@ def rescale(value: Value, shakes: bool = False) -> Scaled:
         parts = known[each].tensors if each in known else None
         return parts is not None and all(any(map(view.is_available, x.holders)) for x in parts)
 
+    def read(each: Value) -> Scaled:
+        found = known[each.core]
+        return scaled.with_positive_zero(found) if was_made_positive(each) else found
+
     if not is_ready(value.core):
         rereading.check(value)
     pending, emitted = [value.core], set[Value]()
@@ -64,17 +69,17 @@ def rescale(value: Value, shakes: bool = False) -> Scaled:
         if waiting := [x for x in operands if x not in emitted and form_of(x)]:
             pending += waiting
             continue
-        result = _step(last, [known[x] if form_of(x) else x for x in operands], shakes)
+        result = _step(last, [read(x) if form_of(x) else x.core for x in operands_in(last)], shakes)
         known[last] = result if last.differentiable else scaled.detached(result)
         emitted.add(pending.pop())
-    return known[value.core]
+    return read(value)
 
 
 def as_number(value: Value, shakes: bool) -> Value:
     """A sum that is one side of the last product or quotient is shifted with the other in mind."""
-    view, sides = value.view, [operand.core for operand in operands_in(value)]
+    view, sides = value.view, operands_in(value)
     for index in range(2 if value.op is Op.MUL else 1 if value.op is Op.DIV else 0):
-        own, moves = sides[index], list[Value]()
+        own, moves = sides[index].core, list[Value]()
         while own.op in MOVES:
             own, moves = own.args[0].core, [own, *moves]
         is_a_sum = own.op in (Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.CUMSUM, Op.OPAQUE)
@@ -187,13 +192,15 @@ def _step(
         return scaled.normalised(scaled.product(x, y))  # A mask's fill is its weight too.
     if op in (Op.MUL, Op.DIV):
         return scaled.product(x, y) if op is Op.MUL else scaled.quotient(x, y)
-    if op is Op.NEG or (op is Op.SUB and is_zero[0]):
-        return replace(y, rest=-y.rest, zero_has_slope=True)
+    if op is Op.NEG or (op is Op.SUB and is_zero[0]):  # -0 and 0 - 0 differ in sign.
+        return replace(y, rest=-y.rest if op is Op.NEG else 0.0 - y.rest, zero_has_slope=True)
     if op is Op.SUB and (taken := _mask_of_what_is_taken(value)):
         # As two terms, their gradients would reach a temperature apart, and not cancel.
         return scaled.product(x, weights.as_scaled(where(ne(taken, 0), 0.0, 1.0), shakes))
+    if op is Op.ADD and any(is_zero):
+        return scaled.with_positive_zero(y if is_zero[0] else x)
     if op in (Op.ADD, Op.SUB):
-        return y if is_zero[0] else x if is_zero[1] else sums.added(value, x, y, unit, op)
+        return x if is_zero[1] else sums.added(value, x, y, unit, op)
     if op is Op.WHERE:
         return scaled.selected(value.args[0], x, y)
     if op is Op.CLAMP:

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import Enum
 
 import torch
 
 from fusepass._torch import fakes
 from fusepass.graph.maths import absolute, clamp, detach, eq, exp, log, ne, where
 from fusepass.graph.names import tensor_of
+from fusepass.graph.normal import positive_zero
 from fusepass.graph.origins import Origin
-from fusepass.graph.table import INF
+from fusepass.graph.table import INF, Op
 from fusepass.graph.values import Value, gate
 from fusepass.graph.view import View
 from fusepass.rules.shared.formulas import as_logits
@@ -22,7 +23,7 @@ _FILL = 1e20  # Only a mask gives numbers as large as this.
 WIDE = 24  # and beyond this one, the size of a rest counts towards a sum's shift
 
 
-class Zero(IntEnum):
+class Zero(Enum):
     """What a rest of 0 makes of an exponential that overflows beside it."""
 
     EXACT = 0  # it is 0, unless the exponent itself is huge
@@ -66,6 +67,10 @@ class Scaled:
 
 def detached(x: Scaled) -> Scaled:
     return x.mapped(lambda part: detach(part) if part.differentiable else part)
+
+
+def with_positive_zero(x: Scaled) -> Scaled:
+    return replace(x, rest=positive_zero(x.rest)) if isinstance(x.rest, Value) else x
 
 
 def log_of_largest(view: View) -> float:
@@ -117,6 +122,8 @@ def times(a: Number, b: Number) -> Number:
 
 
 def over(a: Number, b: Number) -> Number:
+    if isinstance(b, Value):
+        return b.view.emit(Op.DIV, a, b, origin=Origin.DIVIDES_A_FACTOR)
     return a if b == 1 else a / b
 
 
@@ -162,7 +169,10 @@ def undivided(x: Scaled) -> Scaled:
 
 
 def zeros_of(*parts: Scaled) -> tuple[Zero, bool]:
-    return max(x.zero for x in parts), any(x.zero_has_slope for x in parts)
+    """A 0 is a weight's only if no other part can have made it, as 1 / inf does."""
+    kinds = {x.zero for x in parts if isinstance(x.rest, Value) or x.zero is Zero.UNSURE}
+    agreed = Zero.WEIGHT if kinds == {Zero.WEIGHT} else Zero.EXACT
+    return Zero.UNSURE if Zero.UNSURE in kinds else agreed, any(x.zero_has_slope for x in parts)
 
 
 def may_have_underflowed(x: Scaled) -> Value | None:
@@ -211,7 +221,7 @@ def quotient(a: Scaled, b: Scaled) -> Scaled:
     if b.zero is Zero.UNSURE and isinstance(b.rest, Value):
         exponent = _unknown_where(exponent, Scaled(rest=1 / detach(b.rest), zero=b.zero), a, 1)
         exponent = plus(exponent, where(_overflows_by_a_subnormal(a, b, b.rest), math.nan, 0.0))
-    zero = Zero.UNSURE if b.zero is Zero.UNSURE else a.zero
+    zero = zeros_of(a, replace(b, zero=Zero.EXACT) if b.zero is Zero.WEIGHT else b)[0]
     shift = minus(a.shift, b.shift)
     return Scaled(exponent, shift, a.rest, a.spread, zero, a.zero_has_slope, b.rest)
 
