@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import subprocess
+from functools import partial
 
 import pytest
 import torch
@@ -299,6 +300,25 @@ def test_chunks_of_halves_that_cancel_are_not_rounded_first():
     matmuls.add_weight_gradient(total, gradient, hidden)
     matmuls.add_weight_gradient(total, -gradient[1:], hidden[1:])
     assert_matches([total], [gradient[0, :, None].double() * hidden[0].double()], atol=1e-4)
+
+
+def test_a_backward_recomputes_the_logits_on_the_threads_of_its_forward(monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    seen, write = set(), matmuls.write_logits
+
+    def noting(*given):
+        seen.add((torch.get_num_threads(), torch.backends.mkldnn.enabled))
+        write(*given)
+
+    monkeypatch.setattr(matmuls, "write_logits", noting)
+    fn, _ = rewritten(lambda a, b: (a @ b.T).amax(1), chunk_mb=0.1)
+    torch.set_num_threads(2)
+    nearest = fn(*torch.randn(2, 272, 8, requires_grad=True))
+    torch.set_num_threads(1)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    nearest.sum().backward()
+    assert seen == {(2, True)}
+    assert torch.get_num_threads() == 1 and not torch.backends.mkldnn.enabled
 
 
 def test_a_backward_recomputes_the_logits_under_the_precision_of_its_forward(monkeypatch):

@@ -13,8 +13,8 @@ from fusepass.rows.expressions import TRUE
 from fusepass.rows.plan import Chunk, Plan, chunks_lower_the_peak, row_count, slices
 
 _ALIGNMENT = 128  # rows: the tile of a GPU's matmul
-# By site, the matmul precision of its latest forward, under which a backward recomputes the logits.
-_precisions: dict[str, str] = {}
+# By site, the settings of its latest forward, under which a backward recomputes the logits.
+_roundings: dict[str, matmuls.Rounding] = {}
 
 
 class _ChunkLoop:
@@ -75,10 +75,8 @@ class _ChunkLoop:
         heads, tensors = self.plan.heads, self.tensors
         # torch.mm may round by its number of rows, and a logit must equal its saved maximum.
         step = self.forward_step if recomputes and fakes.is_on_cpu(tensors[0]) else self.step
-        site, precision = self.plan.program.settings.site, matmuls.precision_for(tensors[0])
-        precision = _precisions[site] = (
-            _precisions.get(site, precision) if recomputes else precision
-        )
+        site, rounding = self.plan.program.settings.site, matmuls.rounding_for(tensors[0])
+        rounding = _roundings[site] = _roundings.get(site, rounding) if recomputes else rounding
         buffers = {
             i: launching.on_huge_pages(
                 self.schedule, matmuls.logits_buffer(tensors[head.weight], self.step)
@@ -95,7 +93,7 @@ class _ChunkLoop:
                 inputs[i] = buffers[i][: len(hidden[i])]
                 offsets = None if bias is None else tensors[bias]
                 write = self.products[i].write_logits
-                with matmuls.with_precision(tensors[0], precision):
+                with matmuls.with_rounding(tensors[0], rounding):
                     for own in slices(len(hidden[i]), step):
                         write(inputs[i][own], hidden[i][own], tensors[weight], offsets)
             yield rows, inputs, hidden

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,26 +44,41 @@ def write_logits(logits: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | 
             torch.addmm(bias[words], hidden, weight[words].t(), out=logits[:, words])
 
 
-def _settings(like: Tensor) -> Any:
+class Rounding(NamedTuple):
+    """The settings that the last bits of torch.mm depend on."""
+
+    precision: str
+    threads: int
+    uses_onednn: bool
+
+
+def _matmul_settings(like: Tensor) -> Any:
     backends: Any = torch.backends
     return (backends.mkldnn if fakes.is_on_cpu(like) else backends.cuda).matmul
 
 
-def precision_for(like: Tensor) -> str:
-    return str(_settings(like).fp32_precision)
+def rounding_for(like: Tensor) -> Rounding:
+    precision = str(_matmul_settings(like).fp32_precision)
+    return Rounding(precision, torch.get_num_threads(), bool(torch.backends.mkldnn.enabled))
 
 
 @contextmanager
-def with_precision(like: Tensor, precision: str) -> Iterator[None]:
-    before = precision_for(like)
-    if precision == before:
-        yield
-        return
-    _settings(like).fp32_precision = precision
+def with_rounding(like: Tensor, rounding: Rounding) -> Iterator[None]:
+    before = rounding_for(like)
+    _change_rounding(like, before, rounding)
     try:
         yield
     finally:
-        _settings(like).fp32_precision = before
+        _change_rounding(like, rounding, before)
+
+
+def _change_rounding(like: Tensor, old: Rounding, new: Rounding) -> None:
+    if new.precision != old.precision:
+        _matmul_settings(like).fp32_precision = new.precision
+    if new.threads != old.threads and fakes.is_on_cpu(like):
+        torch.set_num_threads(new.threads)
+    if new.uses_onednn != old.uses_onednn:
+        torch.backends.mkldnn.enabled = new.uses_onednn  # type: ignore[assignment]
 
 
 def hidden_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
