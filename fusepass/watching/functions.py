@@ -69,7 +69,8 @@ def _facts(function: Any) -> Facts:
     if name in ("backward", "grad") and module in ("torch._tensor", "torch.autograd"):
         return Facts(name, Role.DIFFERENTIATES)
     if name in _RELEASES or module.startswith("torch.distributed") or "c10d" in namespace:
-        return Facts(name, Role.RELEASES)
+        receives = module.endswith("distributed_c10d") and name not in ("send", "isend", "gather")
+        return Facts(name, Role.RELEASES, receives or ("c10d" in namespace and name.endswith("_")))
     if name in _IGNORED or name in _INTO_PYTHON or namespace == "profiler":
         return Facts(name, Role.READS_INTO_PYTHON if name in _INTO_PYTHON else Role.IGNORED)
     writes = name in _WRITES or (name.endswith("_") and not name.endswith("__"))

@@ -32,6 +32,7 @@ class _Memory:
     version: int  # after the last write that was recorded
     is_borrowed: bool  # from a given tensor
     last_write: Entry | None = None
+    is_released: bool = False  # It has had a write that no replay could repeat.
 
 
 @dataclass(eq=False, slots=True)
@@ -209,6 +210,12 @@ class History:
         if result := self.now.results.get(id(x)):
             result.is_kept = True
 
+    def release_aliases(self, x: Tensor) -> None:
+        """Before such a write. All that shares the tensor's memory is then kept by its values."""
+        self.preserve(x)
+        if result := self.now.results.get(id(x)):
+            result.memory.is_released = True
+
     def add(
         self, entry: Entry, operands: list[Tensor], returned: list[Tensor], written: list[Tensor]
     ) -> None:
@@ -255,7 +262,7 @@ class History:
 
 def _is_as_recorded(result: _Result, x: Tensor) -> bool:
     is_unchanged = not result.counts_writes or result.memory.version == autograd.version_of(x)
-    return is_unchanged and not result.is_kept
+    return is_unchanged and not result.is_kept and not result.memory.is_released
 
 
 def _is_linked(entry: Entry) -> bool:

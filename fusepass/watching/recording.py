@@ -105,6 +105,10 @@ class Recorder:
             history.note_assigned(args[0], args[1])
         for x in () if facts.name == "grad" else found_in((args, kwargs)):
             history.release(x)
+        for x in found_in(
+            written_by(facts, args, kwargs)
+        ):  # A collective does not count its write.
+            history.release_aliases(x)
 
     def _entry(
         self,

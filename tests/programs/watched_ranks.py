@@ -280,7 +280,25 @@ def under_ddp_a_rank_with_no_targets_is_not_blamed():
     log._warned.clear()  # A later case expects the warning about the same line.
 
 
+def a_collective_writes_through_an_alias():
+    def step(alias):
+        model, rank = fully_shard(nn.Linear(4, 4)), dist.get_rank()
+        mask = torch.ones(3, 1) * rank
+        each = (model(torch.ones(3, 4)).square() * (1 - rank)).sqrt()  # root
+        count = mask.sum()
+        dist.all_reduce(alias(count))
+        dist.all_gather([torch.empty(3, 4), torch.empty(3, 4)], each.detach())
+        loss = (each * mask).sum() / count
+        dist.all_reduce(alias(loss).detach())
+        loss.backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    for alias in (lambda x: x.data, torch.detach, lambda x: x.view(1)):
+        expect(failure(partial(step, alias)), "root", "backward", 1)
+
+
 CASES = [
+    a_collective_writes_through_an_alias,
     under_ddp_a_rank_with_no_targets_is_not_blamed,
     another_rank_has_no_targets,
     eager_scripts,
