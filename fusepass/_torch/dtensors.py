@@ -58,6 +58,11 @@ def conversion_name(node: Node) -> str | None:
     return _CONVERSIONS[str(name)] if is_one else None
 
 
+def takes_the_local_part(node: Node) -> bool:
+    is_by_attribute = node.target is getattr and str(node.args[1]) == "_local_tensor"
+    return is_by_attribute or conversion_name(node) == "to_local"
+
+
 def is_loss_parallel() -> bool:
     """In that context, the backward of log_softmax is left to that of nll_loss."""
     handlers = api().DTensor._op_dispatcher._custom_op_handlers

@@ -57,6 +57,7 @@ def place(context: Context, wholes: Wholes) -> bool:
             reason = error.reason if isinstance(error, Refusal) else unsupported
             raise Misplaced(placing.blamed.get(node), Refusal(_NOT_PLACED + reason)) from None
     placing.check_gathers()
+    placing.check_shares()
     _check_nll_losses(context, wholes)
     for node, example in placing.examples.items():
         node.meta["example_value"] = example
@@ -88,6 +89,11 @@ def _layout(example: Any) -> list[Any]:
 
 def _is_partial(example: Any) -> bool:
     return dtensors.is_dtensor(example) and any(p.is_partial() for p in example.placements)
+
+
+def _is_split_again(operand: Any, result: Any) -> bool:
+    pairs = zip(getattr(operand, "placements", ()), result.placements, strict=False)
+    return any(before.is_replicate() and after.is_partial() for before, after in pairs)
 
 
 def _is_sharded(example: Any) -> bool:
@@ -305,6 +311,19 @@ class _Placing:
             raise Refusal(f"{callee_text(node)} would give another shape")
         if node.target is torch.flatten and dtensors.is_dtensor(result):
             calls.described(result.placements)  # Torch cannot trace the backward of other kinds.
+
+    def check_shares(self) -> None:
+        """A partial result that we have added up has other shares, which `to_local` would show."""
+
+        def partial_inputs(node: Node) -> list[Node]:
+            return [n for n in node.all_input_nodes if _is_partial(self._example(n))]
+
+        for reader in (n for n in self.graph.nodes if dtensors.takes_the_local_part(n)):
+            for node in walk(partial_inputs(reader), partial_inputs, None):
+                for total in filter(self.blamed.__contains__, node.all_input_nodes):
+                    if _is_split_again(self._example(total), self._example(node)):
+                        reason = "to_local takes a rank's share of a sum that would be added up"
+                        raise Misplaced(self.blamed[total], Refusal(_NOT_PLACED + reason))
 
     def check_gathers(self) -> None:
         """The new graph may gather no more, in any group, than the calls that it has replaced."""

@@ -263,6 +263,25 @@ def loss_parallel_with_its_log_softmax_outside(mesh):
     torch.testing.assert_close(whole(spread.grad), z.grad)
 
 
+def a_rank_gets_its_own_share_of_a_sum(mesh):
+    def own_loss(hidden, weight, labels):
+        return F.cross_entropy(F.linear(hidden, weight), labels, reduction="sum").to_local()
+
+    def own_words(z, target):
+        return ((z.softmax(-1) * target).sum(-1) * 2).to_local()
+
+    torch.manual_seed(0)
+    hidden, weight, (z, target) = torch.randn(8, H), torch.randn(V, H), torch.randn(2, 8, V)
+    cases = [
+        (own_loss, [(hidden, Shard(0)), (weight, Replicate()), (torch.arange(8), Shard(0))]),
+        (own_words, [(z, Shard(1)), (target, Shard(1))]),
+    ]
+    for loss, inputs in cases:
+        given = [distribute_tensor(x, mesh["words"], [placement]) for x, placement in inputs]
+        given[0].requires_grad_()
+        torch.testing.assert_close(torch.compile(loss, backend="fusepass")(*given), loss(*given))
+
+
 def main():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "words"))
     the_real_backend_with_batches_that_differ(mesh)
@@ -273,6 +292,7 @@ def main():
     a_bad_label_raises_on_each_rank(mesh)
     the_report_says_why_not(mesh)
     sharded_rows()
+    a_rank_gets_its_own_share_of_a_sum(mesh)
     loss_parallel_keeps_its_own_backward(mesh)
     loss_parallel_with_its_log_softmax_outside(mesh)
 
