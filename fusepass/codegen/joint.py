@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from fusepass._torch import fakes, inductor, schemas
 from fusepass.codegen import nodes
 from fusepass.codegen.nodes import aten, behind_aliases, call_like, is_call, redirect_readers
+from fusepass.codegen.saving import save_operands_of_row_programs
 from fusepass.codegen.snapshots import snapshot_overwritten_inputs
 from fusepass.graph.origins import is_rewritten
 
@@ -21,6 +22,7 @@ def simplify(graph: Graph) -> None:
         if step := _STEPS.get(node.target):
             with graph.inserting_before(node):
                 step(node)
+    save_operands_of_row_programs(graph)
     snapshot_overwritten_inputs(graph)
 
 

@@ -234,6 +234,19 @@ def test_checkpointing_accumulation_and_a_retained_graph(loss, graphs):
     assert "_head_program" in graphs[0].print_readable(print_output=False)
 
 
+def test_a_backward_gets_the_hidden_states_of_its_forward_from_a_checkpoint():
+    def nearest(a, b, c, d, others):
+        mixed = a * 0.9 + b * 0.7 + c * 0.3 + d * 1.1  # Inductor rounds it only for the backward.
+        hidden = checkpoint(lambda x: (x.float() * 0.3).tanh(), mixed, use_reentrant=False)
+        return (hidden @ others.T).amax(1).sum().square()
+
+    *parts, others = torch.randn(5, 272, 16, generator=torch.Generator().manual_seed(0))
+    operands = [*(x.bfloat16() for x in parts), others]
+    fn = torch.compile(nearest, backend="fusepass", options={"fusepass.chunk_mb": 0.1})
+    for ours, eager in zip(evaluate(fn, operands), evaluate(nearest, operands), strict=True):
+        assert (ours - eager).norm() < 0.2 * eager.norm()  # A rounding may move a row's maximum.
+
+
 def test_a_float16_gradient_waits_for_its_scale(graphs):
     def tiny(x, w, b, t, y, a):
         return (

@@ -74,7 +74,9 @@ def with_rounding(like: Tensor, rounding: Rounding) -> Iterator[None]:
 
 def _change_rounding(like: Tensor, old: Rounding, new: Rounding) -> None:
     if new.precision != old.precision:
-        _matmul_settings(like).fp32_precision = new.precision
+        _matmul_settings(like).fp32_precision = "none"  # It may be inherited, and must stay so.
+        if rounding_for(like).precision != new.precision:
+            _matmul_settings(like).fp32_precision = new.precision
     if new.threads != old.threads and fakes.is_on_cpu(like):
         torch.set_num_threads(new.threads)
     if new.uses_onednn != old.uses_onednn:
