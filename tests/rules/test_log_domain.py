@@ -664,3 +664,22 @@ def test_an_overflow_over_a_computed_overflow_has_a_nan_gradient():
 def test_a_divisor_keeps_the_sign_of_its_zero(odds):
     x = tensor([0.0, -0.0, -1])
     assert_matches([rewritten(odds)[0](x)], [odds(x)])
+
+
+def test_a_difference_of_products_with_a_common_factor_keeps_its_digits():
+    def interval(high, low, y):
+        return log(high.sigmoid() * exp(y) - low.sigmoid() * exp(y) + 1e-8)
+
+    given = tensor([15.0, 14, 15]), tensor([14.0, 13, 14]), tensor([20.0, 60, 100])
+    got, want = rewritten(interval)[0](*given), interval(*(x.double() for x in given))
+    assert ((got - want)[:2].abs() < 0.05).all() and not (got - want)[2].abs() > 0.05
+
+
+@pytest.mark.parametrize("y", [[120.0, 0], [0.0, -120]])
+def test_expm1_of_an_underflow_is_no_exact_zero(y):
+    def hazard(z, y):
+        return (exp(y) * -torch.expm1(-exp(z))).sum().log()
+
+    fn, z = rewritten(hazard)[0], tensor([-110.0, 0])
+    assert not fn(z, tensor(y)).isfinite()
+    assert_matches([fn(z / 11, tensor(y))], [hazard(z.double() / 11, tensor(y).double())])

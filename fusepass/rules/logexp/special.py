@@ -316,13 +316,16 @@ def ratio_of_special(root: Value) -> Value | None:
     sign = _total_sign(known, found.sign_of_constants)
     if not isinstance(sign, Value) and math.isnan(sign):
         return None
-    is_far, far = _is_far([f for _, f in known], 1e-18, 1e18, total), exp(total) * sign
+    near, far, factors = root.apply(root.op, *root.args), exp(total) * sign, [f for _, f in known]
+    if any(power < 0 for power, _ in found.powers):  # The slope of a quotient squares its divisor.
+        is_far = _is_far(factors, 1e-18, 1e18, total)
+    else:  # A product has more digits than the sum of its exponents, so it serves while it can.
+        is_far = _is_far([*factors, detach(near)], 1.2e-38, 3.4e38, total)
     for power, f in found.powers:
         if (power, f) not in known:
             far = far * f if power > 0 else far / f
             if not has_exact_zeros(f):  # It may have left the format itself.
                 is_far = is_far & ~eq(f, 0) & ~eq(absolute(f), math.inf)
-    near = root.apply(root.op, *root.args)
     return where(is_far, formulas.only_where(is_far, far), formulas.only_where(~is_far, near))
 
 

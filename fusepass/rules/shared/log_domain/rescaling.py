@@ -148,17 +148,21 @@ def log_probabilities(softmax: Value) -> Value:
     return log_softmax(x, dims[0])
 
 
-def _leaf(value: Value) -> Scaled:
+def _leaf(value: Value, shakes: bool) -> Scaled:
     if value.op is Op.SOFTMAX:
         return Scaled(log_probabilities(value))
     x = widened(value.args[0])
     if value.op is not Op.EXPM1:
         return Scaled(x if value.op is Op.EXP else Op.LOGSIGMOID(x))
+    zero = Zero.EXACT
+    if weights.has_an_unsure_argument(value):
+        weight = weights.as_scaled(value.args[0].core, shakes, depth=0)
+        x, zero = scaled.as_tensor(value.view, weight.rest), weight.zero
     # expm1(x) is exp(x) * -expm1(-x), whose second factor cannot overflow for a positive x.
     is_large = x > 1
     near = formulas.stable_expm1(where(is_large, 0.0, x))
     rest = where(is_large, 1 - exp(-where(is_large, x, 1.0)), near)
-    return Scaled(where(is_large, x, 0.0), rest=rest, spread=INF, zero_has_slope=True)
+    return Scaled(where(is_large, x, 0.0), rest=rest, spread=INF, zero=zero, zero_has_slope=True)
 
 
 def _step(
@@ -166,7 +170,7 @@ def _step(
 ) -> Scaled:
     op, view = value.op, value.view
     if not operands:
-        return _leaf(value)
+        return _leaf(value, shakes)
     if op is Op.MUL:
         for mask, other in (operands, operands[::-1]):
             if isinstance(mask, Value) and isinstance(other, Scaled) and is_mask(mask):

@@ -217,7 +217,7 @@ def _step(value: Value, operands: list[Value], found: list[Form | None]) -> Form
     if op in table.REDUCTIONS or op in table.ROWWISE:
         is_supported = has_elements(x) and (value.dims or value.shape is None)
         return _along_dims(value, x, forms[0]) if is_supported else None
-    if all(found) and _takes_terms_from_their_sum(value, forms):
+    if all(found) and _cancels_shared_terms(value, forms):
         return None
     # Any tensor could be a term too, but then every residual stream would be an expression.
     plain = [operand for operand, form in zip(operands, found, strict=True) if form is None]
@@ -238,13 +238,18 @@ def _step(value: Value, operands: list[Value], found: list[Form | None]) -> Form
     return replace(form, low=max(term.low for term in terms), is_signed=is_signed)
 
 
-def _takes_terms_from_their_sum(value: Value, forms: list[Form]) -> bool:
-    """As `e.cumsum(0) - e` does. They cancel exactly only if both are left as they are written."""
+def _cancels_shared_terms(value: Value, forms: list[Form]) -> bool:
+    """As `e.cumsum(0) - e` and `p * e - q * e` do. They keep their digits only as they are
+    written, since a sum has a shift of its own and a product rounds the sum of its exponents.
+    """
     negates = value.op is Op.ADD and any(x.core.op is Op.NEG for x in value.args)
-    has_a_sum = any(form.has(Part.REDUCTION | Part.OTHER_SUM) for form in forms)
-    if not (value.op is Op.SUB or negates) or not has_a_sum:
+    if value.op is not Op.SUB and not negates:
         return False
-    return not steps_of(value.args[0]).isdisjoint(steps_of(value.args[1]))
+    left, right = map(steps_of, value.args)
+    has_a_sum = any(form.has(Part.REDUCTION | Part.OTHER_SUM) for form in forms)
+    products = (x for x in left | right if x.op in (Op.MUL, Op.DIV) or contraction_of(x))
+    adds_exponents = any(all(map(form_of, operands_in(x))) for x in products)
+    return (has_a_sum or adds_exponents) and not left.isdisjoint(right)
 
 
 def _multiplied(value: Value, forms: list[Form], found: list[Form | None], form: Form) -> Form:

@@ -80,7 +80,8 @@ def unless_a_weight_decides(
     parts = product.operands if product else (expression,)
     operands = {x.core for part in parts for step in steps_of(part) for x in operands_in(step)}
     operands.update(part.core for part in parts)
-    if all(form_of(x) or has_exact_zeros(x) for x in operands):
+    is_sure = all(form_of(x) or has_exact_zeros(x) for x in operands)
+    if is_sure and not any(map(has_an_unsure_argument, operands)):
         return found
     own = detach(found)
     size = where(absolute(own) < INF, absolute(own), 0.0) + unit
@@ -91,6 +92,11 @@ def unless_a_weight_decides(
     rounding = max(1e-3, 32 * torch.finfo(expression.dtype or torch.float32).eps)
     is_unknown = differs(detach(compute(True)), 1e-5) & differs(in_eager(), rounding) & eq(own, own)
     return found * where(is_unknown, math.nan, 1.0)
+
+
+def has_an_unsure_argument(x: Value) -> bool:
+    """Near 0, expm1 is its own argument, which is then a weight like any other."""
+    return x.op is Op.EXPM1 and not has_exact_zeros(x.args[0].core)
 
 
 def _is_a_factor(x: Value) -> bool:
