@@ -100,6 +100,7 @@ class Backend:
         listeners = listeners_for(ours, self.prepared._listener)
         compiled = _deferring(gm, inputs, ours, patches, listeners)
         compiled = compiled or _observed(gm, inputs, ours, patches, listeners)
+        dynamo.guard_whole_sizes_of_dtensors()
         is_a_piece = dynamo.is_a_piece_for_ddp(gm)
         return entering.with_ordinary_inputs(compiled) if is_a_piece else compiled
 

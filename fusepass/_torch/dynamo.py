@@ -13,11 +13,12 @@ from torch._dynamo import exc, pgo, utils
 from torch._dynamo.backends import registry
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._dynamo.source import AttrSource, GlobalStateSource, TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import ExactWeakKeyDictionary
 from torch._guards import Guard
 
+from fusepass._torch import dtensors, fakes
 from fusepass._torch.patching import Patch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -116,6 +117,21 @@ def is_in_forward_mode(graph: torch.fx.Graph) -> bool:
     """Whether a tensor in it may carry a tangent."""
     names = (getattr(node.target, "__name__", None) for node in graph.nodes)
     return torch.autograd.forward_ad._current_level >= 0 or "_enter_dual_level" in names
+
+
+def guard_whole_sizes_of_dtensors() -> None:
+    """Dynamo guards a constant size only on this rank's part, which other whole sizes share. Call
+    this last, since compiling may turn a dynamic size into a constant.
+    """
+    translator = current_translator()
+    for argument in translator.output.graphargs if translator else ():
+        example = argument.fake_tensor
+        if argument.source is None or not dtensors.is_dtensor(example):
+            continue
+        for dim in {p.dim % example.ndim for p in example.placements if hasattr(p, "dim")}:
+            if fakes.static(example.size(dim)) is not None:
+                size = TensorPropertySource(argument.source, TensorProperty.SIZE, dim)
+                install_guard(size.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def compile_again_for_forward_mode() -> None:

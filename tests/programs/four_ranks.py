@@ -282,6 +282,25 @@ def a_rank_gets_its_own_share_of_a_sum(mesh):
         torch.testing.assert_close(torch.compile(loss, backend="fusepass")(*given), loss(*given))
 
 
+def whole_sizes_change_while_a_part_does_not(mesh):
+    def loss(hidden, weight, labels):
+        return F.cross_entropy(hidden @ weight.T, labels, reduction="sum") / hidden.size(0)
+
+    torch.manual_seed(0)
+    hidden, weight, labels = torch.randn(13, H), torch.randn(600, H), torch.arange(13) * 40
+    for rows, words, sizes in [
+        (Replicate(), Shard(0), [(13, 600), (13, 555), (13, 520)]),
+        (Shard(0), Replicate(), [(13, 600), (12, 600)]),
+    ]:
+        torch.compiler.reset()
+        compiled = torch.compile(loss, backend="fusepass")
+        for n, v in sizes:
+            plain = hidden[:n], weight[:v], labels[:n]
+            placed = zip(plain, (rows, words, rows), strict=True)
+            given = [distribute_tensor(x, mesh["words"], [p]) for x, p in placed]
+            torch.testing.assert_close(whole(compiled(*given)), loss(*plain))
+
+
 def main():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "words"))
     the_real_backend_with_batches_that_differ(mesh)
@@ -292,6 +311,7 @@ def main():
     a_bad_label_raises_on_each_rank(mesh)
     the_report_says_why_not(mesh)
     sharded_rows()
+    whole_sizes_change_while_a_part_does_not(mesh)
     a_rank_gets_its_own_share_of_a_sum(mesh)
     loss_parallel_keeps_its_own_backward(mesh)
     loss_parallel_with_its_log_softmax_outside(mesh)
