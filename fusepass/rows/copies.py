@@ -66,7 +66,8 @@ def _other_matrices(view: View, scores: Node) -> list[Node]:
     for node in (n for n in view.graph.nodes if n not in earlier):
         is_derived = not derived.isdisjoint(elements_read_by(node))
         mixes = op_of(node) not in (*table.POINTWISE, *_MOVES, Op.SLICE, Op.INDEX)
-        is_alike = mixes and node in from_the_sets and pairs.is_as_large(node, scores)
+        may_tie = pairs.is_as_large(node, scores) or _sums_as_cosines_do(node, scores)
+        is_alike = mixes and node in from_the_sets and may_tie
         is_alike = is_alike and pairs.is_floating(node) and not is_derived
         if not is_ours(node) and (is_alike or pairs.gives_scores(node)):
             found.append(node)
@@ -74,6 +75,12 @@ def _other_matrices(view: View, scores: Node) -> list[Node]:
         if is_derived:
             derived.add(node)
     return found
+
+
+def _sums_as_cosines_do(node: Node, scores: Node) -> bool:
+    """Eager takes a matrix of cosines by no product, so it ties with the cosines of single pairs."""
+    is_by_element = name_of(node) in ("cosine_similarity", "sum", "linalg_vecdot")
+    return is_by_element and name_of(scores) == "cosine_similarity"
 
 
 class _Meetings:

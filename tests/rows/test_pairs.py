@@ -52,6 +52,22 @@ def test_a_diagonal_may_be_picked_twice_or_summed_by_trace(loss):
     assert "rows.head" in record.rules and not record.misses
 
 
+@pytest.mark.parametrize(
+    "paired", [F.cosine_similarity, lambda a, b: (F.normalize(a) * F.normalize(b)).sum(1)]
+)
+def test_a_cosine_still_equals_that_of_its_own_pair(paired):
+    def ranks(a, b):
+        return (
+            (F.cosine_similarity(a[:, None], b[None], dim=-1) > paired(a, b)[:, None])
+            .float()
+            .sum(1)
+        )
+
+    fn, record = rewritten(ranks, chunk_mb=CHUNK_MB)
+    assert torch.equal(fn(*GIVEN[:2]), ranks(*GIVEN[:2]))
+    assert "compared with a copy" in record.reasons
+
+
 @pytest.mark.parametrize("loss", [clip, siglip, chamfer])
 def test_any_number_of_pairs(loss):
     assert "rows.head" in checked(loss, dynamic=True).rules
