@@ -78,7 +78,7 @@ def _other_matrices(view: View, scores: Node) -> list[Node]:
 
 
 def _sums_as_cosines_do(node: Node, scores: Node) -> bool:
-    """Eager takes a matrix of cosines by no product, so it ties with the cosines of single pairs."""
+    """Eager takes a matrix of cosines by no product, so it ties with those of single pairs."""
     is_by_element = name_of(node) in ("cosine_similarity", "sum", "linalg_vecdot")
     return is_by_element and name_of(scores) == "cosine_similarity"
 

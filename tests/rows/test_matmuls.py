@@ -315,20 +315,19 @@ def test_a_backward_recomputes_the_logits_on_the_threads_of_its_forward(monkeypa
     torch.set_num_threads(2)
     nearest = fn(*torch.randn(2, 272, 8, requires_grad=True))
     torch.set_num_threads(1)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    nearest.sum().backward()
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        nearest.sum().backward()
+        assert torch.get_num_threads() == 1 and not torch.backends.mkldnn.enabled
     assert seen == {(2, True)}
-    assert torch.get_num_threads() == 1 and not torch.backends.mkldnn.enabled
 
 
-def test_a_backward_leaves_an_inherited_precision_inherited(monkeypatch):
+def test_a_backward_leaves_an_inherited_precision_inherited():
     fn, _ = rewritten(lambda a, b: (a @ b.T).amax(1), chunk_mb=0.1)
-    monkeypatch.setattr(torch.backends, "fp32_precision", "ieee")
-    nearest = fn(*torch.randn(2, 272, 8, requires_grad=True))
-    torch.backends.fp32_precision = "tf32"
-    nearest.sum().backward()
-    torch.backends.fp32_precision = "ieee"
-    assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+    with torch.backends.flags(fp32_precision="ieee"):
+        nearest = fn(*torch.randn(2, 272, 8, requires_grad=True))
+        with torch.backends.flags(fp32_precision="tf32"):
+            nearest.sum().backward()
+        assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
 
 
 def test_a_backward_recomputes_the_logits_under_the_precision_of_its_forward(monkeypatch):

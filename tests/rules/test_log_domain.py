@@ -683,3 +683,22 @@ def test_expm1_of_an_underflow_is_no_exact_zero(y):
     fn, z = rewritten(hazard)[0], tensor([-110.0, 0])
     assert not fn(z, tensor(y)).isfinite()
     assert_matches([fn(z / 11, tensor(y))], [hazard(z.double() / 11, tensor(y).double())])
+
+
+@pytest.mark.parametrize(
+    "complement, offset",
+    [
+        (lambda e: torch.log1p(-e / e.sum(1, True)), 0),
+        (lambda e: torch.log1p(-e / e.sum(1, True)), 90),
+        (lambda e: log(1 + -e / e.sum(1, True)), 90),
+        (lambda e: log(-1 * e / e.sum(1, True) + 1), 90),
+        (lambda e: log(1 - e * 0.25 / (e / 4).sum(1, True)), 90),
+        (lambda e: log(1 - e / 4 / e.mean(1, True)), 0),
+        (lambda e: log(1 - e / (4 * e.mean(1, True))), 0),
+    ],
+)
+def test_the_complement_of_a_whole_share_is_no_rounding_error(complement, offset):
+    logits = F.pad(torch.linspace(24, 60, 300)[:, None], (0, 3))
+    got = rewritten(lambda x: complement(exp(x)))[0](logits + offset)[:, 0]
+    want = complement(exp(logits.double()))[:, 0]
+    assert (~got.isfinite() | ((got - want).abs() < 1e-2)).all()

@@ -80,7 +80,7 @@ def _change_rounding(like: Tensor, old: Rounding, new: Rounding) -> None:
     if new.threads != old.threads and fakes.is_on_cpu(like):
         torch.set_num_threads(new.threads)
     if new.uses_onednn != old.uses_onednn:
-        torch.backends.mkldnn.enabled = new.uses_onednn  # type: ignore[assignment]
+        torch.backends.mkldnn.set_flags(new.uses_onednn, _fp32_precision=None)
 
 
 def hidden_gradient(gradient: Tensor, weight: Tensor) -> Tensor:

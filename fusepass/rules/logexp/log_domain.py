@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from fusepass._torch import fakes
 from fusepass.graph import table
+from fusepass.graph.bounds import is_mask
 from fusepass.graph.calls import parse
 from fusepass.graph.maths import absolute, detach, eq, exp, log, log1p, log2, log10, where
 from fusepass.graph.names import example_of, op_of
@@ -41,7 +42,7 @@ from fusepass.rules.shared.log_domain.weights import unless_a_weight_decides
 
 LOGS = (log(X), log2(X), log10(X))
 _POINTWISE_SUM = Part.EXP | Part.ADDITION
-_ROUND_APART = (Op.CUMSUM, Op.POW, Op.SQRT, Op.RSQRT)
+_ROUND_APART = (Op.CUMSUM, Op.MEAN, Op.POW, Op.SQRT, Op.RSQRT)
 _TERMS_OF_A_DIVERGENCE = (Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.DIV, Op.CAST, Op.DETACH)
 
 
@@ -106,6 +107,8 @@ def softplus_of_sum(x: Value, root: Value) -> Value | None:
     form = form_of(x)
     if form is None or not form.overflows or not form.has(Part.EXP):
         return None
+    if form.is_repaired and form.is_signed:
+        return None  # Only as an ordinary tensor is a negated share sure to be -1 at the lowest.
     return in_base(root, unless_a_weight_decides(x, partial(_log1p, x), lambda: log1p(detach(x))))
 
 
@@ -249,21 +252,29 @@ def _ratio(value: Value, shakes: bool) -> Value:
 
 
 def _with_eagers_last_digits(ratio: Value, found: Value) -> Value:
-    """A running sum, a root, a matrix product or a trained weight rounds a term otherwise on each
-    side. But a share that is exactly 1 in eager must stay so, since it may be taken from 1.
+    """Some steps, and a trained weight, round a term otherwise on each side. But a share that is
+    exactly 1 in eager must stay so, since it may be taken from 1.
     """
     if ratio.op is not Op.DIV or ratio.dtype != ratio.view.precision:
         return found
     forms = list(map(form_of, ratio.args))
     if None in forms or any(form and form.is_repaired for form in forms):
         return found
-    rounds_apart = any(x.op in _ROUND_APART or contraction_of(x) for x in steps_of(ratio))
-    if not rounds_apart and rescale(ratio.args[1]).spread <= scaled.WIDE:
+    if (
+        not any(map(_rounds_apart, steps_of(ratio)))
+        and rescale(ratio.args[1]).spread <= scaled.WIDE
+    ):
         return found
     error = detach(ratio.args[0]) / detach(ratio.args[1]) - detach(found)
     rounding = 64 * torch.finfo(ratio.dtype or torch.float32).eps
     # Adding a 0 would lose the sign of a -0.
     return found - where(absolute(error) < rounding * absolute(detach(found)), -error, 0.0)
+
+
+def _rounds_apart(step: Value) -> bool:
+    is_scaled = step.op in (Op.MUL, Op.DIV) and not all(map(form_of, step.args))
+    is_scaled = is_scaled and not any(map(is_mask, step.args))
+    return is_scaled or step.op in _ROUND_APART or contraction_of(step) is not None
 
 
 def _is_attention(product: Contraction, total: Value) -> bool:

@@ -204,7 +204,9 @@ def _step(value: Value, operands: list[Value], found: list[Form | None]) -> Form
         return _product(value, forms, found)
     if op in (Op.POW, *_POWERS):
         return _power(value, forms[0])
-    if forms[-1].is_repaired and (op is Op.NEG or (op is Op.SUB and found[0] is None)):
+    is_negated = forms[-1].is_repaired and (op is Op.NEG or (op is Op.SUB and found[0] is None))
+    may_be_negated = any(form.is_repaired and form.is_signed for form in forms)
+    if is_negated or (may_be_negated and op in (Op.ADD, Op.SUB) and not all(found)):
         return None  # Only as an ordinary tensor is a share sure not to exceed 1.
     if op in (Op.NEG, Op.DETACH, Op.WEIGHT_OF_VANISHING_LOG, *MOVES) or triangle_of(value):
         return replace(_merged(forms), is_signed=forms[0].is_signed or op is Op.NEG)
