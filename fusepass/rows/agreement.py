@@ -19,6 +19,11 @@ _EXACT |= {Op.GATE, Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU}
 _EXACT |= table.REARRANGEMENTS | table.PREDICATES
 
 
+def held_parts(value: Value) -> list[Value]:
+    """The value, or its operands if it has no node, as the `==` that is read into a `!=` has."""
+    return [x for x in walk([value], lambda x: () if x.holders else x.args, None) if x.holders]
+
+
 def rounded_inside(values: Iterable[Value], inputs: Container[Value]) -> set[Node]:
     """The nodes that a kernel computes again, with roundings of its own, to get these values."""
     parts = (part for value in values for part in value.cone(lambda x: x not in inputs))
@@ -37,6 +42,7 @@ def compares_two_copies(comparison: Value, inputs: Container[Value]) -> bool:
     if not inside:
         return False
     given = (x for x in comparison.cone(lambda x: x not in inputs) if x in inputs)
-    first, inputs_nodes = min(inside), (node for value in given for node in value.holders)
+    held = (part for value in given for part in held_parts(value))
+    first, inputs_nodes = min(inside), (node for part in held for node in part.holders)
     sources = walk(inputs_nodes, lambda node: [n for n in node.all_input_nodes if n >= first], None)
     return not inside.isdisjoint(sources)

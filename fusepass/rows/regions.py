@@ -212,7 +212,7 @@ class _Search:
         sources = []
         for value in values:  # A head takes in a copy of a product, and so needs only its operands.
             is_copied = value in self.stand_ins.products
-            own = [max(value.holders)] if value.holders else []
+            own = [max(x.holders) for x in agreement.held_parts(value)]
             sources += own[0].all_input_nodes if is_copied else own
         return sources
 

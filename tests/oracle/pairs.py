@@ -104,6 +104,7 @@ GRAMMAR = {
         {loss} + (s - s.diagonal()[:, None]).norm(p=0, dim=1).mean()
         {loss} + ({copy} > (a @ b.T).diagonal()[:, None]).sum(1).sum()
         {loss} + (s.argmax({dim}) == labels).sum()
+        torch.where(s != (d := s.diag())[:, None], weights.diag() * 9, 0).logsumexp(1).sum() + d[0]
         (F.cosine_similarity(a[:, None], b, dim=2) > F.cosine_similarity(a, b)).float().sum(1).sum()
         """,
     "kink": "F.relu\nF.leaky_relu\nF.relu6\n(lambda x: x.sigmoid().clamp(max=0.5))",

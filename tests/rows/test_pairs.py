@@ -68,6 +68,17 @@ def test_a_cosine_still_equals_that_of_its_own_pair(paired):
     assert "compared with a copy" in record.reasons
 
 
+@pytest.mark.parametrize("differs", [torch.ne, lambda s, own: (s - own).abs().bool()])
+def test_a_mask_of_the_scores_for_other_logits_keeps_the_matrix(differs):
+    def loss(a, b, logits):
+        scores = a @ b.T / 0.07
+        own = scores.diag()
+        return (logits.softmax(1) * differs(scores, own[:, None])).sum(1).mean() + own.mean() / 100
+
+    given = [*GIVEN[:2], 5 * torch.eye(COUNT)]
+    assert "rows.head" not in checked(loss, given=given).rules
+
+
 @pytest.mark.parametrize("loss", [clip, siglip, chamfer])
 def test_any_number_of_pairs(loss):
     assert "rows.head" in checked(loss, dynamic=True).rules
