@@ -30,6 +30,10 @@ def is_dtensor(x: object) -> bool:
     return isinstance(x, getattr(api(), "DTensor", ()))
 
 
+def is_partial(x: Any) -> bool:
+    return is_dtensor(x) and any(p.is_partial() for p in x.placements)
+
+
 def found_in(example: Any) -> list[Any]:
     return [x for x in tree_leaves(example) if is_dtensor(x)] if api() else []
 

@@ -19,7 +19,7 @@ from fusepass.reporting.findings import Findings, Miss
 from fusepass.rules import rows
 from fusepass.rules.context import Context, EditKey, Surroundings
 from fusepass.sharding.placing import Misplaced, place
-from fusepass.sharding.wholes import show_as_wholes
+from fusepass.sharding.wholes import show_as_wholes, shows_shares
 
 _NO_GRAD = "forward-mode derivatives pass through no_grad here, and a repair would lose them"
 _MOST_MISPLACED = 16  # Each costs one more run of all passes.
@@ -54,7 +54,7 @@ def rewrite_module(module: GraphModule, options: Options, surroundings: Surround
     collects = gc.isenabled()
     gc.disable()
     try:
-        _rewrite(module, options, surroundings, outcome)
+        _rewrite(module, options, replace(surroundings, shows_shares=shows_shares(module)), outcome)
     except Exception as error:
         logger.debug("rewriting failed", exc_info=True)
         warn_once("rewriting", f"left a graph as it was, because rewriting failed with {error!r}")
@@ -162,6 +162,7 @@ def _bodies(context: Context) -> dict[GraphModule, Surroundings]:
             any_order=context.any_order,
             outputs_tested=not tested.isdisjoint(nodes),
             outputs_near_a_pole=not near_a_pole.isdisjoint(nodes),
+            shows_shares=context.surroundings.shows_shares,
             is_a_body=True,
         )
         for body, nodes in callers.items()

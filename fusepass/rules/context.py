@@ -32,6 +32,7 @@ class Surroundings:
     any_order: bool = False  # ordinary autograd runs it, so a gradient may be differentiated
     outputs_tested: bool = False
     outputs_near_a_pole: bool = False
+    shows_shares: bool = False  # some graph takes a rank's own share of a partial DTensor
     is_a_body: bool = False  # of a checkpoint or the like, so its inputs may have been computed
     computed_inputs: frozenset[str] = frozenset()  # the names of those that are known to be
 

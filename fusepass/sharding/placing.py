@@ -57,7 +57,8 @@ def place(context: Context, wholes: Wholes) -> bool:
             reason = error.reason if isinstance(error, Refusal) else unsupported
             raise Misplaced(placing.blamed.get(node), Refusal(_NOT_PLACED + reason)) from None
     placing.check_gathers()
-    placing.check_shares()
+    if context.surroundings.shows_shares:
+        placing.check_shares()
     _check_nll_losses(context, wholes)
     for node, example in placing.examples.items():
         node.meta["example_value"] = example
@@ -85,15 +86,6 @@ def _has_a_gate_behind(loss: Node, log_softmax: Node | None) -> bool:
 
 def _layout(example: Any) -> list[Any]:
     return [(x.device_mesh, x.placements) for x in dtensors.found_in(example)]
-
-
-def _is_partial(example: Any) -> bool:
-    return dtensors.is_dtensor(example) and any(p.is_partial() for p in example.placements)
-
-
-def _is_split_again(operand: Any, result: Any) -> bool:
-    pairs = zip(getattr(operand, "placements", ()), result.placements, strict=False)
-    return any(before.is_replicate() and after.is_partial() for before, after in pairs)
 
 
 def _is_sharded(example: Any) -> bool:
@@ -215,7 +207,7 @@ class _Placing:
                 return self._converted(node, calls.replicated_beside, n, placed[0])
             if _has_other_dims(n, example) and not _takes_any_dims(node, n):
                 return self._converted(node, torch.flatten, n)
-            return self._summed(node, n) if _is_partial(example) and traced is None else n
+            return self._summed(node, n) if dtensors.is_partial(example) and traced is None else n
 
         node.args, node.kwargs = map_arg((node.args, node.kwargs), operand)
         if node.target in _PROGRAMS:
@@ -242,7 +234,12 @@ class _Placing:
         is_by_element = parsed_op(node) in POINTWISE and len(operands) == 1
         is_whole = all(p.is_replicate() for p in operands[0].placements)
         is_pure = node not in self.effects.writers and tensor_of(node) is not None
-        return is_alike and is_pure and not _is_partial(operands[0]) and (is_by_element or is_whole)
+        return (
+            is_alike
+            and is_pure
+            and not dtensors.is_partial(operands[0])
+            and (is_by_element or is_whole)
+        )
 
     def _check_it_writes_in_place(self, node: Node) -> None:
         """A view across shards is a gathered copy, and an assignment to an index takes one."""
@@ -313,17 +310,11 @@ class _Placing:
             calls.described(result.placements)  # Torch cannot trace the backward of other kinds.
 
     def check_shares(self) -> None:
-        """A partial result that we have added up has other shares, which `to_local` would show."""
-
-        def partial_inputs(node: Node) -> list[Node]:
-            return [n for n in node.all_input_nodes if _is_partial(self._example(n))]
-
-        for reader in (n for n in self.graph.nodes if dtensors.takes_the_local_part(n)):
-            for node in walk(partial_inputs(reader), partial_inputs, None):
-                for total in filter(self.blamed.__contains__, node.all_input_nodes):
-                    if _is_split_again(self._example(total), self._example(node)):
-                        reason = "to_local takes a rank's share of a sum that would be added up"
-                        raise Misplaced(self.blamed[total], Refusal(_NOT_PLACED + reason))
+        """A partial result of ours has eager's total, and need not have its shares."""
+        for node, key in self.blamed.items():
+            if dtensors.is_partial(self._example(node)):
+                reason = "to_local takes a rank's share of a sum, which might then be another"
+                raise Misplaced(key, Refusal(_NOT_PLACED + reason))
 
     def check_gathers(self) -> None:
         """The new graph may gather no more, in any group, than the calls that it has replaced."""
@@ -332,7 +323,7 @@ class _Placing:
         left, alive = Counter[str](), set(self.graph.nodes).difference(self.blamed)
         for traced in (each for node, each in self.wholes.traced.items() if node not in alive):
             if _size(traced.operands) and not any(
-                map(_is_partial, (*traced.operands, traced.result))
+                map(dtensors.is_partial, (*traced.operands, traced.result))
             ):
                 with suppress(Exception):
                     groups = _result_and_gathers(traced.target, *traced.arguments, False)[1]

@@ -44,6 +44,13 @@ def has_dtensors(module: GraphModule) -> bool:
     return dtensors.api() is not None and any(dtensors.found_in(example_of(n)) for n in nodes)
 
 
+def shows_shares(module: GraphModule) -> bool:
+    """Whether it, or a body in it, takes a rank's own share of a partial result."""
+    nodes = (node for each in graph_modules(module) for node in each.graph.nodes)
+    sources = (x for n in nodes if dtensors.takes_the_local_part(n) for x in n.all_input_nodes)
+    return dtensors.api() is not None and any(dtensors.is_partial(example_of(x)) for x in sources)
+
+
 def show_as_wholes(graph: Graph) -> Wholes | None:
     """None if the graph has no DTensors, or none whose parts are ordinary tensors."""
     found = [x for n in graph.nodes for x in dtensors.found_in(example_of(n))]

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 
 import fusepass
 from fusepass import log
@@ -270,10 +271,23 @@ def a_rank_gets_its_own_share_of_a_sum(mesh):
     def own_words(z, target):
         return ((z.softmax(-1) * target).sum(-1) * 2).to_local()
 
+    def soft_loss(z, target):
+        return -(target.softmax(-1) * z.log_softmax(-1)).sum()
+
+    def from_a_checkpoint(*given):
+        def loss(hidden, weight, labels):
+            return F.cross_entropy(F.linear(hidden, weight), labels, reduction="sum")
+
+        return checkpoint(loss, *given, use_reentrant=False).to_local()
+
     torch.manual_seed(0)
     hidden, weight, (z, target) = torch.randn(8, H), torch.randn(V, H), torch.randn(2, 8, V)
+    by_rows = [(hidden, Shard(0)), (weight, Replicate()), (torch.arange(8), Shard(0))]
+    cut_apart = [(z.view(2, 4, V), Shard(0)), (target.view(2, 4, V), Shard(1))]
     cases = [
-        (own_loss, [(hidden, Shard(0)), (weight, Replicate()), (torch.arange(8), Shard(0))]),
+        (own_loss, by_rows),
+        (from_a_checkpoint, by_rows),
+        (lambda z, target: soft_loss(z, target).to_local(), cut_apart),
         (own_words, [(z, Shard(1)), (target, Shard(1))]),
     ]
     for loss, inputs in cases:
