@@ -119,6 +119,7 @@ u = {b}[0] / (exp({a} - 100) @ ({b}[1] / exp({a}).sum(0))); {v} = u[:, None] * e
 (e := exp({a})) * (buffer / e.sum({d}, keepdim=True))
 (exp({a}.detach()) / {b}.cosh()).sum({d}, keepdim=True).log().expand(4, 4)
 (e := exp({a})) / (1 - e)
+(e := exp({a}) * {m}) @ {b} / e.sum(1, keepdim=True)
 log1p(-(e := exp({a})) / e.sum({d}, keepdim=True))
 log(({a} + 1).sigmoid() * (e := exp({b})) - {a}.sigmoid() * e + 1e-8)
 (e := exp({a}) * -torch.expm1(-F.softplus({b}))) / e.sum({d}, keepdim=True)

@@ -702,3 +702,26 @@ def test_the_complement_of_a_whole_share_is_no_rounding_error(complement, offset
     got = rewritten(lambda x: complement(exp(x)))[0](logits + offset)[:, 0]
     want = complement(exp(logits.double()))[:, 0]
     assert (~got.isfinite() | ((got - want).abs() < 1e-2)).all()
+
+
+KEYS, VALUES = tensor([[False, True, True]]), tensor([[0.1], [0.2], [0.5]])
+
+
+@pytest.mark.parametrize("scores", [[100, 88.5, 88.5], [100, -102, -101], [1, 100, 101.0]])
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda x, v: (e := exp(x) * KEYS) @ v / e.sum(-1, keepdim=True),
+        lambda x, v: (e := exp(x).masked_fill(~KEYS, 0)) / e.sum(-1, keepdim=True) @ v,
+        lambda x, v: log(torch.einsum("ij,jk", exp(x) * KEYS, exp(v))),
+    ],
+)
+def test_masked_attention_by_hand(attend, scores):
+    assert not checked(attend, tensor([scores]).float(), VALUES).misses
+
+
+def test_a_softmax_by_hand_before_a_layer_and_a_mask_of_rows():
+    def loss(x, w, live):
+        return (F.linear(exp(x) / exp(x).sum(-1, keepdim=True), w) * live[:, None]).sum()
+
+    checked(loss, tensor([[88.5, 88.5], [100, 0]]), tensor([[2.0, 5]]), tensor([True, False]))

@@ -166,7 +166,8 @@ def _is_raw(value: Value) -> bool:
 
 def _hides_the_range(node: Node, value: Value, use: _Use) -> bool:
     """Whether what lies behind it no longer matters. Our own tests expect a 0 or an infinity."""
-    if is_ours(node) and (op_of(node) in table.COMPARISONS or value.op is Op.DETACH):
+    is_a_test = op_of(node) in (*table.COMPARISONS, Op.ISNAN)
+    if is_ours(node) and (is_a_test or value.op is Op.DETACH):
         return True
     form = form_of(value)
     if form and not operands_in(value):
