@@ -4,6 +4,9 @@ Eager adds up the gradients of each element before it does anything else with th
 those of each copy apart, and sum each term of an operand's gradient along the row by itself.
 """
 
+from collections.abc import Container, Iterable
+
+import torch
 from torch.fx import Node
 
 from fusepass.graph import table
@@ -12,6 +15,7 @@ from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.names import example_of, name_of, op_of, tensor_of
 from fusepass.graph.origins import is_ours
 from fusepass.graph.table import Op
+from fusepass.graph.values import Value
 from fusepass.graph.view import View
 from fusepass.graph.walking import walk
 from fusepass.rows import pairs
@@ -126,9 +130,9 @@ def cancel_in_halves(scores: Node, splits_a_softmax: bool) -> bool:
     """A normaliser's gradient and a pick's must cancel within one copy, before they are rounded.
     That is sure only behind a softmax, and in a cross-entropy.
     """
-    if example_of(scores).dtype not in table.HALVES:
+    own = list(walk([scores], pairs.readers, None))
+    if not any(_rounds_to_a_half(node, scores) for node in own if pairs.is_as_large(node, scores)):
         return False
-    own = walk([scores], pairs.readers, None)
     softmaxes = (n for n in own if op_of(n) in (Op.SOFTMAX, Op.LOG_SOFTMAX))
     normalised = set(walk(softmaxes, pairs.readers, None))
     return splits_a_softmax or any(
@@ -136,3 +140,29 @@ def cancel_in_halves(scores: Node, splits_a_softmax: bool) -> bool:
         for node in pairs.readers_of_whole(scores)
         if pairs.is_floating(node) and not pairs.is_as_large(node, scores) and not is_ours(node)
     )
+
+
+def _rounds_to_a_half(node: Node, scores: Node) -> bool:
+    """In its own elements, or in the gradient of a factor."""
+    operands = () if node is scores else map(tensor_of, elements_read_by(node))
+    trained = (x for x in operands if x is not None and x.requires_grad)
+    return any(x.dtype in table.HALVES for x in (example_of(node), *trained))
+
+
+def is_picked_behind_a_half(
+    values: Iterable[Value], inputs: Container[Value], trained: set[Node]
+) -> bool:
+    """Whether a trained call reads a few elements of a float32 value that a program computes from a
+    trained half. That is one of the program's `inputs`, or a cast in it.
+    """
+
+    def parts(value: Value) -> Iterable[Value]:
+        return walk([value], lambda x: () if x in inputs else x.args, None)
+
+    def is_picked(node: Node) -> bool:
+        readers = (n for n in pairs.readers(node) if n in trained and n.op != "output")
+        return any(pairs.is_floating(n) and not pairs.is_as_large(n, node) for n in readers)
+
+    wide = (x for value in values for x in parts(value) if x.dtype == torch.float32)
+    picked = (x for x in wide if x not in inputs and any(map(is_picked, x.holders)))
+    return any(x.differentiable and x.dtype in table.HALVES for y in picked for x in parts(y))

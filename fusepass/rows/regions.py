@@ -20,7 +20,7 @@ from fusepass.graph.refusals import Refusal
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.walking import walk
-from fusepass.rows import agreement, assembly, pairs, placing
+from fusepass.rows import agreement, assembly, cancelling, pairs, placing
 from fusepass.rows.copies import may_be_told_apart
 from fusepass.rows.lifting import Lifter, Misaligned, Operand
 from fusepass.rows.program import Shape
@@ -240,7 +240,19 @@ class _Search:
         if self._matrices_in(group.results):
             return False
         is_partial = self._is_needed_whole(group, self.live) or self._is_half_a_loss(group)
-        return self._is_as_fast_in_inductor(group) or is_partial
+        return self._is_as_fast_in_inductor(group) or is_partial or self._rounds_a_share(group)
+
+    def _rounds_a_share(self, group: _Group) -> bool:
+        """Whether a pick outside the program shares a half's gradient with it. Eager lets the two
+        shares cancel in float32, where they would each be rounded first.
+        """
+        inputs, likes = self.lifter.operand_values, (result.like for result in group.results)
+        trained = self.live - self._chosen() - self.without_gradient
+        if not cancelling.is_picked_behind_a_half(likes, inputs, trained):
+            return False
+        reason = "a pick outside this loss would cancel its gradient only after rounding to a half"
+        self.context.missed(PROGRAM, group.results[-1].node, Refusal(reason))
+        return True
 
     def _is_half_a_loss(self, group: _Group) -> bool:
         """Whether another softmax of the same logits is trained outside any program. Inductor sums

@@ -48,6 +48,7 @@ GRAMMAR = {
         s
         s.T
         (s * scale)
+        (s * scale.bfloat16())
         ({matrix} * 3 - weights[:, None])
         ({matrix} * weights)
         ({matrix} + {matrix})

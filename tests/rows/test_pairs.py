@@ -79,6 +79,24 @@ def test_a_mask_of_the_scores_for_other_logits_keeps_the_matrix(differs):
     assert "rows.head" not in checked(loss, given=given).rules
 
 
+@pytest.mark.parametrize("narrowed", [lambda s, _: s.bfloat16().float() * 100, torch.mul])
+@pytest.mark.parametrize(
+    "against_its_own",
+    [
+        lambda s: (s - s.diag()[:, None]).logsumexp(1),
+        lambda s: s.logsumexp(1) + s.logsumexp(0) - s.diag() - s.T.diag(),
+    ],
+)
+def test_a_half_between_a_product_and_its_picks_keeps_the_matrix(narrowed, against_its_own):
+    def loss(a, b, log_scale):
+        return against_its_own(narrowed(a @ b.T, log_scale.exp())).mean()
+
+    given = [*[F.normalize(GIVEN[0])] * 2, torch.tensor(3.7).bfloat16()]
+    fn, record = rewritten(loss, chunk_mb=CHUNK_MB)
+    assert_matches(evaluate(fn, given), evaluate(loss, given), rtol=1e-2, atol=1e-5)
+    assert "cancel one" in record.reasons
+
+
 @pytest.mark.parametrize("loss", [clip, siglip, chamfer])
 def test_any_number_of_pairs(loss):
     assert "rows.head" in checked(loss, dynamic=True).rules
@@ -304,7 +322,7 @@ def test_the_first_of_equally_near_neighbours_gets_the_gradient():
 
 def test_generated_losses_agree_with_float64():
     fired = Counter()
-    found = [(pairs.breach(loss, fired), str(loss)) for loss in map(pairs.generate, range(24))]
+    found = [(pairs.breach(loss, fired), str(loss)) for loss in map(pairs.generate, range(36))]
     assert not [each for each in found if each[0]] and fired["rows.head"] >= 8
 
 

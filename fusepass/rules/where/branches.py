@@ -90,10 +90,9 @@ class _Guards:
         for node in reversed(self.context.graph.nodes):
             path = self.paths.get(node)
             masks = {exit: self.liveness.either(m) for exit, m in offers.pop(node, {}).items()}
-            if len(masks) > _MOST_EXITS and path:
-                reason = f"more than {_MOST_EXITS} separate guards share this value"
-                self._missed(node, Refusal(reason, "guard its operand instead"))
-            if len(masks) > _MOST_EXITS or None in masks.values():
+            if refusal := _why_not_repeated(node, len(masks)) if path else None:
+                self._missed(node, refusal)
+            if refusal or None in masks.values():
                 fully_live.add(node)
             if path is None or path.call is None or path.worst_risk is Risk.NONE:
                 if masks and node not in fully_live and path and path.worst_risk is not Risk.NONE:
@@ -200,6 +199,20 @@ class _Guards:
                     "return it detached if it is only logged",
                 )
                 self.context.missed(RETURNED, node, refusal)
+
+
+def _why_not_repeated(node: Node, exits: int) -> Refusal | None:
+    if exits > _MOST_EXITS:
+        reason = f"more than {_MOST_EXITS} separate guards share this value"
+        return Refusal(reason, "guard its operand instead")
+    result, operands = tensor_of(node), map(tensor_of, node.all_input_nodes)
+    if exits < 2 or result is None or result.dtype in table.HALVES:
+        return None
+    halves = (x for x in operands if x is not None and x.dtype in table.HALVES and x.requires_grad)
+    if any(fakes.known(x.numel() < result.numel()) for x in halves):
+        reason = "each guard would round its share of a half's gradient, and those may cancel"
+        return Refusal(reason, "keep that factor in float32")
+    return None
 
 
 def _has_the_same_elements(node: Node, operand: Node) -> bool:
