@@ -80,7 +80,11 @@ def _is_new_and_static(result: Any, arguments: list[Any]) -> bool:
 
 
 def _unwrapped(x: Tensor) -> Tensor:
-    """Transforms such as vmap have ended by now, so their wrappers are replaced."""
+    """Transforms such as vmap have ended by now, so their wrappers are replaced. A wrapper does
+    not say whether it needs a gradient, so its replacement does need one.
+    """
     if not fakes.is_transformed(x):
         return x
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    plain = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    with torch.enable_grad():  # A leaf could not be written to.
+        return plain.requires_grad_().clone() if plain.is_floating_point() else plain

@@ -725,3 +725,22 @@ def test_a_softmax_by_hand_before_a_layer_and_a_mask_of_rows():
         return (F.linear(exp(x) / exp(x).sum(-1, keepdim=True), w) * live[:, None]).sum()
 
     checked(loss, tensor([[88.5, 88.5], [100, 0]]), tensor([[2.0, 5]]), tensor([True, False]))
+
+
+def test_a_scatter_under_vmap_keeps_its_gradient():
+    node = tensor([0, 0, 1])
+
+    def shares(s):
+        return exp(s) / (torch.zeros_like(s).index_add(0, node, exp(s))[node] + 1e-16)
+
+    assert checked(torch.func.vmap(shares), tensor([[0.0, 1, 2], [95, 96, 97]])).rules
+
+
+def test_a_sum_less_a_term_that_is_computed_again():
+    def later(x):
+        return log(exp(x.flip(1)).cumsum(1).flip(1) - exp(x) + 1e-8)
+
+    x = tensor([[1.0, 2.4], [1, 7.1], [1, 0.9]])
+    assert_matches([rewritten(later)[0](x)], [later(x)])
+    others, _ = rewritten(lambda z: log(exp(z @ z.T * 100).sum(1) - exp((z * z).sum(1) * 100)))
+    assert others(F.normalize(noise(6, 16))).isnan().all()

@@ -32,6 +32,7 @@ from fusepass.rules.shared.log_domain.scaled import (
     relative,
     undivided,
 )
+from fusepass.rules.shared.log_domain.survey import Part, form_of
 
 # A sum is taken to have few enough terms, and enough digits left where they cancel, for this.
 _SPREAD_OF_A_SUM = WIDE
@@ -143,8 +144,17 @@ def added(value: Value, a: Scaled, b: Scaled, unit: Value | None, op: Op = Op.AD
         first, second = (formulas.stable_expm1(x.exponent - shift) for x in (a, b))
         return Scaled(shift, 0.0, first - second, INF, Zero.UNSURE, zero_has_slope=True)
     scale = _scale(largest, unit, a, b)
-    found = _sum(scale, op(*(relative(x, scale.shift, view) for x in (a, b))), a, b)
-    return replace(found, zero=Zero.UNSURE, zero_has_slope=True) if op is Op.SUB else found
+    left, right = (relative(x, scale.shift, view) for x in (a, b))
+    found = _sum(scale, rest := op(left, right), a, b)
+    if op is Op.ADD:
+        return found
+    if (form := form_of(value)) and form.has(Part.REDUCTION | Part.OTHER_SUM):
+        # It may take from a sum a term of its own that was computed in another way.
+        is_rounding = absolute(detach(rest)) < 1e-4 * absolute(detach(left))
+        is_unknown = is_rounding & (scale.top > scaled.log_of_largest(view))
+        exponent = scaled.plus(found.exponent, where(is_unknown, math.nan, 0.0))
+        found = replace(found, exponent=exponent)
+    return replace(found, zero=Zero.UNSURE, zero_has_slope=True)
 
 
 def reduced(value: Value, x: Scaled, unit: Value | None) -> Scaled:

@@ -251,7 +251,18 @@ def _cancels_shared_terms(value: Value, forms: list[Form]) -> bool:
     has_a_sum = any(form.has(Part.REDUCTION | Part.OTHER_SUM) for form in forms)
     products = (x for x in left | right if x.op in (Op.MUL, Op.DIV) or contraction_of(x))
     adds_exponents = any(all(map(form_of, operands_in(x))) for x in products)
-    return (has_a_sum or adds_exponents) and not left.isdisjoint(right)
+    return (has_a_sum or adds_exponents) and not _sources(left).isdisjoint(_sources(right))
+
+
+def _sources(steps: set[Value]) -> set[Value]:
+    """The tensors whose elements are the exponents, however those are moved or scaled."""
+
+    def source(x: Value) -> Value:
+        x = x.behind(*MOVES, Op.DETACH, Op.NEG)
+        is_scaled = x.op in (Op.MUL, Op.DIV) and not x.args[1].shape
+        return source(x.args[0]) if is_scaled else x
+
+    return {source(step.args[0]) for step in steps if not operands_in(step)}
 
 
 def _multiplied(value: Value, forms: list[Form], found: list[Form | None], form: Form) -> Form:
