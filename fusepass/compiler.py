@@ -28,7 +28,7 @@ from fusepass.graph.names import op_of
 from fusepass.graph.table import COMPARISONS, LAYERS
 from fusepass.listeners import Compiled, Finish, Listener, listeners_for
 from fusepass.log import headline, warn_once
-from fusepass.nonfinite.watch import Watch
+from fusepass.nonfinite.watch import Ending, Watch
 from fusepass.options import Given, Options, is_disabled_by_environment
 from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord
 from fusepass.rows.sites import SITES
@@ -204,12 +204,15 @@ def _observed(
     """Compiles a graph under the eyes of the listeners and the watch. `check` may reject it."""
     record, finishes = _begin(gm, options, listeners)
     reports = [each.add_origin for each in listeners]
-    watch = Watch(gm, options, record.graph_break is not None, reports) if options.watch else None
-    patches = patches | (watch.inductor_options if watch else {})
     runs_kernels = options.kernels and inductor.can_call_list_operators(patches)
     around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
-    if dynamo.is_a_piece_for_ddp(gm) and dynamo.current_translator():
+    ending = Ending.BREAK if record.graph_break else Ending.RETURN
+    if dynamo.is_a_piece_for_ddp(gm) and (translator := dynamo.current_translator()):
         around = around.within(dynamo.graph_before_ddp_cut_it(), gm.graph)
+        ending = Ending.BREAK if dynamo.graph_break(translator.output) else Ending.RETURN
+        ending = Ending.CUT if around.is_continued else ending
+    watch = Watch(gm, options, ending, reports) if options.watch else None
+    patches = patches | (watch.inductor_options if watch else {})
     outcome = rewrite_module(gm, options, around)
     check(gm.graph)
     if options.kernels:

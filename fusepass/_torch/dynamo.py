@@ -108,7 +108,7 @@ def is_a_piece_for_ddp(module: Any) -> bool:
 
 
 def graph_before_ddp_cut_it() -> torch.fx.Graph:
-    """The nodes of its pieces have the same names."""
+    """The inputs of its pieces are named after its nodes."""
     graph: torch.fx.Graph = current_translator().output.graph
     return graph
 

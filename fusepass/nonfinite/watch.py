@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,8 +26,8 @@ from fusepass.nonfinite.junction import Junction
 from fusepass.nonfinite.lockstep import CannotReplay, Lockstep
 from fusepass.nonfinite.relay import Answer, Describe, Relay, why_it_failed
 from fusepass.nonfinite.replay import Call, Program, Replay, Tangents, is_random
-from fusepass.nonfinite.search import BadInput, Cause, find_cause
-from fusepass.nonfinite.tape import Site, has_nan_or_inf, is_readable
+from fusepass.nonfinite.search import BadInput, Cause, Index, back_from, find_cause
+from fusepass.nonfinite.tape import Site, Snapshot, has_nan_or_inf, is_readable, stored_values
 from fusepass.nonfinite.team import Team, anyone
 from fusepass.options import Options
 from fusepass.reporting.findings import Origin
@@ -38,8 +39,8 @@ _UNSCALED = 2.0**-24  # Multiplying tangents by this undoes any GradScaler.
 # For each tensor that crosses a graph break: the watch, the call and the output that it came from.
 _crossed_a_break = WeakIdKeyDictionary()
 # Only the latest calls are remembered, or a loop would keep each step alive through the next.
-_latest: deque[list[weakref.ref[Tensor]]] = deque()
-_MOST_BREAKS = 16
+_latest: deque[list[weakref.ref[Tensor]]] = deque([[]])
+_MOST_BREAKS = 16  # The pieces of one graph count once.
 _WHOLE_STEP = Site("the compiled step", [])
 _DIFFERS = "uncompiled, the same inputs give finite numbers"
 _OUTSIDE = "the gradient was not finite when it reached this graph, from code that comes after it"
@@ -56,6 +57,12 @@ class NonFiniteError(FloatingPointError):
         return f"a NaN or inf was born {'at ' if self.origin.line else ''}{self.origin}"
 
 
+class Ending(Enum):
+    RETURN = auto()
+    BREAK = auto()
+    CUT = auto()  # DDP has cut the graph here, and its next piece follows.
+
+
 def is_worth_replaying(earlier_failures: int) -> bool:
     return earlier_failures <= _ALWAYS_REPLAYED or earlier_failures.bit_count() == 1
 
@@ -67,11 +74,11 @@ class Watch:
         self,
         traced: GraphModule,
         options: Options,
-        ends_in_a_break: bool,
+        ending: Ending,
         report: Sequence[OnOrigin],
     ) -> None:
         self.traced, self.surroundings = copy_graphs(traced), Surroundings(torch.is_grad_enabled())
-        self.options, self.ends_in_a_break, self.report = options, ends_in_a_break, report
+        self.options, self.ending, self.report = options, ending, report
         # A replay can repeat only the random numbers that eager would draw.
         self.inductor_options = {"fallback_random": True} if is_random(traced) else {}
         self.intended: dict[int, set[float]] = {}  # the infinities that an output holds on purpose
@@ -105,11 +112,13 @@ class Watch:
     def _check_outputs(self, call: Call, outputs: list[Any]) -> bool:
         """Whether one failed. Before a graph break only scalars count: later code may mask."""
         checked = {i: x for i, out in enumerate(outputs) if (x := checks.local(out)) is not None}
-        if self.ends_in_a_break:
+        if self.ending is not Ending.RETURN:
             self._remember_for_next_graph(
                 call, {i: outputs[i] for i, x in checked.items() if x.numel() > 1}
             )
             checked = {i: x for i, x in checked.items() if x.numel() == 1}
+        if self.ending is not Ending.CUT:
+            _forget_the_oldest_call()
         for i in self.intended.keys() & checked.keys():
             fills = [0 if x in self.intended[i] else x for x in (math.inf, -math.inf)]
             checked[i] = checked[i].nan_to_num(math.nan, *fills)
@@ -128,10 +137,7 @@ class Watch:
     def _remember_for_next_graph(self, call: Call, outputs: dict[int, Tensor]) -> None:
         for i, x in outputs.items():
             _crossed_a_break[x] = (self, call, i)
-        _latest.append(list(map(weakref.ref, outputs.values())))
-        for old in _latest.popleft() if len(_latest) > _MOST_BREAKS else ():
-            if (tensor := old()) is not None:
-                _crossed_a_break.pop(tensor, None)
+        _latest[-1] += map(weakref.ref, outputs.values())
 
     def _hook_backward(
         self, call: Call, inputs: Sequence[Any], outputs: list[Any], junction: Any
@@ -274,6 +280,24 @@ class Watch:
         return None
 
 
+def _forget_the_oldest_call() -> None:
+    if _latest[-1]:
+        _latest.append([])
+    for old in _latest.popleft() if len(_latest) > _MOST_BREAKS + 1 else ():
+        if (tensor := old()) is not None:
+            _crossed_a_break.pop(tensor, None)
+
+
+def _in_element(output: int, index: Index, replay: Replay) -> Cause | None:
+    """Other elements of that output may hold NaNs that later code discards."""
+    saved = Snapshot.of(stored_values(ranks.local_of(replay.outputs[output])))
+    if saved.elements[index].isfinite():
+        raise CannotReplay(_DIFFERS)
+    with torch.no_grad():
+        cause, is_intended = back_from(replay.tape, saved, index, len(replay.tape.records), None)
+    return None if is_intended else cause
+
+
 def _is_a_loss(x: Any) -> bool:
     return isinstance(x, Tensor) and x.numel() == 1 and x.requires_grad
 
@@ -305,10 +329,13 @@ def _is_among(bad_input: BadInput, tensors: Tangents) -> bool:
 
 def _origin_before_break(cause: Cause, call: Call) -> Origin | None:
     """If a bad input came over a graph break, looks for its origin in the earlier graph."""
-    for x in call.tensors if isinstance(cause, BadInput) else ():
-        if x in _crossed_a_break and _is_among(cause, {0: x}):  # type: ignore[arg-type]
-            watch, earlier, index = _crossed_a_break[x]
-            return watch._find_origin(earlier, partial(watch._in_outputs, [index]))
+    if not isinstance(cause, BadInput):
+        return None
+    for x in (x for x in call.tensors if x in _crossed_a_break and _is_among(cause, {0: x})):
+        index = Snapshot.of(ranks.local_of(x)).index(cause.saved.address(cause.index))
+        if index is not None:
+            watch, earlier, output = _crossed_a_break[x]
+            return watch._find_origin(earlier, partial(_in_element, output, index))
     return None
 
 

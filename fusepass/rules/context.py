@@ -35,15 +35,23 @@ class Surroundings:
     shows_shares: bool = False  # some graph takes a rank's own share of a partial DTensor
     is_a_body: bool = False  # of a checkpoint or the like, so its inputs may have been computed
     computed_inputs: frozenset[str] = frozenset()  # the names of those that are known to be
+    is_continued: bool = False  # It is a piece of DDP's graph, and not the last.
 
     def within(self, whole: Graph, piece: Graph) -> "Surroundings":
         """For one of the pieces into which DDP has cut a graph."""
-        own, calls = {n.name for n in piece.nodes}, [n for n in whole.nodes if "call" in n.op]
+
+        def identity(node: Node) -> tuple[object, int]:
+            """A piece's calls get new names, and keep their examples."""
+            return node.target, id(node.meta.get("example_value"))
+
+        own = {identity(node) for node in piece.nodes if "call" in node.op}
+        calls = [node for node in whole.nodes if "call" in node.op and "example_value" in node.meta]
         inputs = {node.name for node in piece.find_nodes(op="placeholder")}
-        start = next((i for i, node in enumerate(calls) if node.name in own - inputs), 0)
-        later = [node for node in calls[start:] if node.name not in own]
+        start = next((i for i, node in enumerate(calls) if identity(node) in own), 0)
+        later = [node for node in calls[start:] if identity(node) not in own]
         return replace(
             self,
+            is_continued=bool(later),
             outputs_tested=any(any(downstream.tested_for_nan(node)) for node in later),
             outputs_near_a_pole=any(any(downstream.near_a_pole(node)) for node in later),
             computed_inputs=frozenset(inputs.intersection(node.name for node in calls)),

@@ -79,6 +79,18 @@ def test_inside_a_row_program_the_line_is_still_its_own(graphs, no_row_kernels):
     assert "_row_program" in graphs[0].code and origin.line == marked(loss)
 
 
+def test_a_discarded_nan_before_a_graph_break_is_not_blamed(graphs):
+    def step(x):
+        both = x[:, :1].sqrt() + x[:, 1:].log() * x
+        torch._dynamo.graph_break()
+        return both.T[:, 1:].sum()
+
+    with pytest.raises(fusepass.NonFiniteError) as caught:
+        watched = torch.compile(step, backend="fusepass", options={"fusepass.watch": "raise"})
+        watched(torch.tensor([[-1.0, 1], [1, 1], [1, -1]]))
+    assert caught.value.origin.op == "log"
+
+
 def test_a_nan_is_followed_over_a_graph_break_and_may_be_masked_after_it(graphs):
     def loss(x, floor):
         logs = (x - 1).log()  # origin

@@ -4,6 +4,7 @@ import copy
 from contextlib import nullcontext
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from small_models import Model, batch, compiled, cross_entropy, deferred, with_l
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+import fusepass
 from fusepass.deferred.sites import Site
 from fusepass.kernels.rows import launching
 
@@ -116,11 +118,32 @@ def a_piece_of_a_graph_knows_of_the_others():
     torch.testing.assert_close(got, model(x), equal_nan=True)
 
 
+class Deep(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(512, 512) for _ in range(20))
+
+    def forward(self, x):
+        x = self.layers[0](x).log()
+        for layer in self.layers[1:]:
+            x = layer(x)
+        return x
+
+
+def the_watch_follows_a_nan_over_all_cuts():
+    options = {"fusepass.watch": "raise", "fusepass.kernels": False}
+    model = torch.compile(DDP(Deep(), bucket_cap_mb=1), backend="fusepass", options=options)
+    with pytest.raises(fusepass.NonFiniteError) as caught, torch.no_grad():
+        model(torch.randn(2, 512))
+    assert caught.value.origin.op == "log", caught.value
+
+
 def main():
     made_whole, launching.built = [], unfused
     Site.report_whole = lambda *arguments: made_whole.append(arguments[-1])
     without_inductor()
     a_piece_of_a_graph_knows_of_the_others()
+    the_watch_follows_a_nan_over_all_cuts()
     for name in CASES:
         # Dynamo compiles no nn.Linear that is a unit of its own.
         for defer in [deferred] if "head" in name else [deferred, compiled]:
