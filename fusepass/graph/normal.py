@@ -5,6 +5,7 @@ one factor rounds and overflows as the original did.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -40,11 +41,11 @@ class Product:
         return [factor.behind(Op.DETACH) for factor in self.factors]
 
 
-def product(value: Value) -> Product:
+def product(value: Value, is_one_factor: Callable[[Value], bool] = lambda _: False) -> Product:
     found, pending, budget = Product(), [value.core], _MOST_FACTORS
     while pending:
         value = pending.pop()
-        if value.op not in PRODUCTS or budget == 0:
+        if value.op not in PRODUCTS or budget == 0 or is_one_factor(value):
             (found.constants if is_constant(value) else found.factors).append(value)
             continue
         budget -= 1

@@ -21,6 +21,7 @@ from fusepass.patterns import CONVENTION, REPAIR, X, Y, rule, without_epsilon
 from fusepass.rules.shared import products
 from fusepass.rules.shared.formulas import with_no_slope
 from fusepass.rules.shared.log_domain.rescaling import log_probabilities
+from fusepass.rules.shared.log_domain.survey import form_of
 
 _AT_ZERO = {Op.EQ: operator.eq, Op.GT: operator.gt, Op.GE: operator.ge}
 _EXTENDING_OPERANDS = {Op.MUL: slice(2), Op.NEG: slice(1), Op.DIV: slice(1), Op.WHERE: slice(1, 3)}
@@ -105,9 +106,18 @@ def _is_part_of_a_larger_match(root: Value) -> bool:
     return all(map(extends, node.users))
 
 
-def _repair_product(value: Value, in_log_space: bool) -> Value | None:
+def _is_a_ratio_to_repair(value: Value) -> bool:
+    """The log domain must still find it whole. It knows only `exp(x) * x` after our repair."""
+    form = form_of(value)
+    if form is None or not form.needs_repair:
+        return False
     factors = product(value).factors
-    products.check_within_reach(factors)
+    return not any(products.is_log_probability(factor, factors) for factor in factors)
+
+
+def _repair_product(value: Value, in_log_space: bool) -> Value | None:
+    factors = product(value, _is_a_ratio_to_repair).factors
+    products.check_within_reach([f for f in factors if not _is_a_ratio_to_repair(f)])
     plain = {f: products.without_earlier_repair(f) for f in factors}
     logs = {f: terms for f in factors if (terms := products.log_terms(plain[f], factors))}
     others = [f for f in factors if f not in logs]

@@ -119,6 +119,7 @@ u = {b}[0] / (exp({a} - 100) @ ({b}[1] / exp({a}).sum(0))); {v} = u[:, None] * e
 (e := exp({a})) * (buffer / e.sum({d}, keepdim=True))
 (exp({a}.detach()) / {b}.cosh()).sum({d}, keepdim=True).log().expand(4, 4)
 (e := exp({a})) / (1 - e)
+(q := (e := exp({a})) / (1 + e.sum({d}, keepdim=True))) * log(q)
 {v} = {a}; {v} = log(exp({v}.flip(1)).cumsum(1).flip(1) - exp({v}) + 1e-8)
 torch.func.vmap(lambda s: (e := exp(s)) / (torch.zeros_like(e).index_add(0, k[0] % 4, e)[k[0] % 4] + 1e-16))({a})
 (e := exp({a}) * {m}) @ {b} / e.sum(1, keepdim=True)

@@ -744,3 +744,27 @@ def test_a_sum_less_a_term_that_is_computed_again():
     assert_matches([rewritten(later)[0](x)], [later(x)])
     others, _ = rewritten(lambda z: log(exp(z @ z.T * 100).sum(1) - exp((z * z).sum(1) * 100)))
     assert others(F.normalize(noise(6, 16))).isnan().all()
+
+
+@pytest.mark.parametrize("scores", [[88.0, 88.2, 87.9], [100.0, 99, 98], [0.0, 1, 2]])
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda e, total: (p := e / total) * p.log(),
+        lambda e, total: (p := e / total) * (p.log() - tensor([0.0, 1, 2]).log_softmax(0)),
+        lambda e, total: e * (e / total).log() / total,
+        lambda e, total: (e / total).log() * e / total,
+    ],
+)
+def test_the_entropy_of_a_ratio(term, scores):
+    checked(lambda x: term(exp(x), exp(x).sum() + 1e-8).sum(), tensor(scores))
+
+
+def test_the_entropy_of_a_ratio_with_an_absent_term():
+    def entropy(x):
+        p = exp(x) / (1 + exp(x).sum())
+        return (p * p.log()).sum()
+
+    value, slopes = evaluate(rewritten(entropy)[0], [tensor([1.0, 2, -INF])])
+    want = evaluate(entropy, [tensor([1.0, 2])], torch.float64)
+    assert_matches([value, slopes], [want[0], F.pad(want[1], (0, 1))])
