@@ -64,7 +64,7 @@ def feeding(graph: Graph, effects: Effects, test: Test, outputs_too: bool) -> se
         tensor = tensor_of(node)
         carries = tensor is None or tensor.is_floating_point() or tensor.is_complex()
         carries &= (call.op if (call := parse(node)) else op_of(node)) not in _NO_ELEMENTS
-        in_body = any(_contains(body.graph, test) for body in subgraphs(node))
+        in_body = any(contains(body.graph.nodes, test) for body in subgraphs(node))
         if (node in found and carries) or in_body or (outputs_too and node.op == "output"):
             sources: Iterable[object] = node.all_input_nodes
         else:
@@ -98,8 +98,9 @@ def without_gradient(view: View) -> set[Node]:
     return set(view.graph.nodes) - reached
 
 
-def _contains(graph: Graph, test: Test) -> bool:
+def contains(nodes: Iterable[Node], test: Test) -> bool:
+    """Whether `test` picks an argument of one of them, or of a call in their bodies."""
     return any(
-        any(True for _ in test(node)) or any(_contains(b.graph, test) for b in subgraphs(node))
-        for node in graph.nodes
+        any(True for _ in test(node)) or any(contains(b.graph.nodes, test) for b in subgraphs(node))
+        for node in nodes
     )

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from fusepass.graph import downstream, printing, source
 from fusepass.graph.composites import Composite
 from fusepass.graph.editor import Transaction
+from fusepass.graph.effects import Effects
 from fusepass.graph.names import tensor_of
 from fusepass.graph.origins import RULE, mark_as_rewritten
 from fusepass.graph.refusals import Refusal
@@ -49,12 +50,15 @@ class Surroundings:
         inputs = {node.name for node in piece.find_nodes(op="placeholder")}
         start = next((i for i, node in enumerate(calls) if identity(node) in own), 0)
         later = [node for node in calls[start:] if identity(node) not in own]
+        written = filter(Effects(whole).is_ever_written, whole.find_nodes(op="placeholder"))
         return replace(
             self,
             is_continued=bool(later),
-            outputs_tested=any(any(downstream.tested_for_nan(node)) for node in later),
-            outputs_near_a_pole=any(any(downstream.near_a_pole(node)) for node in later),
-            computed_inputs=frozenset(inputs.intersection(node.name for node in calls)),
+            outputs_tested=downstream.contains(later, downstream.tested_for_nan),
+            outputs_near_a_pole=downstream.contains(later, downstream.near_a_pole),
+            computed_inputs=frozenset(
+                inputs.intersection(node.name for node in (*calls, *written))
+            ),
         )
 
 

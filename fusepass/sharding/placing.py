@@ -18,7 +18,7 @@ from fusepass._torch import dtensors, fakes, inference
 from fusepass.graph import source
 from fusepass.graph.calls import call_of, parse, parsed_op
 from fusepass.graph.editor import function_of
-from fusepass.graph.effects import nodes_in
+from fusepass.graph.effects import PURE, nodes_in
 from fusepass.graph.names import callee_text, example_of, name_of, op_of, tensor_of
 from fusepass.graph.origins import is_ours, rule_of
 from fusepass.graph.refusals import Refusal
@@ -211,7 +211,7 @@ class _Placing:
 
         node.args, node.kwargs = map_arg((node.args, node.kwargs), operand)
         if node.target in _PROGRAMS:
-            node.target = calls.program_on_parts
+            node.target, node.meta[PURE] = calls.program_on_parts, True
         elif is_ours(node) and name_of(node) == "any":
             node.op, node.target = "call_function", calls.is_any
         elif is_ours(node) and parsed_op(node) is Op.LOG_SOFTMAX and self.runs_on_autograd:
@@ -279,7 +279,7 @@ class _Placing:
         with self.graph.inserting_before(cursor):
             new = self.graph.call_function(function, args)
         new.meta = {key: like.meta[key] for key in ("stack_trace",) if key in like.meta}
-        new.meta["example_value"] = example_of(args[0])
+        new.meta["example_value"], new.meta[PURE] = example_of(args[0]), True
         self.effects.add(new, self.effects.mode[like])
         self.effects.inherit(new, args[0])
         return new

@@ -315,6 +315,18 @@ def whole_sizes_change_while_a_part_does_not(mesh):
             torch.testing.assert_close(whole(compiled(*given)), loss(*plain))
 
 
+def the_watch_names_the_layer_of_a_sharded_head(mesh):
+    def loss(hidden, weight, labels):
+        return F.cross_entropy(F.linear(hidden, weight), labels)
+
+    weight = torch.ones(V, H).index_fill(0, torch.tensor(200), torch.nan)
+    plain = (torch.ones(2, H), Replicate()), (weight, Shard(0)), (torch.arange(2), Replicate())
+    given = [distribute_tensor(x, mesh["words"], [placement]) for x, placement in plain]
+    with pytest.raises(fusepass.NonFiniteError) as error:
+        torch.compile(loss, backend="fusepass", options={"fusepass.watch": "raise"})(*given)
+    assert (error.value.origin.file, error.value.origin.op) == (__file__, "linear"), error.value
+
+
 def main():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "words"))
     the_real_backend_with_batches_that_differ(mesh)
@@ -326,6 +338,7 @@ def main():
     the_report_says_why_not(mesh)
     sharded_rows()
     whole_sizes_change_while_a_part_does_not(mesh)
+    the_watch_names_the_layer_of_a_sharded_head(mesh)
     a_rank_gets_its_own_share_of_a_sum(mesh)
     loss_parallel_keeps_its_own_backward(mesh)
     loss_parallel_with_its_log_softmax_outside(mesh)

@@ -13,6 +13,7 @@ from ranks import on_ranks, whole, without_inductor
 from small_models import Model, batch, compiled, cross_entropy, deferred, with_loss
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
 
 import fusepass
 from fusepass.deferred.sites import Site
@@ -118,6 +119,29 @@ def a_piece_of_a_graph_knows_of_the_others():
     torch.testing.assert_close(got, model(x), equal_nan=True)
 
 
+class TestedLater(Cut):
+    def forward(self, x, weights):
+        entropy = (x * x.log()).sum(-1)
+        zero = self.second(self.first(x)).sum() * 0
+        tested = checkpoint(lambda e: torch.where(e.isnan(), 7.0, e), entropy, use_reentrant=False)
+        return tested + zero
+
+
+class WrittenBefore(Cut):
+    def forward(self, x, weights):
+        weights.exp_()
+        zero = self.second(self.first(x)).sum() * 0
+        return (weights * (torch.tensor([200.0, 0]) + zero).exp()).sum().log()
+
+
+def a_piece_knows_of_later_bodies_and_earlier_writes():
+    x = torch.full((1, 512), 0.5).index_fill(1, torch.tensor(9), 0)
+    for model in (TestedLater(), WrittenBefore()):
+        want = model(x, torch.tensor([-200.0, 0]))
+        got = torch.compile(DDP(model), backend="fusepass")(x, torch.tensor([-200.0, 0]))
+        torch.testing.assert_close(got, want, equal_nan=True)
+
+
 class Deep(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -143,6 +167,7 @@ def main():
     Site.report_whole = lambda *arguments: made_whole.append(arguments[-1])
     without_inductor()
     a_piece_of_a_graph_knows_of_the_others()
+    a_piece_knows_of_later_bodies_and_earlier_writes()
     the_watch_follows_a_nan_over_all_cuts()
     for name in CASES:
         # Dynamo compiles no nn.Linear that is a unit of its own.
