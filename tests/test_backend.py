@@ -29,7 +29,7 @@ def chain(x, y):
 
 @pytest.mark.early
 @pytest.mark.parametrize(
-    "batch", [0, 2, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, BATCHES, 2))]
+    "batch", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, BATCHES))]
 )
 def test_idioms_of_every_rule_survive_code_generation(batch, device):
     chosen = list({idiom.rule: idiom for idiom in IDIOMS}.values())[batch::BATCHES]

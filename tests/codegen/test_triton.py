@@ -35,6 +35,7 @@ def interpreted(program, *arguments):
 
 
 @pytest.mark.early
+@pytest.mark.long
 def test_kernels_are_right_few_and_compile_for_sm90(tmp_path):
     path = tmp_path / "kernels.json"
     interpreted("interpreted_cuda.py", path)
