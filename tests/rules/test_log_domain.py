@@ -768,3 +768,22 @@ def test_the_entropy_of_a_ratio_with_an_absent_term():
     value, slopes = evaluate(rewritten(entropy)[0], [tensor([1.0, 2, -INF])])
     want = evaluate(entropy, [tensor([1.0, 2])], torch.float64)
     assert_matches([value, slopes], [want[0], F.pad(want[1], (0, 1))])
+
+
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda x, w: exp(x) * w / (exp(x) * w).sum(1, True),
+        lambda x, w: exp(x) / (exp(x).sum(1, True) + 1e-8),
+        lambda x, w: exp(x[:, :1]) / (exp(x[:, :1]) + exp(x[:, 1:]).sum(1, True)),
+        lambda x, w: exp(x) / torch.zeros_like(x).index_add(1, tensor([0, 0, 0]), exp(x))[:, :1],
+    ],
+)
+def test_the_logarithm_of_a_share_is_never_above_zero(share):
+    fn, _ = rewritten(lambda x, w: log(share(x, w)))
+    assert fn(noise(4000, 3) * 30, noise(4000, 3, seed=1).abs() * 3).max() <= 0
+
+
+def test_the_logarithm_of_a_weighted_share_at_a_fill_that_is_passed_in():
+    fn, _ = rewritten(lambda x, w: log(exp(x) * w / (exp(x) * w).sum()))
+    assert_matches([fn(tensor([-1e9, -1e9]), tensor([30.0, 50]))], [log(tensor([3 / 8, 5 / 8]))])

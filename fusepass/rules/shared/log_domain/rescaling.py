@@ -24,6 +24,7 @@ from fusepass.rules.shared.log_domain.calls import contraction_of, scatter_of, t
 from fusepass.rules.shared.log_domain.scaled import Number, Scaled, Zero, full_size, widened
 from fusepass.rules.shared.log_domain.survey import (
     MOVES,
+    SUMS,
     Part,
     form_of,
     large_product_of,
@@ -128,6 +129,10 @@ def _logarithm(value: Value, shakes: bool) -> Value:
         return result if value.differentiable else detach(result)
     form, found = form_of(value), rescale(value, shakes)
     result = scaled.logarithm(found, value.view)
+    if value.core.op is Op.DIV and (total := form_of(value.core.args[1])) and total.has(SUMS):
+        # The logarithm of a whole share is 0, and a root of its negation may follow.
+        rounding = 16 * torch.finfo(value.view.precision or torch.float32).eps
+        result = result - where((result > 0) & (result < rounding), detach(result), 0.0)
     if not isinstance(found.exponent, Value) or not result.differentiable:
         return result
     # The logarithm of a product with a NaN has a slope of NaN, and not of 1, in the exponent.

@@ -161,11 +161,11 @@ def normalised(x: Scaled, narrow: float = _NARROW, keeps_underflow: bool = False
 def undivided(x: Scaled) -> Scaled:
     if x.divisor == 1:
         return x
-    below = normalised(Scaled(rest=x.divisor, spread=INF), 0)
-    above = replace(x, divisor=1.0)
+    # The divisor takes the shift along, so that a huge one does not absorb its size.
+    below = normalised(Scaled(shift=minus(0.0, x.shift), rest=x.divisor, spread=INF), 0)
+    above = replace(x, shift=minus(0.0, below.shift), divisor=1.0)
     above = above if below.rest == 1 else normalised(above)
-    shift, rest = minus(above.shift, below.shift), over(above.rest, below.rest)
-    return replace(above, shift=shift, rest=rest, spread=above.spread + below.spread)
+    return replace(above, rest=over(above.rest, below.rest), spread=above.spread + below.spread)
 
 
 def zeros_of(*parts: Scaled) -> tuple[Zero, bool]:
