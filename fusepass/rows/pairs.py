@@ -5,6 +5,7 @@ is one along the rows of the transposed product, so each direction is a head of 
 """
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -45,11 +46,19 @@ def score_matrices(context: Context) -> list[Node]:
         # Autocast would narrow the product that stands in for a distance.
         autocasts = effects.mode[node].autocast or autograd.is_any_autocast_enabled()
         is_plain &= is_a_product(node) or not autocasts
+        is_plain &= name_of(node) != "cosine_similarity" or _has_exact_products(scores)
         is_wide = min(sizes) >= SHORTEST_ROW
         is_a_pair = is_large and is_plain and is_wide and not _feeds_a_layer(node)
         if is_a_pair and fits_float32(sum(scores.shape)):
             found.append(node)
     return found
+
+
+def _has_exact_products(like: torch.Tensor) -> bool:
+    """Eager takes cosines by no product, so a lowered matmul precision must not reach them."""
+    backends: Any = torch.backends
+    settings = backends.mkldnn if fakes.is_on_cpu(like) else backends.cuda
+    return like.dtype != torch.float32 or settings.matmul.fp32_precision in ("none", "ieee")
 
 
 def fits_float32(length: fakes.Size) -> bool:

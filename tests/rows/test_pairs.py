@@ -97,6 +97,15 @@ def test_a_half_between_a_product_and_its_picks_keeps_the_matrix(narrowed, again
     assert "cancel one" in record.reasons
 
 
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_cosines_become_a_product_only_at_full_precision(precision):
+    def loss(a, b):
+        return F.cosine_similarity(a[:, None], b[None], dim=-1).logsumexp(1).mean()
+
+    with torch.backends.flags(fp32_precision=precision):
+        assert ("rows.head" in checked(loss, given=GIVEN[:2]).rules) == (precision == "ieee")
+
+
 @pytest.mark.parametrize("loss", [clip, siglip, chamfer])
 def test_any_number_of_pairs(loss):
     assert "rows.head" in checked(loss, dynamic=True).rules
