@@ -168,3 +168,9 @@ def runs_for_real() -> bool:
 def step_hooks_of(optimizer: torch.optim.Optimizer) -> list[Any]:
     """Those that run before its step."""
     return list(optimizer._optimizer_step_pre_hooks.values())
+
+
+def matmul_settings(is_on_cpu: bool) -> Any:
+    """Its `fp32_precision` is the one that a product of float32 runs under."""
+    backends: Any = torch.backends
+    return (backends.mkldnn if is_on_cpu else backends.cuda).matmul

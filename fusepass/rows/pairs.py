@@ -5,7 +5,6 @@ is one along the rows of the transposed product, so each direction is a head of 
 """
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -56,9 +55,8 @@ def score_matrices(context: Context) -> list[Node]:
 
 def _has_exact_products(like: torch.Tensor) -> bool:
     """Eager takes cosines by no product, so a lowered matmul precision must not reach them."""
-    backends: Any = torch.backends
-    settings = backends.mkldnn if fakes.is_on_cpu(like) else backends.cuda
-    return like.dtype != torch.float32 or settings.matmul.fp32_precision in ("none", "ieee")
+    precision = autograd.matmul_settings(fakes.is_on_cpu(like)).fp32_precision
+    return like.dtype != torch.float32 or precision in ("none", "ieee")
 
 
 def fits_float32(length: fakes.Size) -> bool:

@@ -240,9 +240,9 @@ class _Search:
         if self._matrices_in(group.results):
             return False
         is_partial = self._is_needed_whole(group, self.live) or self._is_half_a_loss(group)
-        return self._is_as_fast_in_inductor(group) or is_partial or self._rounds_a_share(group)
+        return self._is_as_fast_in_inductor(group) or is_partial or self._is_picked_in_halves(group)
 
-    def _rounds_a_share(self, group: _Group) -> bool:
+    def _is_picked_in_halves(self, group: _Group) -> bool:
         """Whether a pick outside the program shares a half's gradient with it. Eager lets the two
         shares cancel in float32, where they would each be rounded first.
         """

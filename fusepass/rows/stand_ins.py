@@ -80,11 +80,14 @@ class StandIns:
             return None
         if top := is_first and ranking.top_of(self.view, node, lengths):
             return self._emitted(value, node, top)
-        scores = next((n for n in self.matrices if node in pairs.readers_of_whole(n)), None)
-        if scores and name_of(node) == "trace":
-            return self._emitted(value, node, partial(_trace, self.view, node))
-        if scores is None or not value.args or len(value.args[0].shape or ()) != 2:
+        is_a_trace = name_of(node) == "trace"
+        if not is_a_trace and (not value.args or len(value.args[0].shape or ()) != 2):
             return None
+        scores = next((n for n in self.matrices if node in pairs.readers_of_whole(n)), None)
+        if scores is None:
+            return None
+        if is_a_trace:
+            return self._emitted(value, node, partial(_trace, self.view, node))
         if value.op is Op.LOSS and value.params["loss"] in table.POINTWISE - {Op.KL_DIV}:
             return self._emitted(value, node, partial(_reduced_loss, value))
         if value.op not in (Op.SLICE, Op.INDEX) or len(value.shape or ()) != 1:

@@ -105,9 +105,8 @@ class Recorder:
             history.note_assigned(args[0], args[1])
         for x in () if facts.name == "grad" else found_in((args, kwargs)):
             history.release(x)
-        for x in found_in(
-            written_by(facts, args, kwargs)
-        ):  # A collective does not count its write.
+        # A collective writes without raising the version counter, so no alias would notice.
+        for x in found_in(written_by(facts, args, kwargs)):
             history.release_aliases(x)
 
     def _entry(

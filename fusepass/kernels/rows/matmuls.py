@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusepass._torch import fakes
+from fusepass._torch import autograd, fakes
 
 # cuBLAS has its fast kernels only for sizes and row steps that are multiples of 16 bytes.
 _ALIGNED_WORDS, _ALIGNED_STEP = 8, 64
@@ -52,13 +52,8 @@ class Rounding(NamedTuple):
     uses_onednn: bool
 
 
-def _matmul_settings(like: Tensor) -> Any:
-    backends: Any = torch.backends
-    return (backends.mkldnn if fakes.is_on_cpu(like) else backends.cuda).matmul
-
-
 def rounding_for(like: Tensor) -> Rounding:
-    precision = str(_matmul_settings(like).fp32_precision)
+    precision = str(autograd.matmul_settings(fakes.is_on_cpu(like)).fp32_precision)
     return Rounding(precision, torch.get_num_threads(), bool(torch.backends.mkldnn.enabled))
 
 
@@ -74,9 +69,10 @@ def with_rounding(like: Tensor, rounding: Rounding) -> Iterator[None]:
 
 def _change_rounding(like: Tensor, old: Rounding, new: Rounding) -> None:
     if new.precision != old.precision:
-        _matmul_settings(like).fp32_precision = "none"  # It may be inherited, and must stay so.
-        if rounding_for(like).precision != new.precision:
-            _matmul_settings(like).fp32_precision = new.precision
+        settings = autograd.matmul_settings(fakes.is_on_cpu(like))
+        settings.fp32_precision = "none"  # It may be inherited, and must stay so.
+        if settings.fp32_precision != new.precision:
+            settings.fp32_precision = new.precision
     if new.threads != old.threads and fakes.is_on_cpu(like):
         torch.set_num_threads(new.threads)
     if new.uses_onednn != old.uses_onednn:

@@ -221,6 +221,7 @@ def quotient(a: Scaled, b: Scaled) -> Scaled:
     if b.zero is Zero.UNSURE and isinstance(b.rest, Value):
         exponent = _unknown_where(exponent, Scaled(rest=1 / detach(b.rest), zero=b.zero), a, 1)
         exponent = plus(exponent, where(_overflows_by_a_subnormal(a, b, b.rest), math.nan, 0.0))
+    # A divisor makes a 0 by being infinite, and that 0 is no weight's.
     zero = zeros_of(a, replace(b, zero=Zero.EXACT) if b.zero is Zero.WEIGHT else b)[0]
     shift = minus(a.shift, b.shift)
     return Scaled(exponent, shift, a.rest, a.spread, zero, a.zero_has_slope, b.rest)
