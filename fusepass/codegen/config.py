@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from fusepass._torch import inductor
 from fusepass.codegen import (
     bounds_checks,
+    broadcasts,
     collectives,
     cpp,
     donation,
@@ -33,6 +34,7 @@ PATCHES += [
     ordering.GATHERED_CALLS,
     collectives.ORDERED_EXCHANGES,
     bounds_checks.FUSED_BOUNDS_CHECKS,
+    broadcasts.STORED_BROADCASTS,
 ]
 _PASSES = {
     "joint_custom_post_pass": joint.simplify,

@@ -67,6 +67,17 @@ def test_every_edit_of_the_loops_fires():
     assert [edit for edit in edits if edit not in source] == []
 
 
+@on_x86
+def test_the_shift_of_a_sum_is_not_rounded_again_for_each_term():
+    def shares(score, node):
+        weight = score.exp()
+        return weight / score.new_zeros(16).index_add(0, node, weight)[node]
+
+    (kernel,) = fusepass.explain(shares)(torch.randn(512), torch.randint(16, (512,))).kernels[-1:]
+    rounding = [loop for loop in kernel.source.split("for(") if "floor(" in loop]
+    assert rounding and all("(16L)" in loop.splitlines()[0] for loop in rounding)
+
+
 @pytest.mark.parametrize(
     "write, is_hoisted",
     [
