@@ -49,7 +49,10 @@ class Site:
         for listener, places in list(self.listeners.items()):
             for place in places:
                 listener.add_miss(_miss(place, reason))
-        warn_once(topic, "{}:{}: ".format(*self.place) + f"{reason}; {_SEND_US}")
+        self.warn(topic, f"{reason}; {_SEND_US}")
+
+    def warn(self, topic: str, message: str) -> None:
+        warn_once(topic, "{}:{}: ".format(*self.place) + message)
 
 
 def _miss(place: Place, reason: str) -> Miss:

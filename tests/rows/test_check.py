@@ -174,3 +174,22 @@ def test_the_rounding_of_a_matmul_over_a_real_vocabulary_raises_no_alarm():
     fn, record = rewritten(loss, chunk_mb=1)
     assert_matches(evaluate(fn, given), evaluate(loss, given, torch.float64), 1e-2, 1e-4)
     assert "rows.head" in record.rules
+
+
+@pytest.mark.parametrize("is_overwritten", [False, True])
+def test_an_uncounted_write_before_the_backward_is_reported(is_overwritten, recwarn):
+    def loss(h, w, teacher):
+        target = F.linear(h.detach(), teacher).softmax(-1)
+        return -(target * F.linear(h, w).log_softmax(-1)).sum(-1)
+
+    (h, w, _), teacher = layer(), torch.randn(300, 16)
+    fn, _ = rewritten(loss, chunk_mb=0.005)
+    # The second micro-batch differs from the first, and that is no write.
+    first, second = (fn(x, w.requires_grad_(), teacher) for x in (h, h + 1))
+    if is_overwritten:
+        teacher.data[7].mul_(0.99)
+    first.sum().backward()
+    second.sum().backward()
+    said = [str(each.message) for each in recwarn if "fusepass" in str(each.message)]
+    assert len(said) == is_overwritten
+    assert all("shape (300, 16) that this loss reads was overwritten" in each for each in said)

@@ -16,6 +16,7 @@ from torch import Tensor
 from fusepass._torch import autograd, inductor
 from fusepass.kernels.rows import aten, checking, chunks, launching, replaced, sharded
 from fusepass.kernels.rows.checking import NothingToCompare
+from fusepass.kernels.rows.overwrites import Overwrites
 from fusepass.log import headline, logger, warn_once
 from fusepass.rows.plan import Plan
 from fusepass.rows.program import Schedule
@@ -41,6 +42,7 @@ class Supervisor:
         self._attempts = {"rows": attempts, "tail": attempts}
         # Whether a head that was to take its gradients in the forward leaves them to the backward.
         self.recomputes = False
+        self._overwrites = Overwrites(is_wanted=bool(self.site.twin and plan.needed))
 
     def _launch(
         self, schedule: Schedule, phase: str, inputs: Sequence[Tensor], others: Sequence[Tensor]
@@ -81,11 +83,22 @@ class Supervisor:
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         """The results, and then what is stored for the backward."""
-        return self._checked(tensors, lambda: self._forward(self.plan, tensors))
+        outputs = self._checked(tensors, lambda: self._forward(self.plan, tensors))
+        if self._overwrites.is_due and checking.can_wait_for(tensors):
+            self._overwrites.remember(tensors, outputs[-1])
+        return outputs
 
     def backward(
         self, tensors: list[Tensor], stored: Tensor, tangents: list[Tensor]
     ) -> list[Tensor]:
+        is_due = self._overwrites.is_due and checking.can_wait_for(tensors)
+        if is_due and (changed := self._overwrites.first_changed(tensors, stored)) is not None:
+            self.site.warn(
+                "overwritten operand",
+                f"a tensor of shape {tuple(changed.shape)} that this loss reads was overwritten "
+                "between its forward and its backward, so its gradient is wrong. Write to that "
+                "tensor after the backward, or exclude the rules `rows`",
+            )
         return self._backward(self.plan, tensors, [stored, *tangents])
 
     def both(self, tensors: list[Tensor]) -> list[Tensor]:
