@@ -5,18 +5,21 @@ kernel that computes u again rounds it in its own way, and then that element may
 """
 
 from collections.abc import Container, Iterable
+from itertools import permutations
 
 from torch.fx import Node
 
 from fusepass.graph import table
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
+from fusepass.graph.view import View
 from fusepass.graph.walking import walk
 
 # Each element of these results is an element of an operand, or exactly its negation.
 _EXACT = {Op.OPAQUE, Op.CONST, Op.SCALAR, Op.DETACH, Op.NEG, Op.ABS, Op.WHERE, Op.AMAX, Op.AMIN}
 _EXACT |= {Op.GATE, Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.RELU}
 _EXACT |= table.REARRANGEMENTS | table.PREDICATES
+PICKS = {Op.AMAX, Op.AMIN, Op.RANKED, Op.GATHER, Op.INDEX}
 
 
 def held_parts(value: Value) -> list[Value]:
@@ -41,8 +44,41 @@ def compares_two_copies(comparison: Value, inputs: Container[Value]) -> bool:
     inside = rounded_inside(comparison.args, inputs)
     if not inside:
         return False
+    if any(_is_rounded_again(a, b, inputs) for a, b in permutations(comparison.args, 2)):
+        return True
     given = (x for x in comparison.cone(lambda x: x not in inputs) if x in inputs)
     held = (part for value in given for part in held_parts(value))
     first, inputs_nodes = min(inside), (node for part in held for node in part.holders)
     sources = walk(inputs_nodes, lambda node: [n for n in node.all_input_nodes if n >= first], None)
     return not inside.isdisjoint(sources)
+
+
+def meets_a_repeated_formula(
+    view: View, pick: Node, elements: Value, inputs: Container[Value]
+) -> bool:
+    """Whether a pick from a kernel's elements is compared with the same formula of another pick,
+    as in `cap(z).amax(1) <= cap(z.gather(1, y))`.
+    """
+
+    def onward(node: Node) -> list[Node]:
+        is_exact = node is pick or not _rounds(view[node]) or view[node].op is Op.CAST
+        return list(node.users) if is_exact else []
+
+    tests = (view[n] for n in walk([pick], onward, None) if view[n].op in table.COMPARISONS)
+    return any(_is_rounded_again(elements, side, inputs) for test in tests for side in test.args)
+
+
+def _is_rounded_again(inside: Value, other: Value, inputs: Container[Value]) -> bool:
+    """Whether `other` applies the pointwise operations of `inside` to a pick from its inputs."""
+    cone = set(inside.cone(lambda x: x not in inputs))
+    steps = {x.op for x in cone if x not in inputs and x.op in table.POINTWISE and _rounds(x)}
+
+    def inward(state: tuple[Value, bool, bool]) -> list[tuple[Value, bool, bool]]:
+        x, is_rounded, is_picked = state
+        if x.op in PICKS or x.op is Op.SLICE:
+            return [(x.args[0], is_rounded, is_rounded)]
+        passes = x.op in steps or x.op is Op.CAST or not _rounds(x)
+        return [(arg, is_rounded or x.op in steps, is_picked) for arg in x.args if passes]
+
+    behind = walk([(other, False, False)], inward, None)
+    return any(is_picked and x in cone and x.number is None for x, _, is_picked in behind)

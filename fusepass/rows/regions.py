@@ -231,10 +231,12 @@ class _Search:
 
     def _picks_from_a_copy(self, result: Result, live: set[Node]) -> bool:
         """Whether it is an element of a value that the graph has too, and may compare it with."""
-        if result.value.op not in (Op.AMAX, Op.AMIN, Op.RANKED, Op.GATHER, Op.INDEX):
+        if result.value.op not in agreement.PICKS:
             return False
-        inside = agreement.rounded_inside([result.like], self.lifter.operand_values)
-        return not inside.isdisjoint(live)
+        inputs = self.lifter.operand_values
+        if not agreement.rounded_inside([result.like], inputs).isdisjoint(live):
+            return True
+        return agreement.meets_a_repeated_formula(self.view, result.node, result.like, inputs)
 
     def _is_better_in_inductor(self, group: _Group) -> bool:
         if self._matrices_in(group.results):

@@ -334,6 +334,26 @@ def test_an_element_is_never_compared_with_a_kernels_copy_of_itself(compared, mo
     assert_matches(fused(loss, [z, y]), evaluate(loss, [z, y]))
 
 
+@pytest.mark.parametrize(
+    "compared",
+    [
+        lambda cap, z, y: cap(z.gather(-1, y[:, None]))[:, 0] > cap(z).amax(-1),
+        lambda cap, z, y: cap(z[torch.arange(N), y]) == cap(z).max(-1).values,
+        lambda cap, z, y: (cap(z) < cap(z.gather(-1, y[:, None]))).sum(-1),
+        lambda cap, z, y: (cap(z) >= cap(z.topk(3).values[:, -1:])).sum(-1),
+        lambda cap, z, y: cap(z).gather(-1, y[:, None]) >= cap(z.amax(-1, True)),
+    ],
+)
+def test_a_formula_of_a_pick_is_never_compared_with_a_kernels_own(compared, monkeypatch):
+    monkeypatch.setattr(aten, "torch", Disturbed())
+
+    def loss(z, y):
+        return z.logsumexp(-1), compared(lambda x: 8 * torch.tanh(x / 8), z, y)
+
+    z = given()[0]
+    assert_matches(fused(loss, [z, z.argmax(-1)]), evaluate(loss, [z, z.argmax(-1)]))
+
+
 class Disturbed:
     def __getattr__(self, name):
         return (lambda x: x.tanh() - 2e-7) if name == "tanh" else getattr(torch, name)
