@@ -784,6 +784,11 @@ def test_the_logarithm_of_a_share_is_never_above_zero(share):
     assert fn(noise(4000, 3) * 30, noise(4000, 3, seed=1).abs() * 3).max() <= 0
 
 
+def test_the_logarithm_of_a_sum_over_its_own_term_is_never_below_zero():
+    fn, _ = rewritten(lambda x: log(exp(x).sum(1) / exp(x)[:, 0]))
+    assert fn(noise(4000, 3) * 30).min() >= 0
+
+
 def test_the_logarithm_of_a_weighted_share_at_a_fill_that_is_passed_in():
     fn, _ = rewritten(lambda x, w: log(exp(x) * w / (exp(x) * w).sum()))
     assert_matches([fn(tensor([-1e9, -1e9]), tensor([30.0, 50]))], [log(tensor([3 / 8, 5 / 8]))])

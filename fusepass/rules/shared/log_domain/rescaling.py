@@ -129,10 +129,8 @@ def _logarithm(value: Value, shakes: bool) -> Value:
         return result if value.differentiable else detach(result)
     form, found = form_of(value), rescale(value, shakes)
     result = scaled.logarithm(found, value.view)
-    if value.core.op is Op.DIV and (total := form_of(value.core.args[1])) and total.has(SUMS):
-        # The logarithm of a whole share is 0, and a root of its negation may follow.
-        rounding = 16 * torch.finfo(value.view.precision or torch.float32).eps
-        result = result - where((result > 0) & (result < rounding), detach(result), 0.0)
+    if value.core.op is Op.DIV:
+        result = _with_the_sign_of_a_share(value.core, result)
     if not isinstance(found.exponent, Value) or not result.differentiable:
         return result
     # The logarithm of a product with a NaN has a slope of NaN, and not of 1, in the exponent.
@@ -141,6 +139,16 @@ def _logarithm(value: Value, shakes: bool) -> Value:
     if not parts:
         return result
     return result * where(reduce(operator.or_, (ne(x, x) for x in parts)), math.nan, 1.0)
+
+
+def _with_the_sign_of_a_share(ratio: Value, found: Value) -> Value:
+    """The logarithm of a whole share, or of its reciprocal, is 0, and a root may follow."""
+    above, below = (bool((form := form_of(x)) and form.has(SUMS)) for x in ratio.args)
+    if not above and not below:
+        return found
+    excess = found if below else -found
+    rounding = 16 * torch.finfo(ratio.view.precision or torch.float32).eps
+    return found - where((excess > 0) & (excess < rounding), detach(found), 0.0)
 
 
 def log_probabilities(softmax: Value) -> Value:
