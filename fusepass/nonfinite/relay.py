@@ -91,9 +91,11 @@ class Relay:
                 return own
             raise CannotReplay("not all ranks took part")
         leads = [lead for _, lead in messages.values() if lead]
-        best = min(leads, key=lambda x: (x["kind"], x.get("is_infinite", False)), default=None)
+        best = min(leads, key=_priority, default=None)
         if best and "origin" in best:
-            alike = (x for x in leads if x["kind"] == best["kind"] and _place(x) == _place(best))
+            alike = (
+                x for x in leads if _priority(x) == _priority(best) and _place(x) == _place(best)
+            )
             best["origin"]["ranks"] = [rank for x in alike for rank in x["origin"]["ranks"]]
         return best
 
@@ -127,6 +129,7 @@ class Relay:
         return {
             "kind": _RECEIVED,
             "is_infinite": is_infinite and not nans,  # It may be harmless, so a NaN goes first.
+            "received": str(number_in(cause.saved.elements, cause.index)),
             "reader": reader,
             "name": collective.name,
             "number": number,
@@ -144,9 +147,17 @@ class Relay:
         if sent is None or position is None:
             return None
         index = unravel(position, sent.view.shape)
-        if math.isfinite(number_in(sent.elements, index)):
+        if math.isfinite(number := number_in(sent.elements, index)):
             return None
-        return self._lead(*back_from(self._lockstep.tape, sent, index, collective.time, None))
+        lead = self._lead(*back_from(self._lockstep.tape, sent, index, collective.time, None))
+        return lead | {"is_unlike": str(number) != question["received"]}
+
+
+def _priority(lead: dict[str, Any]) -> tuple[bool, int, bool]:
+    """A rank that sent the very number which was received goes first, since a reduction may have
+    dropped the infinity of another.
+    """
+    return lead.get("is_unlike", False), lead["kind"], lead.get("is_infinite", False)
 
 
 def _place(lead: dict[str, Any]) -> list[Any]:

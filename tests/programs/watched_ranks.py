@@ -297,7 +297,21 @@ def a_collective_writes_through_an_alias():
         expect(failure(partial(step, alias)), "root", "backward", 1)
 
 
+def a_reduction_drops_the_other_ranks_infinity():
+    def step(reduce):
+        mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+        x = nn.Parameter(DTensor.from_local(torch.full((1, 1), 200.0 * rank), mesh, [Shard(0)]))
+        harmless = x.detach().log()
+        terms = harmless + (x.exp() if reduce == "amax" else (1 - x).sqrt())  # term
+        getattr(terms, reduce)(0).exp().sum().backward()
+        torch.optim.SGD([x]).step()
+
+    for reduce in ("amax", "sum"):
+        expect(failure(partial(step, reduce)), "term", "forward", 1)
+
+
 CASES = [
+    a_reduction_drops_the_other_ranks_infinity,
     a_collective_writes_through_an_alias,
     under_ddp_a_rank_with_no_targets_is_not_blamed,
     another_rank_has_no_targets,

@@ -11,4 +11,4 @@ from helpers import ROOT, warm_python
 def test_every_rank_names_the_rank_and_the_line(tmp_path):
     program, env = ROOT / "tests/programs/watched_ranks.py", {"GLOO_SOCKET_IFNAME": "lo"}
     run = warm_python(program, tmp_path / "store", env=os.environ | env)
-    assert run.stdout.count("passed") == 2 * 15
+    assert run.stdout.count("passed") == 2 * 16
