@@ -20,7 +20,7 @@ from fusepass.codegen.config import inductor_config, stock_config
 from fusepass.codegen.listing import kernels_in
 from fusepass.deferred import entering, outputs, sites
 from fusepass.deferred.lines import AtTheirLines
-from fusepass.engine import mask_capture, uncompiled
+from fusepass.engine import ddp, mask_capture, uncompiled
 from fusepass.engine.rewriting import Outcome, rewrite_module
 from fusepass.engine.settings import split_options
 from fusepass.graph import source
@@ -28,7 +28,7 @@ from fusepass.graph.names import op_of
 from fusepass.graph.table import COMPARISONS, LAYERS
 from fusepass.listeners import Compiled, Finish, Listener, listeners_for
 from fusepass.log import headline, warn_once
-from fusepass.nonfinite.watch import Ending, Watch
+from fusepass.nonfinite.watch import Watch
 from fusepass.options import Given, Options, is_disabled_by_environment
 from fusepass.reporting.findings import Findings, GraphBreak, GraphRecord
 from fusepass.rows.sites import SITES
@@ -42,6 +42,7 @@ PATCHES = (
     dynamo.SIDE_COMPILES,
     entering.DEFERRED_INPUTS,
     uncompiled.OWN_FUNCTIONS,
+    ddp.WHOLE_GRAPHS,
 )
 _NO_COMPILER = (
     "found no working C++ compiler, so graphs that need one are repaired and run uncompiled. "
@@ -68,6 +69,7 @@ class Backend:
         if not is_disabled_by_environment():
             mask_capture.MASK_CAPTURE.install()
             uncompiled.OWN_FUNCTIONS.install()
+            ddp.WHOLE_GRAPHS.install()
         return self
 
     @property
@@ -91,7 +93,7 @@ class Backend:
             # Whoever turned kernels off may need a second derivative, which Inductor lacks.
             if not ours.kernels:
                 return uncompiled.runnable(gm)
-            return inductor.compile_graph(gm, inputs, patches)
+            return _in_inductor(gm, inputs, patches)
         if ours.kernels and inductor.lacks_compiler_for(gm, patches):
             warn_once("no compiler", _NO_COMPILER)
             # The other ranks may have a compiler, and all must rewrite DTensors alike.
@@ -206,12 +208,7 @@ def _observed(
     reports = [each.add_origin for each in listeners]
     runs_kernels = options.kernels and inductor.can_call_list_operators(patches)
     around = Surroundings(torch.is_grad_enabled(), runs_kernels=runs_kernels)
-    ending = Ending.BREAK if record.graph_break else Ending.RETURN
-    if dynamo.is_a_piece_for_ddp(gm) and (translator := dynamo.current_translator()):
-        around = around.within(dynamo.graph_before_ddp_cut_it(), gm.graph)
-        ending = Ending.BREAK if dynamo.graph_break(translator.output) else Ending.RETURN
-        ending = Ending.CUT if around.is_continued else ending
-    watch = Watch(gm, options, ending, reports) if options.watch else None
+    watch = Watch(gm, options, bool(record.graph_break), reports) if options.watch else None
     patches = patches | (watch.inductor_options if watch else {})
     outcome = rewrite_module(gm, options, around)
     check(gm.graph)
@@ -275,7 +272,7 @@ def _compile(
     def send_to_inductor(findings: Findings, config: dict[str, Any]) -> Compiled:
         _settle(gm, findings, record, listeners, watch)
         on_code = add_code if any(listener.wants_code for listener in listeners) else None
-        return inductor.compile_graph(gm, inputs, config, on_code, lambda e: fall_back(headline(e)))
+        return _in_inductor(gm, inputs, config, on_code, lambda e: fall_back(headline(e)))
 
     problems: list[str] = []
     ours = _attempt(
@@ -294,6 +291,14 @@ def _compile(
     outcome.undo()
     compiled = send_to_inductor(Findings(misses=outcome.findings.misses), stock)
     fall_back(problems[0])
+    return compiled
+
+
+def _in_inductor(gm: GraphModule, inputs: Sequence[Any], *settings: Any) -> Compiled:
+    def compile_piece(piece: GraphModule, examples: Sequence[Any]) -> Any:
+        return inductor.compile_graph(piece, examples, *settings)
+
+    compiled: Compiled = ddp.compile_in_pieces(gm, inputs, compile_piece)
     return compiled
 
 

@@ -80,7 +80,7 @@ print([patch.feature for patch in PATCHES if patch.is_tried])
 @pytest.mark.parametrize("backend", ["'fusepass'", "fusepass.backend"])
 def test_nothing_is_patched_until_the_backend_is_named(backend):
     patched = warm_python("-c", IMPORTED.format(backend)).stdout
-    assert patched == "['mask capture', 'Functions as written']\n"
+    assert patched == "['mask capture', 'Functions as written', 'whole graphs under DDP']\n"
 
 
 def test_importing_leaves_torchscript_machinery_alone():

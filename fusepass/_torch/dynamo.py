@@ -16,7 +16,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalStateSource, TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import ExactWeakKeyDictionary
-from torch._guards import Guard
+from torch._guards import Guard, TracingContext
 
 from fusepass._torch import dtensors, fakes
 from fusepass._torch.patching import Patch
@@ -102,15 +102,15 @@ def is_compiled_module(module: torch.nn.Module) -> bool:
 
 
 def is_a_piece_for_ddp(module: Any) -> bool:
-    """DDP cuts a graph into pieces, and passes tensors between them without Dynamo."""
+    """A backend that wraps ours is given DDP's pieces, whose tensors pass without Dynamo."""
     reason = getattr(module, "compile_subgraph_reason", None)
     return reason is not None and reason.reason.startswith("DDPOptimizer")
 
 
-def graph_before_ddp_cut_it() -> torch.fx.Graph:
-    """The inputs of its pieces are named after its nodes."""
-    graph: torch.fx.Graph = current_translator().output.graph
-    return graph
+def forget_pieces() -> None:
+    """DDP keeps notes on each piece that it has compiled, for their backward."""
+    if context := TracingContext.try_get():
+        context.ddp_optimizer_ctx = None
 
 
 def is_in_forward_mode(graph: torch.fx.Graph) -> bool:

@@ -17,7 +17,7 @@ from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.effects import Effects
 from fusepass.graph.names import example_of, op_of, tensor_of
 from fusepass.graph.table import Op
-from fusepass.nonfinite.watch import Ending, Watch
+from fusepass.nonfinite.watch import Watch
 from fusepass.reporting.findings import GraphRecord
 from fusepass.rows.sites import SITES
 from fusepass.rules.context import Surroundings
@@ -40,7 +40,9 @@ class Program:
         finishes = [listener.begin(self.module, record) for listener in listeners]
         reports = [listener.add_origin for listener in listeners]
         # Only scalars are checked, as they are before a graph break: later code may mask the rest.
-        self.watch = Watch(self.module, options, Ending.BREAK, reports) if options.watch else None
+        self.watch = None
+        if options.watch:
+            self.watch = Watch(self.module, options, ends_at_a_break=True, report=reports)
         # The watch replays the graph of a loop too, and so needs it with its repairs.
         is_needed = not needs.plain_values or (self.watch and needs.repairs)
         outcome = self._rewrite(self.module, not needs.plain_values) if is_needed else Outcome()

@@ -41,12 +41,17 @@ def _frame(translator: Any) -> _Frame:
 
 
 def our_backend(output: Any) -> tuple[Any, Any]:
-    """(the backend, its options), or two Nones for any other backend.
+    """(the backend, its options), or two Nones for any other backend."""
+    return our_backend_in(getattr(output, "compiler_fn", None))
 
-    Dynamo wraps the backend several times. torch.compile's own wrapper holds the options.
+
+def our_backend_in(compiler: Any) -> tuple[Any, Any]:
+    """Dynamo wraps the backend several times, and once more under DDP. torch.compile's own wrapper
+    holds the options.
     """
-    compiler, options = getattr(output, "compiler_fn", None), None
+    options = None
     for _ in range(8):
+        compiler = getattr(getattr(compiler, "__self__", None), "backend_compile_fn", compiler)
         if hasattr(type(compiler), "captures_masks"):
             return compiler, options
         if in_place_of_inductor and getattr(type(compiler), "compiler_name", None) == "inductor":

@@ -37,7 +37,6 @@ class View(Reader):
     precision: torch.dtype | None = None
     any_order = False  # whether a gradient through what is emitted may be differentiated
     is_a_body = False  # of a call in another graph
-    computed_inputs: frozenset[str] = frozenset()  # by name
 
     @cached_property
     def memos(self) -> defaultdict[Hashable, dict[Any, Any]]:

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any
 
@@ -40,7 +39,7 @@ _UNSCALED = 2.0**-24  # Multiplying tangents by this undoes any GradScaler.
 _crossed_a_break = WeakIdKeyDictionary()
 # Only the latest calls are remembered, or a loop would keep each step alive through the next.
 _latest: deque[list[weakref.ref[Tensor]]] = deque([[]])
-_MOST_BREAKS = 16  # The pieces of one graph count once.
+_MOST_BREAKS = 16
 _WHOLE_STEP = Site("the compiled step", [])
 _DIFFERS = "uncompiled, the same inputs give finite numbers"
 _OUTSIDE = "the gradient was not finite when it reached this graph, from code that comes after it"
@@ -57,12 +56,6 @@ class NonFiniteError(FloatingPointError):
         return f"a NaN or inf was born {'at ' if self.origin.line else ''}{self.origin}"
 
 
-class Ending(Enum):
-    RETURN = auto()
-    BREAK = auto()
-    CUT = auto()  # DDP has cut the graph here, and its next piece follows.
-
-
 def is_worth_replaying(earlier_failures: int) -> bool:
     return earlier_failures <= _ALWAYS_REPLAYED or earlier_failures.bit_count() == 1
 
@@ -74,11 +67,11 @@ class Watch:
         self,
         traced: GraphModule,
         options: Options,
-        ending: Ending,
+        ends_at_a_break: bool,
         report: Sequence[OnOrigin],
     ) -> None:
         self.traced, self.surroundings = copy_graphs(traced), Surroundings(torch.is_grad_enabled())
-        self.options, self.ending, self.report = options, ending, report
+        self.options, self.ends_at_a_break, self.report = options, ends_at_a_break, report
         # A replay can repeat only the random numbers that eager would draw.
         self.inductor_options = {"fallback_random": True} if is_random(traced) else {}
         self.intended: dict[int, set[float]] = {}  # the infinities that an output holds on purpose
@@ -112,13 +105,12 @@ class Watch:
     def _check_outputs(self, call: Call, outputs: list[Any]) -> bool:
         """Whether one failed. Before a graph break only scalars count: later code may mask."""
         checked = {i: x for i, out in enumerate(outputs) if (x := checks.local(out)) is not None}
-        if self.ending is not Ending.RETURN:
+        if self.ends_at_a_break:
             self._remember_for_next_graph(
                 call, {i: outputs[i] for i, x in checked.items() if x.numel() > 1}
             )
             checked = {i: x for i, x in checked.items() if x.numel() == 1}
-        if self.ending is not Ending.CUT:
-            _forget_the_oldest_call()
+        _forget_the_oldest_call()
         for i in self.intended.keys() & checked.keys():
             fills = [0 if x in self.intended[i] else x for x in (math.inf, -math.inf)]
             checked[i] = checked[i].nan_to_num(math.nan, *fills)

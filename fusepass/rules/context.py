@@ -10,7 +10,6 @@ from torch.fx import Graph, Node
 from fusepass.graph import downstream, printing, source
 from fusepass.graph.composites import Composite
 from fusepass.graph.editor import Transaction
-from fusepass.graph.effects import Effects
 from fusepass.graph.names import tensor_of
 from fusepass.graph.origins import RULE, mark_as_rewritten
 from fusepass.graph.refusals import Refusal
@@ -35,31 +34,6 @@ class Surroundings:
     outputs_near_a_pole: bool = False
     shows_shares: bool = False  # some graph takes a rank's own share of a partial DTensor
     is_a_body: bool = False  # of a checkpoint or the like, so its inputs may have been computed
-    computed_inputs: frozenset[str] = frozenset()  # the names of those that are known to be
-    is_continued: bool = False  # It is a piece of DDP's graph, and not the last.
-
-    def within(self, whole: Graph, piece: Graph) -> "Surroundings":
-        """For one of the pieces into which DDP has cut a graph."""
-
-        def identity(node: Node) -> tuple[object, int]:
-            """A piece's calls get new names, and keep their examples."""
-            return node.target, id(node.meta.get("example_value"))
-
-        own = {identity(node) for node in piece.nodes if "call" in node.op}
-        calls = [node for node in whole.nodes if "call" in node.op and "example_value" in node.meta]
-        inputs = {node.name for node in piece.find_nodes(op="placeholder")}
-        start = next((i for i, node in enumerate(calls) if identity(node) in own), 0)
-        later = [node for node in calls[start:] if identity(node) not in own]
-        written = filter(Effects(whole).is_ever_written, whole.find_nodes(op="placeholder"))
-        return replace(
-            self,
-            is_continued=bool(later),
-            outputs_tested=downstream.contains(later, downstream.tested_for_nan),
-            outputs_near_a_pole=downstream.contains(later, downstream.near_a_pole),
-            computed_inputs=frozenset(
-                inputs.intersection(node.name for node in (*calls, *written))
-            ),
-        )
 
 
 @dataclass
@@ -93,7 +67,6 @@ class Context:
         around = self.surroundings
         view = View(self.graph, around.grad_enabled, around.assume_gradients)
         view.any_order, view.is_a_body = self.any_order, around.is_a_body
-        view.computed_inputs = around.computed_inputs
         if not self.options.kernels:
             # On ordinary autograd one result may be differentiated in another, so no rule may
             # read past a result that needs a gradient.

@@ -13,7 +13,18 @@ from ranks import on_ranks
 
 from fusepass._torch import inductor
 from fusepass.kernels.rows import launching
-from oracle import losses, meshes, pairs, rows, scripts, second_order, sequences, shards, stock
+from oracle import (
+    cuts,
+    losses,
+    meshes,
+    pairs,
+    rows,
+    scripts,
+    second_order,
+    sequences,
+    shards,
+    stock,
+)
 from oracle.programs import generate, in_one_graph
 
 BATCH = 25
@@ -75,6 +86,16 @@ def failures_of_pairs(seeds, options, fired):
             yield f"{loss}\n{found}"
 
 
+def failures_in_pieces(seeds, options, fired):
+    for seed in seeds:
+        try:
+            found = cuts.breach(seed, fired)
+        except Exception as error:
+            found = f"seed {seed} or its judge raised {error!r:.600}"
+        if found:
+            yield found
+
+
 def failures_of_scripts(seeds, options, fired):
     for script in map(scripts.generate, seeds):
         if found := scripts.breach(script):
@@ -92,9 +113,11 @@ def main():
     parser.add_argument("--pairs", action="store_true", help="losses over all pairs of two sets")
     parser.add_argument("--watch", action="store_true", help="training scripts under the watch")
     parser.add_argument("--second-order", action="store_true", help="gradients of gradients")
+    parser.add_argument("--cuts", action="store_true", help="in graphs that DDP cuts at random")
     parser.add_argument("--mesh", help="on DTensors, over ranks in a shape such as 2 or 2x2")
     options = parser.parse_args()
-    if options.rows == "unfused" or ((options.pairs or options.mesh) and options.rows != "cpp"):
+    has_losses = options.pairs or options.mesh or options.cuts
+    if options.rows == "unfused" or (has_losses and options.rows != "cpp"):
         launching.built = unfused
     if options.deferred and options.rows != "cpp":  # as on a machine with no compiler
         inductor.cpp_compiler = lambda: None
@@ -110,6 +133,7 @@ def main():
     find = failures_of_losses if options.rows else failures_of_programs
     find = failures_of_sequences if options.deferred else find
     find = failures_of_pairs if options.pairs else find
+    find = failures_in_pieces if options.cuts else find
     find = failures_of_scripts if options.watch else find
     find = failures_at_second_order if options.second_order else find
     failures, fired, began = 0, Counter(), time.perf_counter()
@@ -121,7 +145,7 @@ def main():
             print(f"{failure}\n", flush=True)
     for name, count in stock.counts.most_common():
         print(f"excused {count} times, as a known difference of stock Inductor: {name}")
-    counted = fired if options.deferred else ("rows.program", "rows.head")
+    counted = fired if options.deferred else ("rows.program", "rows.head", "pieces")
     fused = "".join(f"{fired[name]} {name}, " for name in counted if fired[name])
     print(
         f"{options.count} programs from seed {options.first}, "

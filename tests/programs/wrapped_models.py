@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from helpers import unfused
 from ranks import on_ranks, whole, without_inductor
 from small_models import Model, batch, compiled, cross_entropy, deferred, with_loss
+from torch._dynamo.utils import counters
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
@@ -116,7 +117,7 @@ def a_piece_of_a_graph_knows_of_the_others():
     torch.manual_seed(0)
     model, x = Cut(), torch.full((1, 512), 0.5).index_fill(1, torch.tensor(9), 0)
     got = torch.compile(DDP(copy.deepcopy(model)), backend="fusepass")(x)
-    torch.testing.assert_close(got, model(x), equal_nan=True)
+    torch.testing.assert_close(got, [y.float() for y in model.double()(x.double())])
 
 
 class TestedLater(Cut):
@@ -136,10 +137,42 @@ class WrittenBefore(Cut):
 
 def a_piece_knows_of_later_bodies_and_earlier_writes():
     x = torch.full((1, 512), 0.5).index_fill(1, torch.tensor(9), 0)
-    for model in (TestedLater(), WrittenBefore()):
+    for model in (TestedLater(), WrittenBefore(), BufferTestedLater(), InfinityBuiltBefore()):
         want = model(x, torch.tensor([-200.0, 0]))
         got = torch.compile(DDP(model), backend="fusepass")(x, torch.tensor([-200.0, 0]))
         torch.testing.assert_close(got, want, equal_nan=True)
+
+
+class BufferTestedLater(Cut):
+    def forward(self, x, weights):
+        weights.copy_((x * x.log()).sum(-1))
+        return torch.where(weights.isnan(), 7.0, self.second(self.first(x)).sum() * 0)
+
+
+class InfinityBuiltBefore(Cut):
+    def forward(self, x, weights):
+        best = torch.full_like(weights, torch.inf)
+        zero = self.second(self.first(x)).sum() * 0
+        return torch.where((x * x.log()).sum(-1) < best, zero, 7.0)
+
+
+class Padded(Cut):
+    def forward(self, x, is_real):
+        logits = self.second(self.first(x))
+        return torch.where(is_real, logits.logsumexp(-1), 0).sum()
+
+
+def a_mask_in_the_loss_keeps_a_nan_from_every_piece():
+    torch.manual_seed(0)
+    model, x, is_real = Padded(), torch.randn(3, 512), torch.tensor([True, False, True])
+    ours = DDP(copy.deepcopy(model))
+    counters["aot_autograd"].clear()
+    torch.compile(ours, backend="fusepass")(
+        x.where(is_real[:, None], torch.nan), is_real
+    ).backward()
+    assert counters["aot_autograd"]["total"] == 2  # The all-reduce can still overlap.
+    model(x, is_real).backward()
+    torch.testing.assert_close(ours.module.first.weight.grad, model.first.weight.grad)
 
 
 class Deep(torch.nn.Module):
@@ -168,6 +201,7 @@ def main():
     without_inductor()
     a_piece_of_a_graph_knows_of_the_others()
     a_piece_knows_of_later_bodies_and_earlier_writes()
+    a_mask_in_the_loss_keeps_a_nan_from_every_piece()
     the_watch_follows_a_nan_over_all_cuts()
     for name in CASES:
         # Dynamo compiles no nn.Linear that is a unit of its own.

@@ -34,9 +34,7 @@ def _is_data(value: Value) -> bool:
         if each.op is not Op.OPAQUE:
             return is_constant(each) or is_mask(each)
         node = each.producer
-        if node is None or node.name in each.view.computed_inputs:
-            return False
-        return not node.op.startswith("call") or name_of(node) in _TABLES
+        return node is not None and (not node.op.startswith("call") or name_of(node) in _TABLES)
 
     return all(is_arithmetic(each) or is_given(each) for each in value.cone(is_arithmetic))
 

@@ -120,8 +120,7 @@ def has_exact_zeros(weight: Value) -> bool:
 
     def is_given(x: Value) -> bool:
         is_an_input = x.op is Op.OPAQUE and x.producer is not None and "call" not in x.producer.op
-        is_computed = x.view.is_a_body or getattr(x.node, "name", None) in x.view.computed_inputs
-        return (is_an_input and not is_computed) or not _is_a_weight(x) or _is_a_table(x)
+        return (is_an_input and not x.view.is_a_body) or not _is_a_weight(x) or _is_a_table(x)
 
     def passes_on(x: Value) -> bool:
         return _keeps_zeros_exact(x) and not is_given(x)
