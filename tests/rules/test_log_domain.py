@@ -792,3 +792,42 @@ def test_the_logarithm_of_a_sum_over_its_own_term_is_never_below_zero():
 def test_the_logarithm_of_a_weighted_share_at_a_fill_that_is_passed_in():
     fn, _ = rewritten(lambda x, w: log(exp(x) * w / (exp(x) * w).sum()))
     assert_matches([fn(tensor([-1e9, -1e9]), tensor([30.0, 50]))], [log(tensor([3 / 8, 5 / 8]))])
+
+
+def test_a_small_logarithm_of_a_ratio_that_is_no_share_keeps_its_sign():
+    fn, _ = rewritten(lambda a, b: log(exp(a).mean() / exp(b).mean()))
+    assert_matches([fn(torch.full((2,), 1.8e-6), torch.zeros(2))], [tensor(1.8e-6)], atol=2e-7)
+
+
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo(torch.float32).min])
+def test_a_fill_that_is_passed_in_absorbs_no_factor(fill):
+    def ratios(a, w):
+        e = exp(a)
+        return 100 * e[:2].sum() / e.sum(), e / (1000 * e.mean()), log(w * e.sum() / e.mean())
+
+    got = rewritten(ratios)[0](torch.full((4,), fill), tensor(100.0))
+    assert_matches(got, ratios(torch.zeros(4), tensor(100.0)))
+
+
+@pytest.mark.parametrize(
+    "ending", [lambda e, v: log(e @ v), lambda e, v: e @ v / e.sum(-1, keepdim=True)]
+)
+@pytest.mark.parametrize("chosen", [lambda e, v: v[e.argmax(1)], lambda e, v: v * (e > e.mean())])
+def test_a_large_product_is_left_alone_if_exponentials_choose_its_operand(ending, chosen):
+    fn, record = rewritten(lambda s, v: ending(e := exp(s), chosen(e, v)))
+    assert not fn(noise(128, 128) + 100, noise(128, 128, seed=1).abs()).isfinite().any()
+    assert "chosen by comparing exponentials" in record.reasons
+
+
+def test_a_large_product_keeps_the_nan_of_a_weight_that_rounded_to_zero():
+    x, t = torch.full((128, 128), 40.0), torch.zeros(128, 128)
+    x[:, 0], t[0] = 100, 10
+    assert rewritten(lambda x, t: log(exp(x) @ (1 - t.tanh())))[0](x, t).isnan().all()
+
+
+def test_a_computed_float64_weight_with_no_dims():
+    def fn(x, w):
+        return log((exp(x) * w.sin()).sum())
+
+    x, w = tensor([100.0, 101]), tensor(1.0, dtype=torch.float64)
+    assert_matches([rewritten(fn)[0](x, w)], [fn(x.double(), w).float()])

@@ -121,8 +121,10 @@ def _log1p(x: Value, shakes: bool) -> Value:
     level = scaled.logarithm(scaled.selected(is_large, found, scaled.Scaled()), view)
     small = scaled.as_number(scaled.selected(is_large, scaled.Scaled(), found), view)
     result = where(is_large, level, 0.0) + log1p(where(is_large, exp(-level), small))
-    # The slope of log1p is 0 at -inf, which would hide its NaN from the gradients.
-    return result if found.rest == 1 else result * where(eq(small, -math.inf), math.nan, 1.0)
+    if found.rest == 1 or not (form := form_of(x)) or not form.is_signed:
+        return result
+    # The slope of log1p is 0 at -inf. Only the user's own overflow shows that NaN in a gradient.
+    return where(eq(small, -math.inf), log1p(x), result, origin=Origin.STANDS_FOR_DISCARD)
 
 
 @rule("logexp.log_of_exponentials", REPAIR, *LOGS, example="log(2 * exp(x) - exp(y))")
@@ -243,6 +245,7 @@ def _ratio(value: Value, shakes: bool) -> Value:
             raise too_many_terms()
         rereading.check(value, is_last=True)
         return _with_eagers_last_digits(value, as_number(value, shakes))
+    rereading.check_large_product(product)
     # Shares are at most 1, so they can be an ordinary operand of a product of any size.
     weights, source = product.operands[0], product.node.all_input_nodes[0]
     sides = (rescale(side, shakes) for side in (weights, value.args[1]))

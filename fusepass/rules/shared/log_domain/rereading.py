@@ -22,7 +22,7 @@ from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
 from fusepass.graph.walking import BUDGET, walk
-from fusepass.rules.shared.log_domain.calls import contraction_of, scatter_of
+from fusepass.rules.shared.log_domain.calls import Contraction, contraction_of, scatter_of
 from fusepass.rules.shared.log_domain.survey import (
     MOVES,
     Part,
@@ -65,6 +65,24 @@ def check(expression: Value, is_last: bool = False) -> None:
         for node in _inputs_of(call, calls[call])
         if view[node].core not in steps
     ]
+    _check_factors(view, factors, steps)
+    # The whole model lies behind the exponents, and the choices that it makes by a softmax pass.
+    leaves = sorted(step.node for step in steps if step.node and not operands_in(step))
+    exponents = [(node, _Use.EXPONENT) for leaf in leaves for node in elements_read_by(leaf)]
+    for node, use in _behind(view, exponents, (), _is_given):
+        if use is _Use.CHOICE and not is_ours(node) and _is_raw(view[node].core):
+            raise _chosen_by_exponentials()
+    checked[expression.core] = None
+
+
+def check_large_product(product: Contraction) -> None:
+    """Its operands are rescaled one by one, so `check` never sees those that are plain tensors."""
+    steps = {step for x in product.operands if form_of(x) for step in steps_of(x)}
+    plain = [(x.node, _Use.FACTOR) for x in product.operands if x.node and x.core not in steps]
+    _check_factors(product.operands[0].view, plain, steps)
+
+
+def _check_factors(view: View, factors: list[Source], steps: set[Value]) -> None:
     for node, use in _behind(view, factors, steps, _is_ordinary):
         value = view[node].core
         if use is _Use.CHOICE and not is_ours(node):
@@ -76,13 +94,6 @@ def check(expression: Value, is_last: bool = False) -> None:
                 "they still overflow above 88.7 and underflow below -104",
                 "subtract the largest exponent before exp",
             )
-    # The whole model lies behind the exponents, and the choices that it makes by a softmax pass.
-    leaves = sorted(step.node for step in steps if step.node and not operands_in(step))
-    exponents = [(node, _Use.EXPONENT) for leaf in leaves for node in elements_read_by(leaf)]
-    for node, use in _behind(view, exponents, (), _is_given):
-        if use is _Use.CHOICE and not is_ours(node) and _is_raw(view[node].core):
-            raise _chosen_by_exponentials()
-    checked[expression.core] = None
 
 
 def _chosen_by_exponentials() -> Refusal:

@@ -28,6 +28,7 @@ from fusepass.rules.shared.log_domain.survey import (
     Part,
     form_of,
     large_product_of,
+    may_share_exponents,
     operands_in,
     power_of,
     weighs_its_own_exponent,
@@ -124,6 +125,7 @@ def logarithm(value: Value) -> Value:
 
 def _logarithm(value: Value, shakes: bool) -> Value:
     if contraction := large_product_of(value):
+        rereading.check_large_product(contraction)
         factors = [rescale(operand, shakes) for operand in contraction.operands]
         result = sums.log_of_large_product(value.core, contraction, factors)
         return result if value.differentiable else detach(result)
@@ -144,7 +146,7 @@ def _logarithm(value: Value, shakes: bool) -> Value:
 def _with_the_sign_of_a_share(ratio: Value, found: Value) -> Value:
     """The logarithm of a whole share, or of its reciprocal, is 0, and a root may follow."""
     above, below = (bool((form := form_of(x)) and form.has(SUMS)) for x in ratio.args)
-    if not above and not below:
+    if not (above or below) or not may_share_exponents(*ratio.args):
         return found
     excess = found if below else -found
     rounding = 16 * torch.finfo(ratio.view.precision or torch.float32).eps

@@ -194,6 +194,19 @@ def _unknown_where(exponent: Number, unsure: Scaled, other: Scaled, sign: int) -
     return plus(exponent, where(is_lost & is_out, math.nan, 0.0))
 
 
+def _added_shifts(a: Number, b: Number) -> tuple[Number, Number]:
+    """Their sum, and a factor for what that leaves out. The shift of a sum may be a mask's fill,
+    which absorbs that of a weight.
+    """
+    total = plus(a, b)
+    of_sums = sum(isinstance(x, Value) and x.bounds.high == INF for x in (a, b))
+    if a == 0 or b == 0 or of_sums != 1 or not isinstance(total, Value):
+        return total, 1.0
+    of_b = total - a
+    lost = (a - (total - of_b)) + (b - of_b)
+    return total, exp(where(absolute(lost) < log_of_largest(total.view), lost, 0.0))
+
+
 def product(a: Scaled, b: Scaled) -> Scaled:
     a, b = undivided(a), undivided(b)
     exponent = _unknown_where(plus(a.exponent, b.exponent), a, b, 1)
@@ -202,7 +215,8 @@ def product(a: Scaled, b: Scaled) -> Scaled:
         a, b = (normalised(x, keeps_underflow=True) for x in (a, b))
     else:  # A constant near 1 does not take a tensor out of range.
         a, b = (x if isinstance(x.rest, Value) else normalised(x, 0.5) for x in (a, b))
-    shift, rest = plus(a.shift, b.shift), times(a.rest, b.rest)
+    shift, factor = _added_shifts(a.shift, b.shift)
+    rest = times(times(a.rest, b.rest), factor)
     return Scaled(exponent, shift, rest, a.spread + b.spread, *zeros_of(a, b))
 
 
@@ -223,8 +237,8 @@ def quotient(a: Scaled, b: Scaled) -> Scaled:
         exponent = plus(exponent, where(_overflows_by_a_subnormal(a, b, b.rest), math.nan, 0.0))
     # A divisor makes a 0 by being infinite, and that 0 is no weight's.
     zero = zeros_of(a, replace(b, zero=Zero.EXACT) if b.zero is Zero.WEIGHT else b)[0]
-    shift = minus(a.shift, b.shift)
-    return Scaled(exponent, shift, a.rest, a.spread, zero, a.zero_has_slope, b.rest)
+    shift, factor = _added_shifts(a.shift, minus(0.0, b.shift))
+    return Scaled(exponent, shift, a.rest, a.spread, zero, a.zero_has_slope, over(b.rest, factor))
 
 
 def _unsigned_where_absent(x: Scaled) -> Scaled:

@@ -11,6 +11,7 @@ from enum import Flag, auto
 import torch
 
 from fusepass.graph import table
+from fusepass.graph.bounds import is_mask
 from fusepass.graph.names import first_argument
 from fusepass.graph.normal import is_constant, product
 from fusepass.graph.table import INF, Op
@@ -26,6 +27,7 @@ from fusepass.rules.shared.log_domain.calls import (
 from fusepass.rules.shared.maxima import subtracted_maximum
 
 MOVES = {*table.REARRANGEMENTS, Op.FLIP, Op.ROLL}
+_KEEP_EXPONENTS = {*MOVES, Op.DETACH, Op.CAST, Op.NEG, Op.MUL, Op.DIV, Op.SUB, Op.GATHER, Op.AMAX}
 _POWERS = {Op.SQRT: 0.5, Op.RSQRT: -0.5}
 _HIGHEST_POWER = 64  # of a rest near 1, which must stay in range
 _STEPS = {Op.MUL, Op.DIV, Op.ADD, Op.SUB, Op.NEG, Op.DETACH, *MOVES, *table.JOINS, *_POWERS}
@@ -263,6 +265,20 @@ def _sources(steps: set[Value]) -> set[Value]:
         return source(x.args[0]) if is_scaled else x
 
     return {source(step.args[0]) for step in steps if not operands_in(step)}
+
+
+def may_share_exponents(a: Value, b: Value) -> bool:
+    """Whether a term of one may be a term of the other, even if it is picked or joined first."""
+
+    def inward(x: Value) -> list[Value]:
+        count = len(x.args) if x.op in (*table.JOINS, Op.WHERE) else x.op in _KEEP_EXPONENTS
+        return [arg.core for arg in x.args[:count] if not is_constant(arg) and not is_mask(arg)]
+
+    def behind(side: Value) -> set[Value]:
+        exponents = (x.args[0].core for x in steps_of(side) if form_of(x) and not operands_in(x))
+        return set(walk(exponents, inward, None))
+
+    return not behind(a).isdisjoint(behind(b))
 
 
 def _multiplied(value: Value, forms: list[Form], found: list[Form | None], form: Form) -> Form:

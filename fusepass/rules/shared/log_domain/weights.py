@@ -12,7 +12,7 @@ import torch
 
 from fusepass.graph import table
 from fusepass.graph.bounds import is_mask
-from fusepass.graph.maths import absolute, clamp, detach, eq, where
+from fusepass.graph.maths import absolute, clamp, detach, eq, ne, where
 from fusepass.graph.names import name_of
 from fusepass.graph.normal import is_constant
 from fusepass.graph.refusals import Refusal
@@ -60,7 +60,8 @@ def as_scaled(value: Value, shakes: bool, depth: int = 2) -> Scaled:
 
 
 def _shaken(weight: Value, computed_in: torch.dtype | None) -> Value:
-    limits = torch.finfo(torch.float64 if computed_in == torch.float64 else torch.float32)
+    is_wide = computed_in == weight.dtype == torch.float64  # One with no dims may be narrowed.
+    limits = torch.finfo(torch.float64 if is_wide else torch.float32)
     has_few_digits = absolute(weight) < limits.tiny
     error = where(eq(weight, 0), limits.tiny, weight * 0 + limits.tiny * limits.eps)
     return where(has_few_digits, weight + error, clamp(weight, -limits.max, limits.max))
@@ -90,8 +91,11 @@ def unless_a_weight_decides(
         return ~((absolute(other - own) <= tolerance * size) | eq(other, own))
 
     rounding = max(1e-3, 32 * torch.finfo(expression.dtype or torch.float32).eps)
-    is_unknown = differs(detach(compute(True)), 1e-5) & differs(in_eager(), rounding) & eq(own, own)
-    return found * where(is_unknown, math.nan, 1.0)
+    eager = in_eager()
+    is_unknown = differs(detach(compute(True)), 1e-5) & differs(eager, rounding)
+    if product:  # It does not look at its terms one by one, for a 0 that meets an overflow.
+        is_unknown = is_unknown | ne(eager, eager)
+    return found * where(is_unknown & eq(own, own), math.nan, 1.0)
 
 
 def has_an_unsure_argument(x: Value) -> bool:
