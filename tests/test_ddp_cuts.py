@@ -21,7 +21,7 @@ def test_generated_programs_in_pieces():
     assert counts["pieces"] > 30
 
 
-def test_a_view_keeps_its_gradient_over_a_cut_inside_no_grad(graphs):
+def test_a_view_keeps_its_gradient_beside_a_parameter_that_is_read_under_no_grad(graphs):
     def loss(x, w, scale):
         whole = F.linear(x, w)
         part = whole[:, :-1]
@@ -35,4 +35,20 @@ def test_a_view_keeps_its_gradient_over_a_cut_inside_no_grad(graphs):
 
     optimizer = DDPOptimizer(1, fusepass.backend.prepared, first_bucket_cap=1)
     assert_matches(gradient(torch.compile(loss, backend=optimizer.compile_fn)), gradient(loss))
-    assert len(graphs) == 2
+
+
+def test_an_operand_of_a_loss_and_a_later_write_to_it_share_a_piece(graphs):
+    def step(x, first, head, teacher, last):
+        targets = F.linear(x, teacher).softmax(-1)
+        each = F.cross_entropy(F.linear(F.linear(x, first), head), targets, reduction="none")
+        other = F.linear(x, last).sum()
+        teacher.data = teacher.data * 0.5
+        return each.prod() + other
+
+    first, head, last = (torch.nn.Parameter(noise(n, 8)) for n in (8, 300, 4))
+    options = {"fusepass.chunk_mb": 0.004}
+    backend = torch._TorchCompileWrapper(fusepass.backend.prepared, None, options, None)
+    compiled = torch.compile(step, backend=DDPOptimizer(1, backend, first_bucket_cap=1).compile_fn)
+    compiled(noise(12, 8), first, head, noise(300, 8, seed=1), last)
+    (piece,) = (gm.code for gm in graphs if "_head_program" in gm.code)
+    assert "set_" in piece

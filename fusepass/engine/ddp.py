@@ -18,12 +18,14 @@ from torch.fx import Graph, GraphModule, Node
 from fusepass._torch import dynamo
 from fusepass._torch.patching import Original, Patch
 from fusepass.engine.mask_capture import our_backend_in
+from fusepass.graph import table
 from fusepass.graph.calls import parsed_op
 from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.effects import Effects
 from fusepass.graph.names import tensor_of
 from fusepass.graph.origins import is_rewritten
 from fusepass.graph.table import Op
+from fusepass.graph.walking import walk
 
 Compile = Callable[[GraphModule, Sequence[Any]], Any]
 # For each graph that is being compiled under DDP, what cuts it and compiles the pieces.
@@ -45,26 +47,50 @@ def _compile_fn(
 def _cut(
     original: Original, optimizer: Any, gm: GraphModule, inputs: Sequence[Any], compile_it: Compile
 ) -> Any:
-    def compile_piece(piece: GraphModule, examples: Sequence[Any]) -> Any:
-        """Tracing a piece that ends inside `no_grad` leaves that mode on. Torch then runs it for
-        the next piece's examples, and a view among them would lose its gradient.
-        """
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
-            return compile_it(piece, examples)
-
-    optimizer = copy.copy(optimizer)
-    optimizer.backend_compile_fn = compile_piece
+    own = copy.copy(optimizer)
+    own.backend_compile_fn = compile_it
     dynamo.forget_pieces()  # An earlier attempt may have failed halfway.
     if any(map(is_rewritten, gm.graph.nodes)):
         _unpack_lists_at_once(gm.graph)
         _detach_what_gets_no_gradient(gm.graph)
         gm.recompile()
-    return original(optimizer, gm, inputs)
+        joined = _joined_to_the_call_before(gm.graph)
+
+        def count_parameters(bucket: Any, node: Node) -> None:
+            """A piece starts at the call whose parameters fill its bucket."""
+            if node not in joined:
+                optimizer.add_param_args(bucket, node)
+
+        own.add_param_args = count_parameters
+    return original(own, gm, inputs)
 
 
 def compile_in_pieces(gm: GraphModule, inputs: Sequence[Any], compile_it: Compile) -> Any:
     """Outside DDP, the graph is its one piece."""
     return _cutters[gm](inputs, compile_it) if gm in _cutters else compile_it(gm, inputs)
+
+
+def _joined_to_the_call_before(graph: Graph) -> set[Node]:
+    """The calls at which no piece may start.
+
+    Torch may lose a gradient at a cut inside `no_grad`. And Inductor drops the clone by which we
+    protect an operand from a later write, which `codegen/snapshots.py` mends within one piece only.
+    """
+    effects, joined = Effects(graph, torch.is_grad_enabled()), set[Node]()
+    last_write: Node | None = None
+
+    def copied(node: Node) -> list[Node]:
+        is_a_copy = parsed_op(node) in (Op.CAST, Op.DETACH, *table.REARRANGEMENTS)
+        return elements_read_by(node) if is_a_copy else []
+
+    for node in graph.nodes:
+        mode = effects.mode[node]
+        if not mode.grad_enabled or mode.is_inference or (last_write and node <= last_write):
+            joined.add(node)
+        for source in walk(elements_read_by(node), copied, None) if is_rewritten(node) else ():
+            writes = [*effects.writes_to(source)[-1:], last_write]
+            last_write = max(filter(None, writes), default=None)
+    return joined
 
 
 def _unpack_lists_at_once(graph: Graph) -> None:
