@@ -144,10 +144,11 @@ class _Meetings:
         """Whichever side of a kink a tie falls on, an element and its copy then get opposite
         gradients. That takes one matrix, and no copy that is cut off from it.
         """
-        if not _has_a_gradient(kink) or not any(map(_has_a_gradient, self.matrices)):
+        if not _has_a_gradient(kink):
             return True
         before = set(walk([kink], self._derived_inputs, None))
         is_cut = any(not _has_a_gradient(n) and not is_ours(n) for n in before)
+        is_cut &= any(map(_has_a_gradient, self.matrices))  # Frozen sets leave only a margin.
         # A hook or a function of the user's may scale the gradient of one side.
         is_cut |= any(n in self.view.effects.watched or name_of(n) is None for n in before)
         sources = before.intersection(self.matrices)

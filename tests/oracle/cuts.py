@@ -57,7 +57,7 @@ def breach(seed, counts):
         except AssertionError as error:
             return f"seed {seed}: {idiom}\n{error}"
     loss = rows.generate(seed)
-    if "inference_mode" in str(loss):  # Torch cannot cut such a region.
+    if "inference_mode" in str(loss):  # Torch cannot always cut such a graph.
         return None
     judge, record = LossJudge(loss), Rewriter()
     record.options |= {"fusepass.numerics": loss.numerics, "fusepass.chunk_mb": CHUNK_MB}

@@ -178,9 +178,10 @@ def test_a_hinge_against_a_detached_score_sends_nothing_to_that_score(hinge):
         lambda s, own, margin: s * (1 + margin) - own,
     ],
 )
-def test_a_trained_margin_of_zero_gets_no_gradient_from_a_tie(excess):
+@pytest.mark.parametrize("are_frozen", [False, True])
+def test_a_trained_margin_of_zero_gets_no_gradient_from_a_tie(excess, are_frozen):
     def hinge(a, b, margin):
-        scores = a @ b.T
+        scores = a.detach() @ b.detach().T if are_frozen else a @ b.T
         return F.relu(excess(scores, scores.diag()[:, None], margin)).sum(1).mean()
 
     a = F.normalize(inputs(COUNT, 64)[0])
@@ -410,3 +411,14 @@ def test_strict_keeps_the_nan_of_a_row_that_a_slice_drops():
     given = [GIVEN[0].index_fill(0, torch.tensor(0), torch.nan), GIVEN[1]]
     fn, _ = rewritten(loss, chunk_mb=CHUNK_MB, numerics="strict")
     assert_matches(evaluate(fn, given), evaluate(loss, given, torch.float64), atol=1e-5)
+
+
+def test_a_padded_vector_is_kept_out_of_its_own_norm_too():
+    def nearest(a, b, is_real):
+        squares = a.square().sum(1, keepdim=True) - 2 * a @ b.T + b.square().sum(1)
+        return (squares.amin(1) * is_real).sum()
+
+    (a, b), is_real = GIVEN[:2], torch.arange(COUNT) != 5
+    padded = a.where(is_real[:, None], torch.nan)
+    got = evaluate(rewritten(nearest, chunk_mb=CHUNK_MB)[0], [padded, b, is_real])
+    assert_matches(got, evaluate(nearest, [a, b, is_real], torch.float64), atol=1e-4)

@@ -82,9 +82,13 @@ class _Cleaner:
                 continue
             # A copy that is cleaned under no_grad has no gradient, so each mode gets its own.
             by_grad_mode = defaultdict(list)
-            for use in (use for use in uses[node] if use.needs_cleaning):
-                mode = self.view.effects.mode[use.user]
-                by_grad_mode[mode.grad_enabled, mode.is_inference].append(use)
+            # Beside a layer, a product also discards what bypasses it, such as the norm of a row.
+            has_a_layer = any(use.needs_cleaning for use in uses[node])
+            for use in uses[node]:
+                if use.needs_cleaning or (has_a_layer and use.mask and use.meets_a_product):
+                    mode = self.view.effects.mode[use.user]
+                    key = mode.grad_enabled, mode.is_inference, use.needs_cleaning
+                    by_grad_mode[key].append(use)
             for harmful in by_grad_mode.values():
                 with self.context.edit(PADDING, node) as edit:
                     self._clean(edit, harmful)
