@@ -5,6 +5,7 @@ the rules do not understand, and the graph's caller, still get the placements th
 with. Nothing here depends on the rank, so all ranks of a mesh come to the same graph.
 """
 
+import math
 import operator
 from collections import Counter
 from contextlib import suppress
@@ -90,6 +91,15 @@ def _layout(example: Any) -> list[Any]:
 
 def _is_sharded(example: Any) -> bool:
     return any(p.is_shard() for p in example.placements)
+
+
+def _leaves_a_rank_empty(example: Any) -> bool:
+    """Torch cuts a dim into equal parts, of which the last ones may be short."""
+    fewest = list(map(fakes.size_hint, example.shape))
+    for ranks, placement in zip(example.device_mesh.shape, example.placements, strict=True):
+        if placement.is_shard():
+            fewest[placement.dim] -= math.ceil(fewest[placement.dim] / ranks) * (ranks - 1)
+    return any(size <= 0 for size in fewest)
 
 
 def _is_a_pointwise_loss(node: Node) -> bool:
@@ -198,6 +208,9 @@ class _Placing:
             raise Refusal(f"loss_parallel gives {callee_text(node)} another backward")
         if _is_a_pointwise_loss(node) and any(_is_sharded(self._example(n)) for n in placed):
             raise Refusal(f"torch's {callee_text(node)} is not right on shards")
+        # A call may fail on an empty part alone, and that rank would come to another graph.
+        if any(_leaves_a_rank_empty(self._example(n)) for n in placed):
+            raise Refusal("a rank holds none of its elements")
         if node in self.effects.writers:
             self._check_it_writes_in_place(node)
 

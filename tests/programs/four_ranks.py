@@ -218,11 +218,12 @@ def sharded_rows():
     rows = [distribute_tensor(x[0], mesh["words"], [Shard(0)]) for x in (z, labels)]
     summed = fusepass.explain(lambda z, y: F.cross_entropy(z, y, reduction="sum").full_tensor())
     assert not summed(*rows).misses
+    check_on_shards(mesh, lambda x: x.exp().sum().log(), (z[0, :3], Shard(0)))  # One has no row.
     if torch.__version__ < "2.12":  # Its own cross_entropy fails on a rank without rows.
         return
     few_rows = [distribute_tensor(x[0, :3], mesh["words"], [Shard(0)]) for x in (z, labels)]
     report = fusepass.explain(lambda z, labels: F.cross_entropy(z, labels))(*few_rows)
-    assert any("none of the rows" in miss.reason for miss in report.misses), report
+    assert any("a rank holds none of" in miss.reason for miss in report.misses), report
 
 
 def loss_parallel_keeps_its_own_backward(mesh):
