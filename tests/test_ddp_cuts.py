@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("no_row_kernels")
 
 def test_generated_programs_in_pieces():
     counts = Counter()
-    assert not list(filter(None, (cuts.breach(seed, counts) for seed in [*range(8), 25, 116])))
+    assert not list(filter(None, (cuts.breach(seed, counts) for seed in [*range(8), 25, 116, 266])))
     assert counts["pieces"] > 30
 
 

@@ -22,7 +22,7 @@ from fusepass.graph import table
 from fusepass.graph.calls import parsed_op
 from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.effects import Effects
-from fusepass.graph.names import tensor_of
+from fusepass.graph.names import op_of, tensor_of
 from fusepass.graph.origins import is_rewritten
 from fusepass.graph.table import Op
 from fusepass.graph.walking import walk
@@ -108,7 +108,7 @@ def _detach_what_gets_no_gradient(graph: Graph) -> None:
     """
     effects, reached = Effects(graph), set[Node]()
     for node in reversed(graph.nodes):
-        op, tensor = parsed_op(node), tensor_of(node)
+        op, tensor = op_of(node), tensor_of(node)
         if node in effects.writers or node in effects.watched or op is Op.OPAQUE:
             reached.update([node, *node.all_input_nodes])
         elif node in reached or effects.is_ever_written(node):
