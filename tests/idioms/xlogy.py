@@ -49,10 +49,18 @@ idioms(
     chain=lambda x, y: -x * (y.log10() * 3),
 )
 PQ = points((0, 0), (0, 0.3), (0.2, 0.3), (1, 0.01))
+
+
+def relative_entropy(p, q):
+    """At p = 0 the slope in q is still -p / q, whose derivative in p is not 0."""
+    at_zero = only((p == 0) & (q > 0), lambda a, b: a * log(b.detach() / b), p, q)
+    return only(p > 0, lambda a, b: a * log(a / b), p, q) + at_zero
+
+
 idioms(
     "xlogy.bare",
     PQ,
-    lambda p, q: only(p > 0, lambda a, b: a * log(a / b), p, q),
+    relative_entropy,
     ratio=lambda p, q: p * log(p / q),
     difference=lambda p, q: p * (log(p) - log(q)),
 )

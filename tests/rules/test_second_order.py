@@ -254,3 +254,22 @@ def test_one_result_is_not_computed_from_an_equal_one():
 
     first, second = rewritten(twice, kernels=False)[0](torch.rand(3, requires_grad=True))
     assert torch.autograd.grad(first.sum() + second, first)[0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "divergence",
+    [
+        lambda p, z: p * (p.log() - z.log_softmax(-1)),
+        lambda p, z: p * (p.log() - z.softmax(-1).log()),
+        lambda p, z: p * (p / z.softmax(-1)).log(),
+    ],
+)
+def test_a_learned_label_of_zero_keeps_its_mixed_derivative(divergence):
+    def mixed(fn):
+        p = torch.tensor([0.7, 0.3, 0], requires_grad=True)
+        z = torch.tensor([0.1, -0.4, 0.8], requires_grad=True)
+        (slopes,) = torch.autograd.grad(fn(p, z).sum(), z, create_graph=True)
+        return torch.autograd.grad(slopes @ torch.tensor([1.0, 2, 3]), p)
+
+    repaired = torch.compile(divergence, backend="fusepass", options={"fusepass.kernels": False})
+    torch.testing.assert_close(mixed(repaired), mixed(lambda p, z: -p * z.log_softmax(-1)))

@@ -2,13 +2,15 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
+
+import torch
 
 from fusepass.graph import table
 from fusepass.graph.bounds import is_nonzero, is_positive
 from fusepass.graph.composites import composite
-from fusepass.graph.maths import eq
+from fusepass.graph.maths import absolute, detach, eq, where
 from fusepass.graph.normal import PRODUCTS, SUMS, is_constant, product, rebuilt, terms
 from fusepass.graph.origins import Origin
 from fusepass.graph.refusals import LimitReached
@@ -17,6 +19,7 @@ from fusepass.graph.values import Value, gate
 from fusepass.patterns import without_epsilon
 from fusepass.rules.shared.formulas import check_guardable, filled_at_infinity
 
+Fill = Callable[[Value, float, Value], Value]
 _SEEN_THROUGH = (*table.REARRANGEMENTS, Op.NEG, Op.DETACH)
 
 
@@ -103,17 +106,31 @@ def _is_negated(term: Value) -> bool:
     return flips != (term.params.get("loss") in table.CLASSIFICATIONS)
 
 
-def neutral(term: Value, dead: Value) -> Value:
+def neutral(term: Value, dead: Value, fill: Fill = filled_at_infinity) -> Value:
     """The term, but 0 where `dead` holds, with no gradient there."""
     if term.op is Op.LOG1P:
         return term.apply(term.op, filled_at_infinity(dead, 0.0, term.args[0]))
     if term.op not in table.LOGS:
-        return filled_at_infinity(dead, 0.0, term)
+        return fill(dead, 0.0, term)
     y = term.args[0].core
     if y.op is Op.DIV and not is_constant(y.args[1]) and y.args[0].op is not Op.CONST:
-        above, below = (filled_at_infinity(dead, 1.0, side) for side in y.args)
+        above, below = (fill(dead, 1.0, side) for side in y.args)
         return term.apply(term.op, above / below)
-    return term.apply(term.op, filled_at_infinity(dead, 1.0, y))
+    return term.apply(term.op, fill(dead, 1.0, y))
+
+
+def _filled_with_its_slope(dead: Value, number: float, x: Value) -> Value:
+    """A term that is finite beside another's pole keeps its slope. A weight of 0 multiplies that,
+    and the weight's own derivative brings it back at second order.
+    """
+    if not x.differentiable:
+        return filled_at_infinity(dead, number, x)
+    is_ordinary = dead & (absolute(x) < math.inf)
+    if number:  # The second derivative of its logarithm squares it.
+        is_ordinary = is_ordinary & (absolute(x) > (1e-2 if x.dtype == torch.float16 else 1e-18))
+    kept = filled_at_infinity(dead & ~is_ordinary, number, x)
+    own = where(is_ordinary, detach(kept), number)
+    return kept / own if number else kept - own
 
 
 def _is_defined(term: Value) -> Value:
@@ -142,7 +159,9 @@ def _terms_with_poles(factor: Value) -> list[Value]:
 def vanishing_log(factor: Value, *, weights: Sequence[Value]) -> Value:
     """A logarithmic factor of a product, which is 0 where it was infinite and a weight is 0."""
     dead = _where_it_vanishes(factor, weights)
-    return rebuilt(factor, {t: neutral(t, dead) for t in _terms_with_poles(factor)}, as_sum=True)
+    fill = _filled_with_its_slope if factor.view.any_order else filled_at_infinity
+    neutrals = {term: neutral(term, dead, fill) for term in _terms_with_poles(factor)}
+    return rebuilt(factor, neutrals, as_sum=True)
 
 
 @composite(Op.WEIGHT_OF_VANISHING_LOG)
