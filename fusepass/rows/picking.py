@@ -115,16 +115,21 @@ class Picker:
         if value.op is Op.CONST or all(fakes.known(size == 1) for size in shape):
             return view[view.insert(operator.getitem, flat, slice(1))]
         is_for_rows = fakes.known(shape[-1] == 1)
-        return view[view.insert(operator.getitem, flat, indices[0 if is_for_rows else 1])]
+        return view[self._indexed(flat, indices[0 if is_for_rows else 1])]
+
+    def _indexed(self, source: Node, index: Node) -> Node:
+        """An index may repeat, and its backward would add up a half's gradient in that half."""
+        insert, example = self.view.insert, example_of(source)
+        if example.dtype not in table.HALVES or not example.requires_grad:
+            return insert(operator.getitem, source, index)
+        return insert("to", insert(operator.getitem, insert("float", source), index), example.dtype)
 
     def _product(self, value: Value, indices: Indices) -> Value:
         view, node = self.view, value.node
         assert node is not None
         self.matrices.add(self.products[value])
         rows, columns = (
-            view.insert(
-                operator.getitem, view.insert("to", x, value.dtype), view.insert("flatten", i)
-            )
+            self._indexed(view.insert("to", x, value.dtype), view.insert("flatten", i))
             for x, i in zip(pairs.sets_of(view, node), indices, strict=True)
         )
         if example_of(indices[0]).ndim == 1:

@@ -422,3 +422,15 @@ def test_a_padded_vector_is_kept_out_of_its_own_norm_too():
     padded = a.where(is_real[:, None], torch.nan)
     got = evaluate(rewritten(nearest, chunk_mb=CHUNK_MB)[0], [padded, b, is_real])
     assert_matches(got, evaluate(nearest, [a, b, is_real], torch.float64), atol=1e-4)
+
+
+@pytest.mark.parametrize("half", ["set", "factor"])
+def test_a_repeated_pick_sums_its_gradient_in_float32(half):
+    def loss(a, b, factor, z, labels):
+        scores = a @ b.T if half == "set" else a.float() @ b.float().T * factor
+        return scores[:, 0].float().mean() + F.cross_entropy(z, labels)
+
+    a, b, factor = torch.rand(2048, 8), torch.rand(COUNT, 8), torch.ones(COUNT)
+    given = [*(x.bfloat16() for x in (a, b, factor)), torch.randn(8, 300), torch.arange(8)]
+    got = evaluate(rewritten(loss, chunk_mb=CHUNK_MB)[0], given)
+    assert_matches(got, evaluate(loss, given), rtol=2e-2, atol=1e-4)
