@@ -96,7 +96,7 @@ GRAMMAR = {
         F.binary_cross_entropy_with_logits({matrix}, {mask}.to(a.dtype))
         F.mse_loss({matrix}, {mask}.to(a.dtype), reduction="sum")
         {loss} + {loss}
-        {loss} + ({copy})[:, 0].mean() + {kink}(scale * s.detach() - 1.25 * s.detach().diag()).mean()
+        {loss} + ({copy})[:, 0].mean() + {kink}(scale * (f := s.detach()) - 1.25 * f.diag()).mean()
         {loss} + (s > s.diagonal().flip(0).flip(0)[:, None]).to(a.dtype).sum(1).mean()
         {loss} + (s - s.diagonal()[:, None]).sign().sum(1).mean()
         {loss} + (s - s.diagonal()[:, None]).abs().sqrt().detach().sum(1).mean()

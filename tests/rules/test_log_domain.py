@@ -831,3 +831,22 @@ def test_a_computed_float64_weight_with_no_dims():
 
     x, w = tensor([100.0, 101]), tensor(1.0, dtype=torch.float64)
     assert_matches([rewritten(fn)[0](x, w)], [fn(x.double(), w).float()])
+
+
+@pytest.mark.parametrize(
+    "fn, x, w",
+    [
+        (lambda e, w: (e * w).sum(1).sum(0) / e.sum(), [[40.0, -40]], [[0.0, 1]]),
+        (lambda e, w: (e * w).sum(1).sum(0) / e.sum(), [[60.0, -45]], [[0.0, 1]]),
+        (lambda e, w: (e * w).sum() / e.sum() * exp(w[0]), [60.0, -45], [0.0, 1]),
+        (lambda e, w: (e * w.flip(0).sign() * w).cumsum(0) / e.cumsum(0), [0.0, 105], [1, 1e-15]),
+    ],
+)
+def test_a_weight_of_about_zero_keeps_its_gradient_beside_a_large_exponent(fn, x, w):
+    def whole(x, w):
+        return fn(exp(x), w)
+
+    given = [tensor(x), tensor(w)]
+    assert_matches(
+        evaluate(rewritten(whole)[0], given), evaluate(whole, given, torch.float64), 1e-4
+    )

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -78,26 +79,40 @@ def rescale(value: Value, shakes: bool = False) -> Scaled:
 
 
 def as_number(value: Value, shakes: bool) -> Value:
-    """A sum that is one side of the last product or quotient is shifted with the other in mind."""
-    view, sides = value.view, operands_in(value)
-    for index in range(2 if value.op is Op.MUL else 1 if value.op is Op.DIV else 0):
-        own, moves = sides[index].core, list[Value]()
+    """A sum that is a factor of the last product or quotient is shifted with the others in mind."""
+    view = value.view
+    for side, others in _factors(value):
+        own, moves = side.core, list[Value]()
         while own.op in MOVES:
             own, moves = own.args[0].core, [own, *moves]
         is_a_sum = own.op in (Op.ADD, Op.SUB, Op.SUM, Op.MEAN, Op.CUMSUM, Op.OPAQUE)
         if is_a_sum and own.shape is not None and form_of(own) and rescale(own).zero is Zero.UNSURE:
-            factor = rescale(sides[1 - index], shakes)
-            size = scaled.magnitude(scaled.undivided(factor), view)
-            unit = where(absolute(size) < INF, size if value.op is Op.DIV else -size, -INF)
+            factors = [(op, rescale(other, shakes)) for op, other in others]
+            sizes = ((op, scaled.magnitude(scaled.undivided(x), view)) for op, x in factors)
+            size = reduce(operator.add, (x if op is Op.DIV else -x for op, x in sizes))
+            unit = where(absolute(size) < INF, size, -INF)
             terms = [rescale(x, shakes) if form_of(x) else x.core for x in operands_in(own)]
             total = _step(own, terms, shakes, _lowest_for_each(own, moves, full_size(unit, value)))
             total = total if own.differentiable else scaled.detached(total)
             total = reduce(lambda x, move: _step(move, [x], shakes), moves, total)
-            total = total if sides[index].differentiable else scaled.detached(total)
-            combine = scaled.quotient if value.op is Op.DIV else scaled.product
-            # Bringing a tiny rest near 1 would take its gradient out of range.
-            return scaled.as_number(combine(replace(total, spread=0), factor), view)
+            total = total if side.differentiable else scaled.detached(total)
+            for op, factor in factors:
+                combine = scaled.quotient if op is Op.DIV else scaled.product
+                # Bringing a tiny rest near 1 would take its gradient out of range.
+                total = combine(replace(total, spread=0), factor)
+            return scaled.as_number(total, view)
     return scaled.as_number(rescale(value, shakes), view)
+
+
+def _factors(value: Value, depth: int = 2) -> Iterator[tuple[Value, list[tuple[Op, Value]]]]:
+    """Each factor above the line, with what it is then multiplied or divided by."""
+    sides = operands_in(value)
+    for index in range(2 if value.op is Op.MUL else 1 if value.op is Op.DIV else 0):
+        own, other = sides[index], (value.op, sides[1 - index])
+        yield own, [other]
+        is_plain = all(map(form_of, own.core.args)) and own.differentiable == value.differentiable
+        if depth and is_plain and form_of(own):
+            yield from ((x, [*rest, other]) for x, rest in _factors(own.core, depth - 1))
 
 
 def _lowest_for_each(source: Value, moves: list[Value], levels: Value) -> Value:

@@ -331,12 +331,11 @@ def relative(x: Scaled, shift: Number, view: View) -> Value:
     # A mask's fill may be both the exponent and the weight, and then the slope is inf * 0.
     exponent = gate(~((exponent < -_FILL) & (size > _FILL)), exponent)
     # Where the exponential only offsets an extreme weight, its gradient would square that weight.
-    is_tiny, is_huge = (
-        (size > 0) & (size < 1e-15) & (exponent > 20),
-        (size > 1e15) & (exponent < -20),
-    )
-    factor = where(is_tiny, math.exp(60), where(is_huge, math.exp(-60), as_tensor(view, 1.0)))
-    return x.rest * factor * exp(exponent - where(is_tiny, 60.0, where(is_huge, -60.0, 0.0)))
+    is_tiny = (size > 0) & (size < 1e-15) & (exponent > 20)
+    is_offset = is_tiny | ((size > 1e15) & (exponent < -20))
+    # No more is moved to the weight than the exponent has, or a small gradient would underflow.
+    moved = where(is_offset, clamp(rounded(detach(exponent)), -60, 60), 0.0)
+    return x.rest * exp(moved) * exp(exponent - moved)
 
 
 def as_number(x: Scaled, view: View) -> Value:

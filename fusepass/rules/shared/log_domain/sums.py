@@ -229,6 +229,8 @@ def running_sum(value: Value, x: Scaled, unit: Value | None) -> Scaled:
     # Only torch's own order keeps the sums of positive terms from falling, as a CDF must not.
     limit = scaled.log_of_largest(view)
     is_high = (shift if with_zeros is None else Op.MAXIMUM(shift, with_zeros)) > 0.85 * limit
+    if unit is not None:  # The gradient of an unshifted sum would underflow.
+        is_high = is_high | (unit > 0.85 * limit)
     lowered = replace(x, shift=scaled.minus(x.shift, where(is_high, shift, 0.0)))
     plain = Op.CUMSUM(full_size(scaled.as_number(lowered, view), value), dim)
     is_far = is_high | (shift < -0.75 * limit)
