@@ -54,18 +54,24 @@ def compares_two_copies(comparison: Value, inputs: Container[Value]) -> bool:
 
 
 def meets_a_repeated_formula(
-    view: View, pick: Node, elements: Value, inputs: Container[Value]
+    view: View, pick: Node, elements: Value, inputs: Container[Value], respelled: dict[Node, Node]
 ) -> bool:
     """Whether a pick from a kernel's elements is compared with the same formula of another pick,
-    as in `cap(z).amax(1) <= cap(z.gather(1, y))`.
+    as in `cap(z).amax(1) <= cap(z.gather(1, y))`. `respelled` gives the stand-ins of nodes.
     """
 
     def onward(node: Node) -> list[Node]:
-        is_exact = node is pick or not _rounds(view[node]) or view[node].op is Op.CAST
-        return list(node.users) if is_exact else []
+        originals = [old for old, new in respelled.items() if new is node]
+        return originals + (list(node.users) if node is pick or _keeps_ties(view[node]) else [])
 
     tests = (view[n] for n in walk([pick], onward, None) if view[n].op in table.COMPARISONS)
     return any(_is_rounded_again(elements, side, inputs) for test in tests for side in test.args)
+
+
+def _keeps_ties(value: Value) -> bool:
+    """Whether a later test can still tell that two operands were equal, as `a - b >= 0` can."""
+    is_a_move = value.op in (*table.JOINS, *PICKS, Op.CAST)
+    return is_a_move or value.op in (Op.SUB, Op.ADD) or not _rounds(value)
 
 
 def _is_rounded_again(inside: Value, other: Value, inputs: Container[Value]) -> bool:
@@ -76,8 +82,9 @@ def _is_rounded_again(inside: Value, other: Value, inputs: Container[Value]) -> 
     def inward(state: tuple[Value, bool, bool]) -> list[tuple[Value, bool, bool]]:
         x, is_rounded, is_picked = state
         if x.op in PICKS or x.op is Op.SLICE:
-            return [(x.args[0], is_rounded, is_rounded)]
-        passes = x.op in steps or x.op is Op.CAST or not _rounds(x)
+            is_own = x.args[0].core is inside.core  # The kernel gives this pick too.
+            return [] if is_own else [(x.args[0], is_rounded, is_rounded)]
+        passes = x.op in steps or _keeps_ties(x)
         return [(arg, is_rounded or x.op in steps, is_picked) for arg in x.args if passes]
 
     behind = walk([(other, False, False)], inward, None)

@@ -236,7 +236,9 @@ class _Search:
         inputs = self.lifter.operand_values
         if not agreement.rounded_inside([result.like], inputs).isdisjoint(live):
             return True
-        return agreement.meets_a_repeated_formula(self.view, result.node, result.like, inputs)
+        return agreement.meets_a_repeated_formula(
+            self.view, result.node, result.like, inputs, self.respelled
+        )
 
     def _is_better_in_inductor(self, group: _Group) -> bool:
         if self._matrices_in(group.results):

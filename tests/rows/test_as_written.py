@@ -341,6 +341,8 @@ def test_an_element_is_never_compared_with_a_kernels_copy_of_itself(compared, mo
         lambda cap, z, y: cap(z[torch.arange(N), y]) == cap(z).max(-1).values,
         lambda cap, z, y: (cap(z) < cap(z.gather(-1, y[:, None]))).sum(-1),
         lambda cap, z, y: (cap(z) >= cap(z.topk(3).values[:, -1:])).sum(-1),
+        lambda cap, z, y: cap(z.gather(-1, y[:, None])) > cap(z).topk(2).values[:, :1],
+        lambda cap, z, y: cap(z.gather(-1, y[:, None]))[:, 0] - cap(z).amax(-1) > 0,
         lambda cap, z, y: cap(z).gather(-1, y[:, None]) >= cap(z.amax(-1, True)),
     ],
 )
