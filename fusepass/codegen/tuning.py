@@ -11,6 +11,7 @@ _STATEMENT = re.compile(r"^\s*auto (tmp\d+) = (.*);$")
 _SCALAR_LOAD = re.compile(r"(\w+_ptr\d+)\[[^\[\]]*\]")
 _ALIAS = re.compile(r"\b(\w+_ptr\d+) = (\w+_ptr\d+)\b(?!\[)")
 _LIBM_CALL = re.compile(r"std::(log|log2|log10|log1p|exp|expm1|tanh)\(tmp\d+\)$")
+_OURS_IN_VECTORS = re.compile(r"\bstd::(log|log2|log10|log1p|exp|expm1)\(")
 _LONGEST_EXPRESSION = 2000
 
 
@@ -21,7 +22,8 @@ def tune(source: str) -> str:
         r"std::make_unique<(\w+) \[\]>\((.*)\);", r"std::unique_ptr<\1 []>(new \1[\2]);", source
     )
     source = _RUNNING_EXTREMUM.sub(r"\1 = fusepass::\2(\3, \1);", source)
-    return _hoist_row_scalars(with_prefetches(_vectorise_masks(source)))
+    source = _hoist_row_scalars(with_prefetches(_vectorise_masks(source)))
+    return _OURS_IN_VECTORS.sub(r"fusepass::scalar::\1(", source)
 
 
 def _vectorise_masks(source: str) -> str:

@@ -50,6 +50,27 @@ FUSEPASS_DEFINE(exp, x.exp())
 FUSEPASS_DEFINE(expm1, x.expm1())
 FUSEPASS_DEFINE(sigmoid, V(1) / (V(1) + x.neg().exp()))
 
+// A value may be computed both in a vector and by itself, and then be compared with its copy.
+namespace scalar {
+#define FUSEPASS_SCALAR(name)                          \
+  template <typename T>                                \
+  inline auto name(T x) {                              \
+    return std::name(x);                               \
+  }                                                    \
+  inline float name(float x) {                         \
+    float lanes[Vectorized<float>::size()];            \
+    fusepass::name(Vectorized<float>(x)).store(lanes); \
+    return lanes[0];                                   \
+  }
+
+FUSEPASS_SCALAR(log)
+FUSEPASS_SCALAR(log2)
+FUSEPASS_SCALAR(log10)
+FUSEPASS_SCALAR(log1p)
+FUSEPASS_SCALAR(exp)
+FUSEPASS_SCALAR(expm1)
+}  // namespace scalar
+
 // Fetches the line `ahead` elements on. That address may be invalid, so it is computed as an integer.
 template <int kLocality, typename T>
 inline void prefetch(const T* base, int64_t ahead) {

@@ -101,6 +101,16 @@ def test_a_load_leaves_its_loop_only_if_nothing_there_writes_its_buffer(write, i
     assert ("row_scalar" in tuning.tune(source)) == is_hoisted
 
 
+def test_a_log_probability_is_never_above_its_own_pick():
+    def ranks(z, labels):
+        logs = z.log_softmax(1)
+        own = logs.gather(1, labels[:, None])
+        return own.mean(), (logs > own).sum()
+
+    z = (torch.randn(256, 512) * 10).requires_grad_()
+    assert torch.compile(ranks, backend="fusepass")(z, z.argmax(1))[1] == 0
+
+
 def test_long_sums_keep_their_accuracy():
     x = torch.rand(1 << 23) + 1
     infinite = x.index_fill(0, torch.tensor([77]), INF)
