@@ -42,7 +42,7 @@ def test_an_operand_of_a_loss_and_a_later_write_to_it_share_a_piece(graphs):
         targets = F.linear(x, teacher).softmax(-1)
         each = F.cross_entropy(F.linear(F.linear(x, first), head), targets, reduction="none")
         other = F.linear(x, last).sum()
-        teacher.data = teacher.data * 0.5
+        teacher.mul_(0.5)
         return each.prod() + other
 
     first, head, last = (torch.nn.Parameter(noise(n, 8)) for n in (8, 300, 4))
@@ -51,4 +51,4 @@ def test_an_operand_of_a_loss_and_a_later_write_to_it_share_a_piece(graphs):
     compiled = torch.compile(step, backend=DDPOptimizer(1, backend, first_bucket_cap=1).compile_fn)
     compiled(noise(12, 8), first, head, noise(300, 8, seed=1), last)
     (piece,) = (gm.code for gm in graphs if "_head_program" in gm.code)
-    assert "set_" in piece
+    assert ".mul_(" in piece

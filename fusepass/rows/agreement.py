@@ -10,6 +10,7 @@ from itertools import permutations
 from torch.fx import Node
 
 from fusepass.graph import table
+from fusepass.graph.origins import is_ours
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
@@ -44,7 +45,8 @@ def compares_two_copies(comparison: Value, inputs: Container[Value]) -> bool:
     inside = rounded_inside(comparison.args, inputs)
     if not inside:
         return False
-    if any(_is_rounded_again(a, b, inputs) for a, b in permutations(comparison.args, 2)):
+    sides = permutations(comparison.args, 2) if _is_the_users_test(comparison) else ()
+    if any(_is_rounded_again(a, b, inputs) for a, b in sides):
         return True
     given = (x for x in comparison.cone(lambda x: x not in inputs) if x in inputs)
     held = (part for value in given for part in held_parts(value))
@@ -64,8 +66,13 @@ def meets_a_repeated_formula(
         originals = [old for old, new in respelled.items() if new is node]
         return originals + (list(node.users) if node is pick or _keeps_ties(view[node]) else [])
 
-    tests = (view[n] for n in walk([pick], onward, None) if view[n].op in table.COMPARISONS)
+    tests = filter(_is_the_users_test, (view[node] for node in walk([pick], onward, None)))
     return any(_is_rounded_again(elements, side, inputs) for test in tests for side in test.args)
+
+
+def _is_the_users_test(value: Value) -> bool:
+    """Those that the rules write are against thresholds, and do not rely on a tie."""
+    return value.op in table.COMPARISONS and not (value.node and is_ours(value.node))
 
 
 def _keeps_ties(value: Value) -> bool:

@@ -120,7 +120,12 @@ class _Meetings:
 
     def _is_safe(self, node: Node) -> bool:
         op = _op_in_place_or_not(node)
-        if node.op == "output" or (not node.users and node not in self.view.effects.writers):
+        if (
+            node.op == "output"
+        ):  # The caller of a body, as of a checkpoint, may compare its results.
+            results = list(map(tensor_of, self._derived_inputs(node)))
+            return not self.view.is_a_body or [getattr(x, "ndim", 1) for x in results] == [0]
+        if not node.users and node not in self.view.effects.writers:
             return True
         if _has_a_step_by_its_options(node, op):
             return False

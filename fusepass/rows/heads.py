@@ -9,12 +9,12 @@ import torch
 from torch.fx import Node
 
 from fusepass._torch import dtensors, fakes
-from fusepass.graph.calls import parse
+from fusepass.graph.calls import parse, parsed_op
 from fusepass.graph.downstream import elements_read_by, without_gradient
-from fusepass.graph.names import callee_text, example_of, has_as_many_elements
-from fusepass.graph.origins import is_on_a_mesh
+from fusepass.graph.names import callee_text, example_of, has_as_many_elements, op_of
+from fusepass.graph.origins import is_on_a_mesh, is_ours
 from fusepass.graph.refusals import Refusal
-from fusepass.graph.table import HALVES
+from fusepass.graph.table import COMPARISONS, HALVES, LAYERS, REARRANGEMENTS, Op
 from fusepass.graph.view import View
 from fusepass.graph.walking import walk
 from fusepass.rows.layers import Layer, chunk_bytes, layer_of
@@ -25,6 +25,7 @@ from fusepass.rows.tails import tail_of
 from fusepass.rules.context import Context, Edit
 from fusepass.rules.rows import HEAD
 
+_PASS_ON = (Op.CAST, Op.DETACH, *REARRANGEMENTS)
 _ON_THE_MESH = "keep them sharded, as ColwiseParallel(use_local_output=False) does"
 _ONLY_THE_LOSS = "keep the layer and the loss in one graph, and let nothing else in it read them"
 
@@ -62,6 +63,29 @@ def _other_reader(view: View, logits: Node, call: Node) -> Node | None:
     return None
 
 
+def _test_beside_a_twin(layer: Layer, logits: Node, call: Node) -> Node | None:
+    """A comparison of the loss's results with those of another call of the same layer, which eager
+    rounds alike and chunks do not.
+    """
+
+    def source(node: Node) -> Node:
+        if is_ours(node) and op_of(node) is Op.WHERE:  # as cleans a padded row
+            kept = node.args[1]
+            return source(kept) if isinstance(kept, Node) else node
+        return source(elements_read_by(node)[0]) if parsed_op(node) in _PASS_ON else node
+
+    def onward(node: Node) -> list[Node]:
+        return [user for user in node.users if node in elements_read_by(user)]
+
+    hidden, weight = source(layer.hidden), source(layer.weight)
+    readers = walk([weight], lambda n: onward(n) if source(n) is weight else (), None)
+    others = (n for n in readers if op_of(n) in LAYERS and n is not logits and not is_ours(n))
+    twins = [node for node in others if hidden in map(source, elements_read_by(node))]
+    after_twins = set(walk(twins, onward, None))
+    shared = (node for node in walk([call] if twins else [], onward, None) if node in after_twins)
+    return next((node for node in shared if op_of(node) in COMPARISONS and not is_ours(node)), None)
+
+
 def _bytes(node: Node, dtype: torch.dtype) -> fakes.Size:
     return math.prod(example_of(node).shape) * dtype.itemsize
 
@@ -93,6 +117,7 @@ def _fuse(edit: Edit, no_gradient: set[Node], is_alone: bool) -> None:
             continue
         layer, hint = layer_of(node), fakes.size_hint(size) / 2**20
         reader = _other_reader(view, node, call) if layer else None
+        reader = reader or (_test_beside_a_twin(layer, node, call) if layer else None)
         is_read_once = sum(each is node for each in inputs) == 1
         if layer and not reader and is_read_once and node not in view.effects.watched:
             layers[i] = layer

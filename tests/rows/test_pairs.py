@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import assert_matches, evaluate, rewritten
 from oracle import pairs
 from pair_losses import LOSSES, chamfer, clip, inputs, siglip
+from torch.utils.checkpoint import checkpoint
 
 from fusepass.graph.downstream import elements_read_by
 from fusepass.graph.names import example_of, name_of
@@ -434,3 +435,31 @@ def test_a_repeated_pick_sums_its_gradient_in_float32(half):
     given = [*(x.bfloat16() for x in (a, b, factor)), torch.randn(8, 300), torch.arange(8)]
     got = evaluate(rewritten(loss, chunk_mb=CHUNK_MB)[0], given)
     assert_matches(got, evaluate(loss, given), rtol=2e-2, atol=1e-4)
+
+
+def _compared_after_a_checkpoint(a, b):
+    def parts(a, b):
+        scores = a @ b.T
+        return scores.diag().clone(), scores.amax(1), scores.logsumexp(0)
+
+    own, best, normalisers = checkpoint(parts, a, b, use_reentrant=False)
+    return normalisers.sum(), own >= best
+
+
+def _compared_with_a_second_call(a, b, layer=F.linear):
+    logits = layer(a, b)
+    return logits.logsumexp(1).sum(), layer(a, b.detach()).sort(1).values[:, -1] == logits.amax(1)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        _compared_after_a_checkpoint,
+        _compared_with_a_second_call,
+        lambda a, b: _compared_with_a_second_call(a, b, lambda a, b: a @ b.T),
+    ],
+)
+def test_a_product_is_not_chunked_if_a_copy_that_is_out_of_sight_meets_it(fn):
+    repaired, record = rewritten(fn, chunk_mb=CHUNK_MB)
+    assert_matches(evaluate(repaired, GIVEN[:2]), evaluate(fn, GIVEN[:2]), atol=1e-4)
+    assert "rows.head" not in record.rules and "exist whole" in record.reasons
