@@ -852,9 +852,10 @@ def test_a_weight_of_about_zero_keeps_its_gradient_beside_a_large_exponent(fn, x
     )
 
 
-def test_a_ratio_that_overflows_under_a_logarithm_shows_in_the_gradients():
+@pytest.mark.parametrize("ending", [torch.log1p, torch.asinh, lambda ratio: log(ratio.amax())])
+def test_a_ratio_that_overflows_shows_in_the_gradients(ending):
     def fn(x, y, w):
-        return torch.log1p(w * exp(x) / (1 + exp(y)))
+        return ending(w * exp(x) / (1 + exp(y)))
 
     value, *slopes = evaluate(rewritten(fn)[0], [tensor([95.0]), tensor([0.0]), tensor([0.3])])
     assert value.isinf().all() and all(slope.isnan().all() for slope in slopes)
