@@ -120,9 +120,8 @@ class _Meetings:
 
     def _is_safe(self, node: Node) -> bool:
         op = _op_in_place_or_not(node)
-        if (
-            node.op == "output"
-        ):  # The caller of a body, as of a checkpoint, may compare its results.
+        if node.op == "output":
+            # The caller of a body, such as a checkpoint's, may compare its results.
             results = list(map(tensor_of, self._derived_inputs(node)))
             return not self.view.is_a_body or [getattr(x, "ndim", 1) for x in results] == [0]
         if not node.users and node not in self.view.effects.writers:

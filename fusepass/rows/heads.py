@@ -63,7 +63,7 @@ def _other_reader(view: View, logits: Node, call: Node) -> Node | None:
     return None
 
 
-def _test_beside_a_twin(layer: Layer, logits: Node, call: Node) -> Node | None:
+def _test_against_a_repeat(layer: Layer, logits: Node, call: Node) -> Node | None:
     """A comparison of the loss's results with those of another call of the same layer, which eager
     rounds alike and chunks do not.
     """
@@ -80,9 +80,11 @@ def _test_beside_a_twin(layer: Layer, logits: Node, call: Node) -> Node | None:
     hidden, weight = source(layer.hidden), source(layer.weight)
     readers = walk([weight], lambda n: onward(n) if source(n) is weight else (), None)
     others = (n for n in readers if op_of(n) in LAYERS and n is not logits and not is_ours(n))
-    twins = [node for node in others if hidden in map(source, elements_read_by(node))]
-    after_twins = set(walk(twins, onward, None))
-    shared = (node for node in walk([call] if twins else [], onward, None) if node in after_twins)
+    repeats = [node for node in others if hidden in map(source, elements_read_by(node))]
+    after_repeats = set(walk(repeats, onward, None))
+    shared = (
+        node for node in walk([call] if repeats else [], onward, None) if node in after_repeats
+    )
     return next((node for node in shared if op_of(node) in COMPARISONS and not is_ours(node)), None)
 
 
@@ -117,7 +119,7 @@ def _fuse(edit: Edit, no_gradient: set[Node], is_alone: bool) -> None:
             continue
         layer, hint = layer_of(node), fakes.size_hint(size) / 2**20
         reader = _other_reader(view, node, call) if layer else None
-        reader = reader or (_test_beside_a_twin(layer, node, call) if layer else None)
+        reader = reader or (_test_against_a_repeat(layer, node, call) if layer else None)
         is_read_once = sum(each is node for each in inputs) == 1
         if layer and not reader and is_read_once and node not in view.effects.watched:
             layers[i] = layer
