@@ -859,3 +859,21 @@ def test_a_ratio_that_overflows_shows_in_the_gradients(ending):
 
     value, *slopes = evaluate(rewritten(fn)[0], [tensor([95.0]), tensor([0.0]), tensor([0.3])])
     assert value.isinf().all() and all(slope.isnan().all() for slope in slopes)
+
+
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda a, b, c, w: a.sum(1) / (a + c).sum(1),
+        lambda a, b, c, w: (a + b) / (c + a + b),
+        lambda a, b, c, w: (a * b) / ((a + c) * (b + c)),
+        lambda a, b, c, w: ((a * w).sum(1) / a.sum(1)) * ((b * w).sum(1) / b.sum(1)),
+    ],
+)
+def test_a_share_of_nested_sums_is_one_where_eager_has_one(share):
+    def fn(x, y, z, w):
+        return share(exp(x), exp(y), exp(z), w)
+
+    x, y = noise(1000, 2) + 12, noise(1000, 2, seed=1) + 12
+    given = [x, y, -x, torch.ones(2, requires_grad=True)]
+    assert (fn(*given) == 1).all() and (rewritten(fn)[0](*given) == 1).all()

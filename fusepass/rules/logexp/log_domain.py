@@ -30,6 +30,7 @@ from fusepass.rules.shared.log_domain.rescaling import as_number, logarithm, res
 from fusepass.rules.shared.log_domain.sums import too_many_terms
 from fusepass.rules.shared.log_domain.survey import (
     MOVES,
+    SUMS,
     Part,
     form_of,
     is_a_share,
@@ -259,20 +260,19 @@ def _ratio(value: Value, shakes: bool) -> Value:
 
 
 def _with_eagers_last_digits(ratio: Value, found: Value) -> Value:
-    """Some steps, and a trained weight, round a term otherwise on each side. But a share that is
-    exactly 1 in eager must stay so, since it may be taken from 1.
+    """Some steps, a sum in a sum, and a trained weight round a term otherwise on each side. But a
+    share that is exactly 1 in eager must stay so, since it may be taken from 1.
     """
-    if ratio.op is not Op.DIV or ratio.dtype != ratio.view.precision:
+    if ratio.op not in (Op.MUL, Op.DIV) or ratio.dtype != ratio.view.precision:
         return found
-    forms = list(map(form_of, ratio.args))
-    if None in forms or any(form and form.is_repaired for form in forms):
+    if not all(map(form_of, ratio.args)):
         return found
     if (
         not any(map(_rounds_apart, steps_of(ratio)))
         and rescale(ratio.args[1]).spread <= scaled.WIDE
     ):
         return found
-    error = detach(ratio.args[0]) / detach(ratio.args[1]) - detach(found)
+    error = ratio.op(*map(detach, ratio.args)) - detach(found)
     rounding = 64 * torch.finfo(ratio.dtype or torch.float32).eps
     # Adding a 0 would lose the sign of a -0.
     return found - where(absolute(error) < rounding * absolute(detach(found)), -error, 0.0)
@@ -281,7 +281,10 @@ def _with_eagers_last_digits(ratio: Value, found: Value) -> Value:
 def _rounds_apart(step: Value) -> bool:
     is_scaled = step.op in (Op.MUL, Op.DIV) and not all(map(form_of, step.args))
     is_scaled = is_scaled and not any(map(is_mask, step.args))
-    return is_scaled or step.op in _ROUND_APART or contraction_of(step) is not None
+    forms = filter(None, map(form_of, operands_in(step)))
+    is_nested = step.op not in MOVES and step.op is not Op.DIV and any(x.has(SUMS) for x in forms)
+    is_nested &= step.op is not Op.ADD or all(map(form_of, step.args))  # An epsilon comes last.
+    return is_scaled or is_nested or step.op in _ROUND_APART or contraction_of(step) is not None
 
 
 def _is_attention(product: Contraction, total: Value) -> bool:
