@@ -5,6 +5,7 @@ One mechanism computes them all. The simplest shapes are reported under names of
 
 import math
 from functools import partial
+from itertools import islice
 
 import torch
 from torch.fx import Node
@@ -20,7 +21,7 @@ from fusepass.graph.origins import Origin, is_ours, with_origin
 from fusepass.graph.table import Op
 from fusepass.graph.values import Value
 from fusepass.graph.view import View
-from fusepass.graph.walking import walk
+from fusepass.graph.walking import BUDGET, walk
 from fusepass.patterns import REPAIR, Rule, X, rule
 from fusepass.rules.context import Context
 from fusepass.rules.shared.formulas import in_base
@@ -44,6 +45,19 @@ from fusepass.rules.shared.log_domain.weights import unless_a_weight_decides
 LOGS = (log(X), log2(X), log10(X))
 _POINTWISE_SUM = Part.EXP | Part.ADDITION
 _ROUND_APART = (Op.CUMSUM, Op.MEAN, Op.POW, Op.SQRT, Op.RSQRT)
+_KEEP_INFINITIES = {
+    Op.ADD,
+    Op.SUB,
+    Op.NEG,
+    Op.MUL,
+    Op.DIV,
+    Op.ABS,
+    Op.CAST,
+    Op.SUM,
+    Op.MEAN,
+    *MOVES,
+}
+_KEEP_INFINITIES |= {Op.AMAX, Op.MAXIMUM, Op.RELU, Op.CLAMP, Op.WHERE, Op.CUMSUM, *table.JOINS}
 _TERMS_OF_A_DIVERGENCE = (Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.DIV, Op.CAST, Op.DETACH)
 
 
@@ -236,10 +250,20 @@ def _checked_ratio(value: Value, node: Node) -> Value:
         return detach(value.view[with_origin(Origin.RULE, value.view.repeat(node, {}))])
 
     found = unless_a_weight_decides(value, partial(_ratio, value), in_eager, unit=1e-15)
-    if not found.differentiable or not (form := form_of(value)) or form.high <= 0:
+    if not found.differentiable or not _meets_a_slope_of_zero_at_infinity(node):
         return found
-    # Only its last product overflows, and a logarithm would then send back a 0 for eager's NaN.
+    # Only its last product overflows, so an infinite loss would have finite gradients of 0.
     return found * where(eq(absolute(found), math.inf), math.inf, 1.0)
+
+
+def _meets_a_slope_of_zero_at_infinity(ratio: Node) -> bool:
+    """In an operation that keeps the infinity, as a logarithm does and `tanh` does not."""
+
+    def onward(node: Node) -> list[Node]:
+        return list(node.users) if node is ratio or op_of(node) in _KEEP_INFINITIES else []
+
+    later = islice(walk([ratio], onward, None), 1, BUDGET)
+    return any(op_of(node) in (*table.LOGS, Op.LOG1P, Op.SQRT, Op.POW, Op.ASINH) for node in later)
 
 
 def _ratio(value: Value, shakes: bool) -> Value:
